@@ -1,0 +1,95 @@
+"""Effects: what a policy asks for. Any object can be one, given a handler in the runner."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from attrs import field, frozen
+
+from functrain.core.values import FrozenMap
+
+Effect: TypeAlias = object
+
+
+def _frozen_values(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    return FrozenMap(values)
+
+
+@frozen
+class SetRate:
+    """Set the learning rate, or another `setting`, for the next update.
+
+    With no `group`, the first parameter group takes the value and the others keep their ratio to
+    it. With no `optimizer` name, the groups of all optimizers count.
+    """
+
+    value: float
+    setting: str = "lr"
+    group: int | None = None
+    optimizer: str | None = None
+
+
+@frozen
+class Evaluate:
+    """Evaluate the current weights. The answer is `Evaluated`, or `TrialEvaluated`."""
+
+    trial: bool = False
+
+
+@frozen
+class Save:
+    """Write the checkpoint `state.next_checkpoint`, once the event has settled."""
+
+    weights_only: bool = False
+
+
+@frozen
+class Restore:
+    """Load a checkpoint's tensors. Counters, data position and tables go on as they are."""
+
+    checkpoint: str
+    weights_only: bool = False
+
+
+@frozen
+class RestoreBest:
+    """Load the best saved weights under this monitor's name, after any evaluation and save."""
+
+    monitor: str
+
+
+@frozen
+class RemoveCheckpoints:
+    """Delete the run's checkpoints, after any save and restore."""
+
+    keep_best: bool = False
+
+
+@frozen
+class Log:
+    """Hand numbers or text to the trackers, at `step` on their curves."""
+
+    step: int
+    values: Mapping[str, Any] = field(converter=_frozen_values)
+
+
+@frozen
+class LogStatistics:
+    """Log statistics of the parameters and gradients of the object called `name`."""
+
+    name: str = "model"
+    histograms: bool = False
+
+
+@frozen
+class StepObject:
+    """Call `.step()`, or `.step(value)`, on the object called `name`."""
+
+    name: str
+    value: float | None = None
+
+
+@frozen
+class Trace:
+    """Print a line for debugging, on every rank."""
+
+    line: str

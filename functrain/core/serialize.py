@@ -1,0 +1,90 @@
+"""`TrainState` as strict, versioned JSON."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from functrain.core import checks
+from functrain.core.state import ScheduleState, Score, Stop, TrainState
+from functrain.core.values import FLOAT_TAG
+from functrain.errors import StateError
+
+FORMAT = 1
+
+
+def to_json(state: TrainState) -> str:
+    """The state as JSON text. Equal states give the same text.
+
+    >>> state = TrainState(step=3).with_slot("worst", float("nan"))
+    >>> from_json(to_json(state)) == state
+    True
+    """
+    return json.dumps(to_plain(state), sort_keys=True, allow_nan=False)
+
+
+def from_json(text: str | bytes) -> TrainState:
+    """The state that `to_json` wrote, in this release or an earlier one."""
+    try:
+        plain = json.loads(text)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise StateError(f"a state must be JSON text, as from to_json: {error}") from None
+    return from_plain(plain)
+
+
+def to_plain(state: TrainState) -> dict[str, Any]:
+    if not isinstance(state, TrainState):
+        raise StateError(f"expected a TrainState, got {state!r:.80}")
+    return {"format": FORMAT, **encode(state)}
+
+
+def from_plain(plain: Any) -> TrainState:
+    if not isinstance(plain, dict) or type(plain.get("format")) is not int:
+        raise StateError(f"this is not a functrain state, as it has no format: {plain!r:.80}")
+    checks.readable_format("this state", plain["format"], FORMAT)
+    try:
+        return _build(decode({key: value for key, value in plain.items() if key != "format"}))
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise StateError(f"this state is incomplete or altered: {error!r}") from None
+
+
+def _build(fields: dict[str, Any]) -> TrainState:
+    # A missing field must not fall back to its default: step 0 would be a silent restart.
+    if missing := attrs.fields_dict(TrainState).keys() - fields.keys():
+        raise KeyError(min(missing))
+    for counter in ("step", "epoch", "batch", "evaluations", "saves"):
+        checks.whole(counter, fields[counter], minimum=0)
+    checks.number("elapsed", fields["elapsed"])
+    records: dict[str, Any] = {
+        "best": {name: Score(**score) for name, score in fields["best"].items()},
+        "top_k": {name: [Score(**row) for row in rows] for name, rows in fields["top_k"].items()},
+        "schedule": ScheduleState(**fields["schedule"]),
+        "stopped": None if fields["stopped"] is None else Stop(**fields["stopped"]),
+    }
+    return TrainState(**(fields | records))
+
+
+def encode(value: Any) -> Any:
+    """Records and frozen values as JSON types. Strict JSON has no NaN, so that is tagged."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return {FLOAT_TAG: repr(float(value))}
+    if isinstance(value, Mapping):
+        return {key: encode(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [encode(item) for item in value]
+    if attrs.has(type(value)):
+        return encode(attrs.asdict(value, recurse=False))
+    return value
+
+
+def decode(value: Any) -> Any:
+    """Undo the tagging of `encode`."""
+    if isinstance(value, dict):
+        if FLOAT_TAG in value:
+            return float(value[FLOAT_TAG])
+        return {key: decode(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [decode(item) for item in value]
+    return value

@@ -1,0 +1,169 @@
+"""The training state: an immutable record of plain values, with no configuration in it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from attrs import field, frozen
+
+from functrain.core import checks
+from functrain.core.values import EMPTY, FrozenMap, as_metrics, assoc, freeze
+
+Mode = Literal["min", "max"]
+
+# When policies stop a run at once, the weightiest reason wins, whatever their order.
+_WEIGHT = {"diverged": 4, "failed": 3, "interrupted": 2, "finished": 1}
+
+
+def _frozen_map(mapping: Mapping[str, Any]) -> Mapping[str, Any]:
+    return FrozenMap(mapping)
+
+
+def _frozen_tables(tables: Mapping[str, Iterable[Any]]) -> Mapping[str, tuple[Any, ...]]:
+    return FrozenMap({name: tuple(rows) for name, rows in tables.items()})
+
+
+def _frozen_slots(slots: Mapping[str, Any]) -> Mapping[str, Any]:
+    return FrozenMap({name: freeze(value, f"slot {name!r}") for name, value in slots.items()})
+
+
+@frozen
+class Score:
+    """One finite value of a monitor, and where it was reached.
+
+    `metrics` is that whole evaluation, `evaluation` its number from 1, and `checkpoint` the name
+    of the checkpoint with its weights, if a policy keeps one.
+    """
+
+    value: float
+    step: int
+    epoch: int
+    metrics: Mapping[str, float] = field(converter=as_metrics)
+    evaluation: int
+    mode: Mode
+    checkpoint: str | None = None
+
+
+@frozen
+class ScheduleState:
+    """Where the rate schedule stands. Plateaus and recoveries lower `scale`.
+
+    `targeted` has the values of schedules that drive a single group or optimizer.
+    """
+
+    position: int = 0
+    value: float | None = None
+    scale: float = 1.0
+    targeted: Mapping[str, float] = field(default=EMPTY, converter=_frozen_map)
+
+
+@frozen
+class Stop:
+    """Why a run stopped: a `reason` for programs and a `message` for people."""
+
+    reason: str
+    message: str
+
+    @property
+    def normal(self) -> bool:
+        """False if the run diverged, failed or was interrupted."""
+        return self.reason not in ("diverged", "failed", "interrupted")
+
+
+@frozen(slots=False)
+class TrainState:
+    """Everything that policies know about a run.
+
+    `step` counts optimizer updates, `epoch` completed epochs, `batch` the steps of this epoch,
+    `evaluations` scored evaluations, `elapsed` seconds, and `saves` checkpoints at this step.
+
+    >>> state = TrainState().with_slot("patience", {"bad": [1, 2]})
+    >>> state.slot("patience")
+    {'bad': (1, 2)}
+    >>> state.stop("bored", "nothing happened").stopped.reason
+    'bored'
+    """
+
+    step: int = 0
+    epoch: int = 0
+    batch: int = 0
+    evaluations: int = 0
+    elapsed: float = 0.0
+    saves: int = 0
+    best: Mapping[str, Score] = field(default=EMPTY, converter=_frozen_map)
+    top_k: Mapping[str, tuple[Score, ...]] = field(default=EMPTY, converter=_frozen_tables)
+    held: Mapping[str, tuple[str, ...]] = field(default=EMPTY, converter=_frozen_tables)
+    schedule: ScheduleState = ScheduleState()
+    stopped: Stop | None = None
+    slots: Mapping[str, Any] = field(default=EMPTY, converter=_frozen_slots)
+
+    @property
+    def lr(self) -> float | None:
+        """The rate of the next update, or None if no schedule has set one."""
+        value = self.schedule.value
+        return None if value is None else value * self.schedule.scale
+
+    @property
+    def healthy(self) -> bool:
+        """True while the run goes on, and after a normal stop."""
+        return self.stopped is None or self.stopped.normal
+
+    @property
+    def next_checkpoint(self) -> str:
+        """The name that a checkpoint gets if a `Save` is requested now."""
+        return step_name(self.step) + (f"-{self.saves + 1}" if self.saves else "")
+
+    @property
+    def checkpoints(self) -> frozenset[str]:
+        """The names of all checkpoints that this state keeps on disk."""
+        scores = [*self.best.values(), *(score for table in self.top_k.values() for score in table)]
+        ranked = frozenset(score.checkpoint for score in scores if score.checkpoint)
+        return ranked.union(*self.held.values())
+
+    def best_saved(self, monitor: str) -> Score | None:
+        """The best score under this monitor's name whose weights are in a checkpoint."""
+        scores = (self.best.get(monitor), *self.top_k.get(monitor, ()))
+        return next((score for score in scores if score and score.checkpoint), None)
+
+    def slot(self, name: str, default: Any = None) -> Any:
+        """What a policy stored under `name`. Lists come back as tuples."""
+        return self.slots.get(name, default)
+
+    def with_slot(self, name: str, value: Any) -> "TrainState":
+        """Store a JSON value under `name`."""
+        frozen_value = freeze(value, f"slot {checks.text('a slot name', name)!r}")
+        return replace(self, slots=assoc(self.slots, name, frozen_value))
+
+    def hold(self, owner: str, names: Iterable[str]) -> "TrainState":
+        """Keep exactly these checkpoints for `owner`. One that nobody keeps is deleted."""
+        # A lone string would be read as its letters, and release the checkpoint it names.
+        kept = (names,) if isinstance(names, str) else names
+        checked = tuple(checks.text("a checkpoint name", name) for name in kept)
+        return replace(self, held=assoc(self.held, checks.text("owner", owner), checked))
+
+    def stop(self, reason: str, message: str) -> "TrainState":
+        """Stop the run. The reason "diverged" also keeps its weights from being saved."""
+        stop = Stop(checks.text("reason", reason), checks.text("message", message))
+        if self.stopped is not None:
+            stop = max(stop, self.stopped, key=_precedence)
+        return replace(self, stopped=stop)
+
+
+def _precedence(stop: Stop) -> tuple[int, str, str]:
+    return _WEIGHT.get(stop.reason, 0), stop.reason, stop.message
+
+
+def step_name(step: int) -> str:
+    """How the names of all checkpoints at `step` begin."""
+    return f"step-{step:08d}"
+
+
+def replace(state: TrainState, **changes: Any) -> TrainState:
+    """`attrs.evolve` without the converters, for values that are frozen already.
+
+    It runs several times a step, and is about ten times as fast.
+    """
+    copy = object.__new__(TrainState)
+    fields = copy.__dict__
+    fields.update(state.__dict__)
+    fields.update(changes)
+    return copy

@@ -1,0 +1,122 @@
+"""Plain immutable values: what slots and metrics are made of."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, NoReturn, TypeVar
+
+from functrain.errors import MetricError, StateError
+
+V = TypeVar("V")
+
+# Containers compare their items by identity first, so sharing one NaN keeps equal states equal.
+NAN = math.nan
+FLOAT_TAG = "$float"
+
+
+class FrozenMap(dict[str, V]):
+    """A dict that cannot be changed, and so can be hashed and shared."""
+
+    __slots__ = ()
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("this mapping is immutable: build a new one, as in {**old, key: value}")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (dict(self),)
+
+
+EMPTY: FrozenMap[Any] = FrozenMap()
+
+
+def _unpickle(items: dict[str, Any]) -> FrozenMap[Any]:
+    return FrozenMap({key: _share_nan(value) for key, value in items.items()})
+
+
+def _share_nan(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_share_nan, value))
+    return NAN if isinstance(value, float) and value != value else value
+
+
+def assoc(mapping: Mapping[str, V], key: str, value: V) -> FrozenMap[V]:
+    """A copy of `mapping` with one key set."""
+    copy = FrozenMap(mapping)
+    dict.__setitem__(copy, key, value)
+    return copy
+
+
+def freeze(value: Any, path: str) -> Any:
+    """Return `value` as JSON would give it back, with tuples for lists and frozen mappings."""
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if isinstance(value, float):
+        return float(value) if value == value else NAN
+    if isinstance(value, list | tuple):
+        return tuple(freeze(item, f"{path}[{index}]") for index, item in enumerate(value))
+    if isinstance(value, Mapping):
+        for key in value:
+            if type(key) is not str or key == FLOAT_TAG:
+                raise StateError(
+                    f"{path} has the key {key!r}. Use strings other than {FLOAT_TAG!r} as keys."
+                )
+        return FrozenMap({key: freeze(item, f"{path}[{key!r}]") for key, item in value.items()})
+    raise StateError(
+        f"{path} is a {type(value).__name__}, which is not a JSON value: {value!r:.80}. "
+        "Use None, bool, int, float, str, or lists and dicts of those."
+    )
+
+
+def flatten(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Join nested names with slashes: `{"val": {"loss": 1}}` becomes `{"val/loss": 1}`."""
+    if not isinstance(metrics, Mapping):
+        raise MetricError(
+            f"metrics must be a dict of names to numbers, such as {{'loss': loss}}, "
+            f"got {metrics!r:.80}"
+        )
+    flat: dict[str, Any] = {}
+    for key, value in metrics.items():
+        if not isinstance(key, str) or not key or key == FLOAT_TAG:
+            raise MetricError(f"a metric's name must be a non-empty string, got {key!r}")
+        name = prefix + key
+        found = flatten(value, name + "/") if isinstance(value, Mapping) else {name: value}
+        if repeated := flat.keys() & found.keys():
+            raise MetricError(f"two metrics are called {min(repeated)!r}. Rename one of them.")
+        flat.update(found)
+    return flat
+
+
+def as_float(name: str, value: Any) -> float:
+    """Return a Python number, NumPy scalar or 0-d tensor as a float, and refuse the rest."""
+    shape = getattr(value, "shape", None)
+    if shape is not None and len(shape):
+        raise MetricError(
+            f"metric {name!r} has shape {tuple(shape)}, and a metric is one number. "
+            "Reduce it first, for example with .mean()."
+        )
+    plain = value if shape is None else value.item()
+    if not isinstance(plain, Real):
+        raise MetricError(
+            f"metric {name!r} must be a number, got the {type(value).__name__} {value!r:.80}"
+        )
+    return _share_nan(float(plain))  # type: ignore[no-any-return]
+
+
+def as_metrics(metrics: Mapping[str, Any]) -> Mapping[str, float]:
+    """Return possibly nested metrics as an immutable, flat mapping of names to floats."""
+    if isinstance(metrics, dict):
+        # This runs every step, and most steps have nothing to convert.
+        for name, value in metrics.items():
+            if type(value) is not float or value != value:
+                break
+            if type(name) is not str or name in ("", FLOAT_TAG):
+                break
+        else:
+            return FrozenMap(metrics)
+    return FrozenMap({name: as_float(name, value) for name, value in flatten(metrics).items()})
