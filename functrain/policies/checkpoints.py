@@ -1,0 +1,189 @@
+"""Policies that say when to save and what to keep."""
+
+import math
+
+from attrs import frozen
+
+from functrain.core import checks
+from functrain.core.effects import RemoveCheckpoints, RestoreBest, Save
+from functrain.core.events import Event, Failed, Interrupted, RunEnded, RunStarted, class_name
+from functrain.core.monitor import Monitor, check_monitor
+from functrain.core.reducer import Policy, Transition
+from functrain.core.state import Score, TrainState, replace, step_name
+from functrain.core.triggers import Condition, check_trigger
+from functrain.core.values import assoc
+from functrain.errors import ConfigError
+from functrain.policies.scores import is_best, observe, with_checkpoint
+
+
+@frozen
+class KeepTopK:
+    monitor: Monitor
+    k: int | None
+    weights_only: bool
+
+    @property
+    def _memory(self) -> str:
+        return f"keep_top_k/{self.monitor.name}"
+
+    def __call__(self, state: TrainState, event: Event) -> Transition:
+        state, score = observe(self.monitor, state, event)
+        table = state.top_k.get(self.monitor.name, ())
+        if score is None or not math.isfinite(score.value):
+            shrunk = table and isinstance(event, RunStarted)
+            return self._with_table(state, table) if shrunk else state, ()
+        place = sum(not self.monitor.beats(score.value, row.value) for row in table)
+        if self.k is not None and place >= self.k:
+            return state, ()
+        state, score = with_checkpoint(self.monitor, state, score)
+        state = self._with_table(state, (*table[:place], score, *table[place:]))
+        return state, (Save(self.weights_only),)
+
+    def _with_table(self, state: TrainState, table: tuple[Score, ...]) -> TrainState:
+        return replace(state, top_k=assoc(state.top_k, self.monitor.name, table[: self.k]))
+
+
+def keep_top_k(monitor: Monitor, *, k: int | None = 1, weights_only: bool = False) -> Policy:
+    """Keep the checkpoints of the `k` best evaluations, or of all with `k=None`.
+
+    A non-finite score never ranks, and a tie keeps the earlier entry.
+
+    >>> import functrain as ft
+    >>> policy = keep_top_k(ft.Monitor("accuracy", mode="max"), k=2)
+    >>> state, effects = ft.reduce(policy, ft.TrainState(step=7), ft.Evaluated({"accuracy": 0.9}))
+    >>> state.top_k["accuracy"][0].checkpoint, effects
+    ('step-00000007', (Save(weights_only=False),))
+    """
+    check_monitor(monitor)
+    limit = None if k is None else checks.whole("k", k)
+    return KeepTopK(monitor, limit, checks.flag("weights_only", weights_only))
+
+
+def _hold_next(state: TrainState, owner: str, limit: int | None = None) -> TrainState:
+    """Add the coming checkpoint to `owner`'s, in place of an earlier one of the same step."""
+    this_step = step_name(state.step) + "-"
+    names = [name for name in state.held.get(owner, ()) if not f"{name}-".startswith(this_step)]
+    names.append(state.next_checkpoint)
+    return state.hold(owner, names[-limit:] if limit else names)
+
+
+@frozen
+class KeepLatest:
+    trigger: Condition
+    n: int
+    weights_only: bool
+
+    @property
+    def _memory(self) -> str:
+        return "keep_latest/weights" if self.weights_only else "keep_latest"
+
+    def __call__(self, state: TrainState, event: Event) -> Transition:
+        if isinstance(event, Interrupted):
+            # Not held: the newest checkpoint stays anyway, and the table equals an unbroken run's.
+            if state.slot(self._memory):
+                state = state.with_slot(self._memory, None)
+            return state, (Save(self.weights_only),)
+        if isinstance(event, RunEnded):
+            if not state.healthy or self._has_saved_the_end(state):
+                return state, ()
+            state = state.with_slot(self._memory, (state.step, state.epoch))
+        elif not self.trigger(state, event):
+            return state, ()
+        return _hold_next(state, self._memory, self.n), (Save(self.weights_only),)
+
+    def _has_saved_the_end(self, state: TrainState) -> bool:
+        held = state.held.get(self._memory, ())
+        still_there = bool(held) and held[-1].startswith(step_name(state.step))
+        return still_there and state.slot(self._memory) == (state.step, state.epoch)
+
+
+def keep_latest(trigger: Condition, *, n: int = 1, weights_only: bool = False) -> Policy:
+    """Save on `trigger` and at a normal end, keeping the last `n`. Also save when interrupted.
+
+    The checkpoint of an interruption is extra, and goes once a newer one is committed.
+    """
+    check_trigger(trigger)
+    return KeepLatest(trigger, checks.whole("n", n), checks.flag("weights_only", weights_only))
+
+
+@frozen
+class KeepMilestones:
+    trigger: Condition
+    weights_only: bool
+
+    @property
+    def _memory(self) -> str:
+        return "keep_milestones/weights" if self.weights_only else "keep_milestones"
+
+    def __call__(self, state: TrainState, event: Event) -> Transition:
+        if not self.trigger(state, event):
+            return state, ()
+        return _hold_next(state, self._memory), (Save(self.weights_only),)
+
+
+def keep_milestones(trigger: Condition, *, weights_only: bool = False) -> Policy:
+    """Save on `trigger`, and keep every one of these checkpoints."""
+    check_trigger(trigger)
+    return KeepMilestones(trigger, checks.flag("weights_only", weights_only))
+
+
+@frozen
+class RestoreBestAtEnd:
+    monitor: Monitor
+
+    _memory = "restore_best"
+
+    def __call__(self, state: TrainState, event: Event) -> Transition:
+        state, score = observe(self.monitor, state, event)
+        if score and is_best(self.monitor, state, score):
+            return with_checkpoint(self.monitor, state, score)[0], (Save(weights_only=True),)
+        if isinstance(event, RunEnded) and state.healthy:
+            return state, (RestoreBest(self.monitor.name),)
+        return state, ()
+
+
+def restore_best(monitor: Monitor) -> Policy:
+    """Keep the best weights, and load them into the model at a normal end, after the last save."""
+    check_monitor(monitor)
+    return RestoreBestAtEnd(monitor)
+
+
+@frozen
+class SaveOnError:
+    kinds: tuple[str, ...]
+
+    def __call__(self, state: TrainState, event: Event) -> Transition:
+        if isinstance(event, Failed) and not set(self.kinds).isdisjoint(event.kinds):
+            return state, (Save(),)
+        return state, ()
+
+
+def save_on_error(*kinds: type[BaseException]) -> Policy:
+    """Write a dump when one of these exceptions, or a subclass, ends the run. Default: `Exception`.
+
+    The step may be half done, so a run never resumes from a dump. The exception still propagates.
+    """
+    for kind in kinds:
+        if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+            raise ConfigError(f"save_on_error takes exception classes, got {kind!r}")
+    return SaveOnError(tuple(map(class_name, kinds or (Exception,))))
+
+
+@frozen
+class RemoveAtEnd:
+    keep_best: bool
+
+    _memory = "remove_checkpoints"
+
+    def __call__(self, state: TrainState, event: Event) -> Transition:
+        if isinstance(event, RunEnded) and state.healthy:
+            return state, (RemoveCheckpoints(self.keep_best),)
+        return state, ()
+
+
+def remove_checkpoints(*, keep_best: bool = True) -> Policy:
+    """At a normal end, delete the run's checkpoints, except each monitor's best if `keep_best`.
+
+    `restore_best` acts first. The run cannot be continued afterwards.
+    """
+    return RemoveAtEnd(checks.flag("keep_best", keep_best))

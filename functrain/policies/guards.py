@@ -1,0 +1,184 @@
+"""Policies that watch the training metrics for divergence."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from attrs import frozen
+
+from functrain.core import checks
+from functrain.core.effects import Log, Restore, Save
+from functrain.core.events import Event, Measured, RunStarted
+from functrain.core.reducer import Policy, Transition
+from functrain.core.state import TrainState
+from functrain.core.triggers import Condition, check_trigger
+from functrain.errors import MonitorError
+from functrain.policies.rates import rescale, scheduled_value
+from functrain.policies.stopping import counted
+
+# A step sets this metric to 1 when it left the weights alone, as the fp16 scaler often does.
+SKIPPED = "skipped"
+
+# Shared, so that a chain refuses a guard that would stop what the other would recover from.
+_GUARD = "what happens on divergence"
+
+
+def _read(event: Measured, name: str) -> float:
+    if name not in event.metrics:
+        raise MonitorError(
+            f"no metric {name!r} in step {event.step}. {checks.alternatives(name, event.metrics)}"
+        )
+    return event.metrics[name]
+
+
+@frozen
+class StopOnNonfinite:
+    names: tuple[str, ...]
+    max_skipped: int
+
+    _memory = _GUARD
+    _slot = "stop_on_nonfinite"
+
+    def __call__(self, state: TrainState, event: Event) -> Transition:
+        if isinstance(event, Measured):
+            memory = state.slots.get(self._slot)
+            if not isinstance(memory, str) and (found := self._judge(event, memory or 0)) != memory:
+                state = state.with_slot(self._slot, found)
+        elif not isinstance(event, RunStarted):
+            return state, ()
+        verdict = state.slots.get(self._slot)
+        return state.stop("diverged", verdict) if isinstance(verdict, str) else state, ()
+
+    def _judge(self, event: Measured, skipped: int) -> str | int | None:
+        """Why the run has diverged, or else the length of the current run of skipped updates."""
+        if event.metrics.get(SKIPPED):
+            if skipped < self.max_skipped:
+                return skipped + 1
+            return f"{counted(skipped + 1, 'update')} in a row skipped, up to step {event.step}"
+        for name in self.names or event.metrics:
+            if not math.isfinite(value := _read(event, name)):
+                return f"{name} was {value} at step {event.step}"
+        return None
+
+
+def stop_on_nonfinite(*names: str, max_skipped: int = 25) -> Policy:
+    """Stop as "diverged" when one of these training metrics, by default any, is NaN or infinite.
+
+    Those weights are never evaluated or saved. An update that the step skipped did no harm, so
+    up to `max_skipped` of them in a row are let through.
+    """
+    return StopOnNonfinite(
+        tuple(checks.text("a metric's name", name) for name in names),
+        checks.whole("max_skipped", max_skipped, minimum=0),
+    )
+
+
+_FRESH: Mapping[str, Any] = {
+    "mean": 0.0,
+    "variance": 0.0,
+    "seen": 0,
+    "tries": 0,
+    "saved_at": 0,
+    "undone_until": 0,
+    "gave_up": None,
+}
+
+
+@frozen
+class Recover:
+    """Holds a checkpoint known to be good, then perhaps a newer one that is not yet proven.
+
+    A step's loss is computed before its update, so only a later step can vouch for a checkpoint.
+    """
+
+    trigger: Condition
+    metric: str
+    threshold: float
+    window: int
+    max_tries: int
+    rate_factor: float
+
+    _memory = _GUARD
+    _slot = "recover"
+
+    def __call__(self, state: TrainState, event: Event) -> Transition:
+        memory = state.slots.get(self._slot, _FRESH)
+        held = state.held.get(self._slot, ())
+        if memory["gave_up"]:
+            return state.stop("diverged", memory["gave_up"]), ()
+        if (isinstance(event, RunStarted) and not held) or self.trigger(state, event):
+            state = state.with_slot(self._slot, {**memory, "saved_at": state.step})
+            return state.hold(self._slot, [*held[:1], state.next_checkpoint]), (Save(),)
+        if not isinstance(event, Measured) or event.step <= memory["undone_until"]:
+            return state, ()
+        if fault := self._fault(event, memory):
+            return self._roll_back(state, memory, fault)
+        if event.metrics.get(SKIPPED):
+            return state, ()
+        memory = self._learn(memory, _read(event, self.metric))
+        if len(held) > 1 and event.step > memory["saved_at"]:
+            state, memory = state.hold(self._slot, held[1:]), {**memory, "tries": 0}
+        return state.with_slot(self._slot, memory), ()
+
+    def _fault(self, event: Measured, memory: Mapping[str, Any]) -> str | None:
+        value = _read(event, self.metric)
+        # An overflow that the fp16 scaler skipped shows in the gradients alone, and did no harm.
+        norm = 0.0 if event.metrics.get(SKIPPED) else event.metrics.get("grad_norm", 0.0)
+        if not math.isfinite(norm) and math.isfinite(value):
+            return f"grad_norm was {norm} at step {event.step}"
+        # The floor keeps a flat curve from turning every ripple into a spike.
+        spread = max(math.sqrt(memory["variance"]), 0.01 * abs(memory["mean"]))
+        limit = memory["mean"] + self.threshold * spread
+        if not math.isfinite(value) or (memory["seen"] >= self.window and value > limit):
+            return f"{self.metric} was {value:.4g} at step {event.step}"
+        return None
+
+    def _learn(self, memory: Mapping[str, Any], value: float) -> Mapping[str, Any]:
+        """Exponential mean and variance, which are the plain ones until the window is full."""
+        seen = min(memory["seen"] + 1, self.window)
+        deviation = value - memory["mean"]
+        variance = (1 - 1 / seen) * (memory["variance"] + deviation * deviation / seen)
+        mean = memory["mean"] + deviation / seen
+        return {**memory, "seen": seen, "mean": mean, "variance": variance}
+
+    def _roll_back(self, state: TrainState, memory: Mapping[str, Any], fault: str) -> Transition:
+        good = state.held.get(self._slot, ())[:1]
+        if memory["tries"] >= self.max_tries or good in ((), (state.next_checkpoint,)):
+            message = f"{fault}, after {counted(memory['tries'], 'rollback')} in a row"
+            state = state.with_slot(self._slot, {**memory, "gave_up": message})
+            return state.stop("diverged", message), ()
+        memory = {**memory, "tries": memory["tries"] + 1, "undone_until": state.step}
+        state = state.with_slot(self._slot, memory).hold(self._slot, good)
+        note = Log(state.step, {"recover": f"{fault}: rolled back to {good[0]}"})
+        if self.rate_factor == 1:
+            return state, (Restore(good[0]), note)
+        scheduled_value(state, "recover(rate_factor=...)")
+        state, rates = rescale(state, state.schedule.scale * self.rate_factor)
+        return state, (Restore(good[0]), note, *rates)
+
+
+def recover(
+    trigger: Condition,
+    *,
+    metric: str = "loss",
+    threshold: float = 10.0,
+    window: int = 50,
+    max_tries: int = 3,
+    rate_factor: float = 1.0,
+) -> Policy:
+    """On a spike or a NaN, load the last good checkpoint and go on with the data that follows.
+
+    It saves at the start and on `trigger`. A spike is `threshold` standard deviations above the
+    running mean of about `window` steps, once that many were seen. Each rollback multiplies the
+    rate by `rate_factor`. After `max_tries` rollbacks with no new good checkpoint between them,
+    the next fault stops the run as "diverged". Use it instead of `stop_on_nonfinite`.
+    """
+    check_trigger(trigger)
+    return Recover(
+        trigger,
+        checks.text("metric", metric),
+        checks.number("threshold", threshold, above=0),
+        checks.whole("window", window, minimum=2),
+        checks.whole("max_tries", max_tries),
+        checks.number("rate_factor", rate_factor, above=0, maximum=1),
+    )

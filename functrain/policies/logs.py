@@ -1,0 +1,117 @@
+"""Policies that report."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from attrs import frozen
+
+from functrain.core import checks
+from functrain.core.effects import Log, LogStatistics, Trace
+from functrain.core.events import Evaluated, Event, Measured, RunEnded, StepEnded
+from functrain.core.reducer import Policy, Transition
+from functrain.core.state import TrainState, replace
+from functrain.core.triggers import Condition, check_trigger
+from functrain.core.values import EMPTY, NAN, FrozenMap, assoc
+from functrain.errors import ConfigError, MetricError
+from functrain.policies.combinators import request
+from functrain.policies.guards import SKIPPED
+
+# Bounds the state when steps end and are never measured.
+_MOST_STEPS_DUE = 1024
+
+
+@frozen
+class LogMetrics:
+    """Remembers the steps due for logging, each metric's (sum, count), and the last rate."""
+
+    trigger: Condition
+    prefix: str
+
+    _memory = "log_metrics"
+
+    def __call__(self, state: TrainState, event: Event) -> Transition:
+        due, sums, rate = state.slots.get(self._memory) or ((), EMPTY, None)
+        if isinstance(event, Measured):
+            sums = _add(sums, event.metrics)
+            if event.step not in due:
+                return self._remember(state, due, sums, event.lr), ()
+            later = tuple(step for step in due if step > event.step)
+            return self._emit(state, event.step, later, sums, event.lr)
+        if isinstance(event, Evaluated):
+            self._refuse_shared_names(event, sums)
+            return state, (Log(state.step, event.metrics),)
+        if self.trigger(state, event) or (isinstance(event, RunEnded) and _is_final(state)):
+            if isinstance(event, StepEnded):
+                # This step's metrics are still to come.
+                return self._remember(state, (*due, state.step)[-_MOST_STEPS_DUE:], sums, rate), ()
+            return self._emit(state, state.step, due, sums, rate)
+        return state, ()
+
+    def _remember(self, state: TrainState, *memory: Any) -> TrainState:
+        return replace(state, slots=assoc(state.slots, self._memory, memory))
+
+    def _emit(
+        self, state: TrainState, step: int, due: Any, sums: Mapping[str, Any], rate: float | None
+    ) -> Transition:
+        means = {name: total / count for name, (total, count) in sorted(sums.items()) if count}
+        if rate is not None:
+            means.setdefault("lr", rate)
+        state = self._remember(state, due, FrozenMap(dict.fromkeys(sums, (0.0, 0))), None)
+        values = {self.prefix + name: mean for name, mean in means.items()}
+        return state, (Log(step, values),) if values else ()
+
+    def _refuse_shared_names(self, event: Evaluated, sums: Mapping[str, Any]) -> None:
+        for name in sums:
+            if self.prefix + name in event.metrics:
+                raise MetricError(
+                    f"the evaluation metric {self.prefix + name!r} would share a curve with the "
+                    f"training metric {name!r}. Rename it, or give log_metrics another prefix=."
+                )
+
+
+def _add(sums: Mapping[str, Any], metrics: Mapping[str, float]) -> Mapping[str, Any]:
+    new = dict(sums)
+    for name, value in metrics.items():
+        if math.isfinite(value) or not metrics.get(SKIPPED):
+            total, count = new.get(name, (0.0, 0))
+            total += value
+            new[name] = (total if total == total else NAN, count + 1)
+    return FrozenMap(new)
+
+
+def _is_final(state: TrainState) -> bool:
+    # An interrupted run goes on later, and its curve must be that of an unbroken run.
+    return state.stopped is None or state.stopped.reason != "interrupted"
+
+
+def log_metrics(trigger: Condition, *, prefix: str = "train/") -> Policy:
+    """On `trigger`, log the mean of each training metric since the last log, and the applied rate.
+
+    Those names get `prefix`. Every evaluation is logged too, under its own names.
+    """
+    check_trigger(trigger)
+    if not isinstance(prefix, str):
+        raise ConfigError(f"prefix must be a string, got {prefix!r}")
+    return LogMetrics(trigger, prefix)
+
+
+def log_statistics(trigger: Condition, *, histograms: bool = False, name: str = "model") -> Policy:
+    """On `trigger`, log the mean, deviation, norm and extremes of each parameter and gradient.
+
+    It reads `objects[name]` with one transfer. The gradients must still be there, so a step of
+    your own should clear them before the backward pass rather than after the update.
+    """
+    effect = LogStatistics(checks.text("name", name), checks.flag("histograms", histograms))
+    return request(trigger, effect)
+
+
+@frozen
+class TraceEvents:
+    def __call__(self, state: TrainState, event: Event) -> Transition:
+        return state, (Trace(f"step {state.step} epoch {state.epoch}: {event!r}"),)
+
+
+def trace() -> Policy:
+    """Print every event on every rank. Wrap it in `when` to see fewer."""
+    return TraceEvents()

@@ -1,0 +1,104 @@
+"""Policies that end a run. Each derives its stop again when the run resumes."""
+
+from attrs import frozen
+
+from functrain.core import checks
+from functrain.core.events import EpochEnded, Event, RunStarted, StepEnded
+from functrain.core.monitor import Monitor
+from functrain.core.reducer import Policy, Transition
+from functrain.core.state import TrainState
+from functrain.errors import ConfigError
+from functrain.policies.scores import Patience, observe, patience_for
+
+
+@frozen
+class StopAfter:
+    steps: int | None
+    epochs: int | None
+    seconds: float | None
+
+    def __call__(self, state: TrainState, event: Event) -> Transition:
+        if isinstance(event, (StepEnded, EpochEnded, RunStarted)):
+            if self.steps is not None and state.step >= self.steps:
+                state = state.stop("finished", f"reached {counted(self.steps, 'step')}")
+            if self.epochs is not None and state.epoch >= self.epochs:
+                state = state.stop("finished", f"reached {counted(self.epochs, 'epoch')}")
+            if self.seconds is not None and state.elapsed >= self.seconds:
+                state = state.stop("finished", f"reached {self.seconds:g} s of training")
+        return state, ()
+
+
+def stop_after(
+    *, steps: int | None = None, epochs: int | None = None, seconds: float | None = None
+) -> Policy:
+    """Stop at the first of these limits, with the reason "finished". They count across resumes.
+
+    >>> import functrain as ft
+    >>> ft.reduce(stop_after(steps=1), ft.TrainState(), ft.StepEnded())[0].stopped
+    Stop(reason='finished', message='reached 1 step')
+    """
+    if steps is None and epochs is None and seconds is None:
+        raise ConfigError("stop_after needs a limit: steps=, epochs= or seconds=")
+    return StopAfter(
+        None if steps is None else checks.whole("steps", steps),
+        None if epochs is None else checks.whole("epochs", epochs),
+        None if seconds is None else checks.number("seconds", seconds, above=0),
+    )
+
+
+@frozen
+class EarlyStop:
+    progress: Patience
+    patience: int | None
+    target: float | None
+
+    @property
+    def _memory(self) -> str:
+        return f"early_stop/{self.progress.monitor.name}"
+
+    def __call__(self, state: TrainState, event: Event) -> Transition:
+        state, score = observe(self.progress.monitor, state, event)
+        if score:
+            memory = self.progress.count(state.slot(self._memory), score)
+            state = state.with_slot(self._memory, memory)
+        return self._judge(state) if score or isinstance(event, RunStarted) else state, ()
+
+    def _judge(self, state: TrainState) -> TrainState:
+        monitor = self.progress.monitor
+        best = state.best.get(monitor.name)
+        if best and self.target is not None and not monitor.beats(self.target, best.value):
+            return state.stop("target", f"{monitor.name} reached the target of {self.target:g}")
+        bad = state.slot(self._memory, {"bad": 0})["bad"]
+        past_grace = state.evaluations > self.progress.grace_evaluations
+        if self.patience is not None and bad >= self.patience and past_grace:
+            message = f"{monitor.name} did not improve in {counted(bad, 'evaluation')}"
+            return state.stop("early_stop", message)
+        return state
+
+
+def early_stop(
+    monitor: Monitor,
+    *,
+    patience: int | None = None,
+    min_delta: float = 0.0,
+    relative: bool = False,
+    grace_evaluations: int = 0,
+    target: float | None = None,
+) -> Policy:
+    """Stop on the `patience`-th bad evaluation in a row, or once a score reaches `target`.
+
+    A good evaluation beats the last good one by more than `min_delta`, which is a fraction of
+    that score if `relative`. A non-finite score is bad. The first `grace_evaluations` never count
+    as bad. The reason is "early_stop" or "target".
+    """
+    if patience is None and target is None:
+        raise ConfigError("early_stop needs patience=, target= or both")
+    return EarlyStop(
+        patience_for(monitor, min_delta, relative, grace_evaluations),
+        None if patience is None else checks.whole("patience", patience),
+        None if target is None else checks.number("target", target),
+    )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "s")

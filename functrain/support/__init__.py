@@ -1,0 +1,1 @@
+"""Private torch helpers that several layers share."""

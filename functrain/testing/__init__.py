@@ -1,0 +1,1 @@
+"""Test policies without a model."""
