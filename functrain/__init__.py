@@ -30,10 +30,14 @@ from functrain.version import __version__ as __version__
 pytree.register()
 
 _LAZY = {
+    "as_lr_scheduler": "loop.lr_scheduler",
+    "plot_schedule": "loop.plots",
     "MicroBatches": "support.batches",
 }
 
 if TYPE_CHECKING:
+    from functrain.loop.lr_scheduler import as_lr_scheduler
+    from functrain.loop.plots import plot_schedule
     from functrain.support.batches import MicroBatches
 else:
 
@@ -69,9 +73,11 @@ __all__ = [
     "Stop",
     "TrainState",
     "Transition",
+    "as_lr_scheduler",
     "chain",
     "every",
     "from_json",
+    "plot_schedule",
     "reduce",
     "to_json",
 ]

@@ -1,4 +1,4 @@
-"""The few closed forms that every schedule is made of. None loops over steps or checks arguments."""
+"""The few closed forms that every schedule is made of. None loops over steps."""
 
 import math
 from bisect import bisect_right

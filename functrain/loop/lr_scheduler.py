@@ -1,0 +1,102 @@
+"""A schedule as a torch `LRScheduler`, for loops and frameworks that expect one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from functrain.core import checks
+from functrain.errors import CheckpointError, ConfigError
+
+__all__ = ["as_lr_scheduler"]
+
+Curve = Callable[[int], float]
+
+
+class ScheduledRates(LRScheduler):
+    """Computes every rate from the position, so the schedule itself is never saved."""
+
+    def __init__(self, schedule: Curve | tuple[Curve, ...], optimizer: Optimizer) -> None:
+        self.schedule = schedule
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[float | torch.Tensor]:
+        groups = self.optimizer.param_groups
+        if not isinstance(self.schedule, tuple):
+            value = self._value(self.schedule)
+            return [value * ratio for ratio in _ratios(groups)]
+        if len(self.schedule) != len(groups):
+            raise ConfigError(
+                f"there are {len(self.schedule)} schedules for {len(groups)} parameter groups. "
+                "Give one for each group, or a single one for all."
+            )
+        return [self._value(schedule) for schedule in self.schedule]
+
+    def _value(self, schedule: Curve) -> float:
+        # SequentialLR winds a scheduler back to -1 until its turn comes.
+        step = max(self.last_epoch, 0)
+        return checks.number(f"the rate at step {step}", float(schedule(step)), minimum=0)
+
+    def state_dict(self) -> dict[str, Any]:
+        # In a SequentialLR another scheduler may be in charge, and then loading must not interfere.
+        rates = [float(group["lr"]) for group in self.optimizer.param_groups]
+        return {
+            "last_epoch": self.last_epoch,
+            "in_charge": rates == list(map(float, self._last_lr)),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go to the saved position, and set the rates that the schedule gives there."""
+        position = state_dict.get("last_epoch")
+        if type(position) is not int:
+            raise CheckpointError(
+                f"a scheduler's state has its position under 'last_epoch', got {state_dict!r:.80}"
+            )
+        self.last_epoch = position
+        self._last_lr = self.get_lr()
+        if state_dict.get("in_charge", True):
+            for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+                if isinstance(group["lr"], torch.Tensor):
+                    group["lr"].fill_(rate)
+                else:
+                    group["lr"] = rate
+            self._last_lr = [float(group["lr"]) for group in self.optimizer.param_groups]
+
+
+def _ratios(groups: Sequence[dict[str, Any]]) -> list[float]:
+    """Each group's rate over the first's, as they were built: `lr` itself may be mid-schedule."""
+    # A group that was added during the run has no `initial_lr` yet.
+    initial = [group.setdefault("initial_lr", float(group["lr"])) for group in groups]
+    first, *_ = rates = list(map(float, initial))
+    if first == 0 and any(rates):
+        raise ConfigError(
+            f"other groups keep their ratio to the first, whose rate is 0: {rates}. "
+            "Give the first group a rate above 0, or give each group a schedule."
+        )
+    return [rate / first if first else 1.0 for rate in rates]
+
+
+def as_lr_scheduler(schedule: Curve | Sequence[Curve], optimizer: Optimizer) -> LRScheduler:
+    """A torch scheduler that sets the rate to `schedule(n)` after `n` calls of its `step()`.
+
+    The first parameter group takes the value, and the others keep the ratio to it that they were
+    built with. A list gives each group a schedule of its own.
+
+    >>> from functrain.schedules import linear
+    >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    >>> scheduler = as_lr_scheduler(linear(start=1.0, end=0.0, steps=4), optimizer)
+    >>> optimizer.step()
+    >>> scheduler.step()
+    >>> scheduler.get_last_lr()
+    [0.75]
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise ConfigError(
+            f"as_lr_scheduler takes a schedule and then a torch optimizer, got {optimizer!r:.80}"
+        )
+    curves = tuple(schedule) if isinstance(schedule, Sequence) else schedule
+    for curve in curves if isinstance(curves, tuple) else [curves]:
+        checks.function("schedule", curve, "a schedule, or a list with one for each group")
+    return ScheduledRates(curves, optimizer)

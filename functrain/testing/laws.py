@@ -1,0 +1,244 @@
+"""`check_laws`: what a policy must obey for runs to resume exactly and for ranks to agree."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
+from random import Random
+from typing import Any
+
+import attrs
+
+from functrain.core import checks
+from functrain.core.events import (
+    CheckpointsRemoved,
+    Event,
+    Failed,
+    RunEnded,
+    RunStarted,
+    StepEnded,
+)
+from functrain.core.reducer import POLICY, Chain, Policy, Transition
+from functrain.core.serialize import from_json, to_json
+from functrain.core.state import TrainState
+from functrain.errors import ConfigError, FunctrainError, MonitorError, StateError
+from functrain.testing.anatomy import clocks_read, monitored_names, renewer, snapshot
+from functrain.testing.scripts import Move, script, shortest
+from functrain.testing.world import MemoryRun
+
+_ADVICE = {
+    "deterministic": "Keep memory in state.with_slot(...), and take the time from state.elapsed.",
+    "changes no input": "Build a new value instead, as with state.with_slot(name, {**old, ...}).",
+    "survives JSON": "Keep only None, bool, int, float, str, and lists and dicts of those.",
+    "resumes exactly": (
+        "Keep all memory in the state, and leave it alone on RunStarted. That event clears the "
+        "stop and the rate, so derive those again."
+    ),
+}
+_SHOWN_AT_EACH_END = 15
+
+
+class BrokenLaw(FunctrainError, AssertionError):
+    """A policy broke the law named `law`, at the last of `events`."""
+
+    def __init__(self, law: str, finding: str, events: Sequence[Event]) -> None:
+        super().__init__(law, finding, events)
+        self.law, self.finding, self.events = law, finding, list(events)
+
+    def __str__(self) -> str:
+        return (
+            f"the policy breaks the law {self.law!r}: {self.finding}\n"
+            f"Shortest sequence found:\n{_listing(self.events)}\n{_ADVICE[self.law]}"
+        )
+
+
+def check_laws(
+    policy: Policy,
+    *,
+    evaluation_metrics: Iterable[str] = ("val/loss", "val/accuracy"),
+    step_metrics: Iterable[str] = ("loss", "grad_norm"),
+    events: Iterable[Event] = (),
+    steps: int = 120,
+    runs: int = 12,
+    seed: int = 0,
+) -> None:
+    """Raise `BrokenLaw`, with the shortest sequence of events found, if `policy` breaks a law.
+
+    A policy is deterministic, changes no input, keeps a state that survives JSON, and gives the
+    unbroken result when it is resumed at any event. This tries `runs` generated runs of up to
+    `steps` steps, which should be more than the policy's longest period. They have the metrics
+    named here and by the policy's monitors, and your own `events` among the usual ones.
+
+    >>> from functrain import every, policies
+    >>> check_laws(policies.keep_latest(every(steps=3)), steps=10)
+    >>> check_laws(lambda state, event: (state.with_slot("seen", {state.step}), ()))
+    Traceback (most recent call last):
+    functrain.testing.laws.BrokenLaw: the policy breaks the law 'survives JSON': ...
+    """
+    checks.function("policy", policy, POLICY)
+    scored = sorted({*_names("evaluation_metrics", evaluation_metrics), *monitored_names(policy)})
+    measured, own_events = _names("step_metrics", step_metrics), list(events)
+    longest, count = checks.whole("steps", steps), checks.whole("runs", runs)
+    random, renew = Random(checks.whole("seed", seed, minimum=0)), renewer(policy)
+    for number in range(1, count + 1):
+        # Short runs come first, and the last two have the full length.
+        length = round(longest ** min(number / max(count - 1, 1), 1))
+        moves = script(random, length, measured, scored, own_events)
+        if broken := _first_breach(renew, moves):
+            raise _shrink(renew, moves, broken)
+
+
+def _names(argument: str, names: Iterable[str]) -> list[str]:
+    if isinstance(names, str):
+        raise ConfigError(f"{argument} must be a list of names, such as [{names!r}]")
+    return [checks.text(f"each of {argument}", name) for name in names]
+
+
+def _shrink(renew: Callable[[], Policy], moves: list[Move], broken: BrokenLaw) -> BrokenLaw:
+    # Each finding is kept as it is made: one that rests on chance or a global may not come again.
+    found = [broken]
+
+    def fails(fewer: list[Move]) -> bool:
+        try:
+            again = _first_breach(renew, fewer)
+        except Exception:  # a different fault, which must not hide this one
+            return False
+        if again and again.law == broken.law:
+            found.append(again)
+        return bool(again and again.law == broken.law)
+
+    shortest(moves, fails)
+    return min(found, key=lambda each: len(each.events))
+
+
+def _first_breach(renew: Callable[[], Policy], moves: list[Move]) -> BrokenLaw | None:
+    trial = _Trial(renew)
+    try:
+        trial.play(moves)
+    except BrokenLaw as broken:
+        return broken.with_traceback(None)
+    except Exception as error:
+        error.add_note(f"check_laws had dispatched:\n{_listing(trial.events)}")
+        if isinstance(error, KeyError | MonitorError):
+            error.add_note("Name a missing metric in evaluation_metrics= or step_metrics=.")
+        raise
+    return None
+
+
+class _Trial:
+    """Plays one script. It stands between `settle` and the policy, and so sees every call."""
+
+    def __init__(self, renew: Callable[[], Policy]) -> None:
+        self.renew = renew
+        self.policy = Chain((renew(),))
+        self.events: list[Event] = []
+        self.calls: list[tuple[TrainState, Event, Transition]] = []
+        self.scores: Mapping[str, float] = {}
+
+    def play(self, moves: list[Move]) -> None:
+        self.scores = moves[0].scores if moves else {}
+        run = MemoryRun(self._checked, lambda request: self.scores, TrainState())
+        run.dispatch(RunStarted())
+        for move in moves:
+            self._restart(run)
+            if run.state.stopped or isinstance(move.event, RunEnded):
+                break
+            self.scores = move.scores
+            if isinstance(move.event, StepEnded):
+                run.step(move.measured, move.event.seconds)
+            else:
+                run.dispatch(deepcopy(move.event))
+        if not isinstance(self.events[-1], Failed):
+            run.dispatch(RunEnded())
+            self._restart(run)
+        self._repeat_all()
+
+    def _checked(self, state: TrainState, event: Event) -> Transition:
+        self.events.append(event)
+        text, facts = to_json(state), snapshot(event)
+        with clocks_read() as clocks:
+            result = self._apply(self.policy, state, event)
+        if snapshot(event) != facts:
+            raise self._broken("changes no input", "it changed the event")
+        if self._json(state) != text:
+            raise self._broken("changes no input", "it changed the state that it was given")
+        if clocks:
+            # Twice, since the collector can run other code in the middle of any one call.
+            with clocks_read() as clocks:
+                self._apply(self.policy, state, event)
+            if clocks:
+                raise self._broken("deterministic", f"it reads the clock, with {clocks[0]}()")
+        if found := _difference(result, self._apply(self.policy, state, event)):
+            raise self._broken("deterministic", f"two calls with the same input gave {found}")
+        if found := _difference((result[0], ()), (self._reloaded(result[0]), ())):
+            raise self._broken("survives JSON", f"before and after JSON it has {found}")
+        resumed = self._apply(Chain((self.renew(),)), from_json(text), event)
+        if found := _difference(result, resumed):
+            finding = f"the running policy and a new one with the reloaded state gave {found}"
+            raise self._broken("resumes exactly", finding)
+        self.calls.append((state, event, result))
+        return result
+
+    def _restart(self, run: MemoryRun) -> None:
+        """A new process must settle on this same state. With the other laws, the rest follows."""
+        if not run.state.healthy or isinstance(self.events[-1], CheckpointsRemoved):
+            return
+        resumed = MemoryRun(self.renew(), run.score, self._reloaded(run.state), dict(run.disk))
+        resumed.dispatch(RunStarted())
+        if found := _difference((run.state, ()), (resumed.state, ())):
+            self.events.append(RunStarted())
+            raise self._broken("resumes exactly", f"before and after a restart it has {found}")
+
+    def _repeat_all(self) -> None:
+        """Hidden memory that agreed with itself at the time shows when old input comes again."""
+        for number, (state, event, result) in enumerate(self.calls, 1):
+            if found := _difference(result, self._apply(self.policy, state, event)):
+                finding = f"event {number}, given again after the last one, gave {found}"
+                raise self._broken("deterministic", finding)
+
+    def _apply(self, policy: Policy, state: TrainState, event: Event) -> Transition:
+        try:
+            return policy(state, event)
+        except StateError as error:
+            raise self._broken("survives JSON", str(error)) from error
+        except (attrs.exceptions.FrozenError, TypeError) as error:
+            if isinstance(error, TypeError) and "mapping is immutable" not in str(error):
+                raise
+            raise self._broken("changes no input", "it tried to change a frozen value") from error
+
+    def _json(self, state: TrainState) -> str:
+        try:
+            return to_json(state)
+        except (TypeError, ValueError) as error:
+            raise self._broken("survives JSON", f"to_json refused its state: {error}") from error
+
+    def _reloaded(self, state: TrainState) -> TrainState:
+        try:
+            return from_json(self._json(state))
+        except StateError as error:
+            raise self._broken("survives JSON", str(error)) from error
+
+    def _broken(self, law: str, finding: str) -> BrokenLaw:
+        return BrokenLaw(law, finding, self.events)
+
+
+def _difference(first: Transition, second: Transition) -> str | None:
+    """Where two results differ, in words."""
+    if first == second:
+        return None
+    pairs: dict[str, tuple[Any, Any]] = {
+        f"slot {name!r}": (first[0].slot(name), second[0].slot(name))
+        for name in sorted({*first[0].slots, *second[0].slots})
+    }
+    for name in attrs.fields_dict(TrainState):
+        pairs[f"state.{name}"] = getattr(first[0], name), getattr(second[0], name)
+    pairs["the effects"] = list(first[1]), list(second[1])
+    for name, (one, other) in pairs.items():
+        if one != other and snapshot(one) != snapshot(other):
+            return f"{name} = {one!r:.200} and then {other!r:.200}"
+    return None
+
+
+def _listing(events: Sequence[Event]) -> str:
+    lines = [f"  {number}. {event!r}" for number, event in enumerate(events, 1)]
+    if (hidden := len(lines) - 2 * _SHOWN_AT_EACH_END) > 1:
+        lines[_SHOWN_AT_EACH_END:-_SHOWN_AT_EACH_END] = [f"  ... {hidden} more"]
+    return "\n".join(lines)

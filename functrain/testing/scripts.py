@@ -1,0 +1,89 @@
+"""Seeded stretches of a run for the law check, and the search for the shortest that fails."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from random import Random
+
+from attrs import frozen
+
+from functrain.core.events import (
+    EpochEnded,
+    Evaluated,
+    Event,
+    Failed,
+    Interrupted,
+    RunEnded,
+    StepEnded,
+)
+
+
+@frozen
+class Move:
+    """One turn of the loop: its event, a step's metrics, and the answer to any evaluation."""
+
+    event: Event
+    measured: Mapping[str, float]
+    scores: Mapping[str, float]
+
+
+def _curve(random: Random, *, finite: bool) -> Iterator[float]:
+    """A curve with a trend, noise and ties, and the odd spike or non-finite value."""
+    level, trend = random.uniform(0.2, 0.9), random.choice((0.9, 0.98, 1.0, 1.02))
+    while True:
+        chance = random.random()
+        if chance > 0.25:
+            level = round(level * trend * random.uniform(0.95, 1.05), 3)
+        if chance > 0.95 and not finite:
+            yield random.choice((math.nan, math.inf, -math.inf, 100 * level + 1, 0.0))
+        else:
+            yield level
+
+
+def script(
+    random: Random,
+    length: int,
+    step_metrics: Sequence[str],
+    evaluation_metrics: Sequence[str],
+    events: Sequence[Event],
+) -> list[Move]:
+    """A run of `length` steps with other events among them, and one of the ways to end."""
+    calm_steps, calm_scores = random.random() < 0.6, random.random() < 0.5
+    losses = {name: _curve(random, finite=calm_steps) for name in step_metrics}
+    scores = {name: _curve(random, finite=calm_scores) for name in evaluation_metrics}
+    step = StepEnded(random.choice((0.5, 1.0, 60.0, 3600.0)))
+    epoch_length, busy = random.randint(1, 8), random.choice((0.05, 0.2, 0.6))
+    moves: list[Move] = []
+
+    def draw(curves: Mapping[str, Iterator[float]]) -> dict[str, float]:
+        return {name: next(curve) for name, curve in curves.items()}
+
+    def add(event: Event) -> None:
+        moves.append(Move(event, draw(losses) if event is step else {}, draw(scores)))
+
+    for number in range(1, length + 1):
+        add(step)
+        if random.random() < busy:
+            add(Evaluated(draw(scores)))
+        if events and random.random() < 0.3:
+            add(random.choice(events))
+        if number % epoch_length == 0:
+            add(EpochEnded())
+    failure = Failed.from_exception(RuntimeError("out of memory"))
+    add(random.choice((RunEnded(), RunEnded(), Interrupted("SIGTERM"), failure)))
+    return moves
+
+
+def shortest(moves: list[Move], fails: Callable[[list[Move]], bool]) -> list[Move]:
+    """Drop stretches of `moves`, then single ones, until each that is left is needed to fail."""
+    size = max(len(moves) // 2, 1)
+    while True:
+        before, start = len(moves), 0
+        while start < len(moves):
+            fewer = moves[:start] + moves[start + size :]
+            if fails(fewer):
+                moves = fewer
+            else:
+                start += size
+        if size == 1 and len(moves) == before:
+            return moves
+        size = max(size // 2, 1)

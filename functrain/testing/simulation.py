@@ -1,0 +1,220 @@
+"""`simulate`: what a policy would do with these scores and losses."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from attrs import frozen
+
+from functrain.core import checks
+from functrain.core.effects import Effect, Evaluate, Log
+from functrain.core.events import EpochEnded, Event, Failed, Measured, RunEnded, RunStarted
+from functrain.core.reducer import POLICY, Policy, chain
+from functrain.core.serialize import from_json, to_json
+from functrain.core.state import Stop, TrainState
+from functrain.core.triggers import every
+from functrain.errors import ConfigError
+from functrain.policies.evaluation import EvaluateOn, evaluate
+from functrain.testing.anatomy import monitored_names, parts
+from functrain.testing.world import MemoryRun, Reduction, Saved
+
+Values: TypeAlias = Iterable[float | Mapping[str, Any]]
+
+_MOST_STEPS = 100_000
+
+
+@frozen(repr=False)
+class Simulation:
+    """All that happened in one call of `simulate`.
+
+    `state` is the final state, `history` has an `(event, state, effects)` for every event, and
+    `restores` names the checkpoints that were loaded, by a rollback or at the end.
+    """
+
+    state: TrainState
+    history: list[Reduction]
+    restores: list[str]
+    _disk: dict[str, Saved]
+
+    @property
+    def stopped(self) -> Stop | None:
+        """Why the run stopped, or None if the input ran out first."""
+        return self.state.stopped
+
+    @property
+    def events(self) -> list[Event]:
+        return [each.event for each in self.history]
+
+    @property
+    def states(self) -> list[TrainState]:
+        """The state after each of `events`."""
+        return [each.state for each in self.history]
+
+    @property
+    def effects(self) -> list[Effect]:
+        return [effect for each in self.history for effect in each.effects]
+
+    @property
+    def rates(self) -> list[float | None]:
+        """The rate that each update was made with, in the first parameter group."""
+        return [event.lr for event in self.events if isinstance(event, Measured)]
+
+    @property
+    def logs(self) -> dict[str, dict[int, Any]]:
+        """Each logged curve, as `{name: {step: value}}`."""
+        curves: dict[str, dict[int, Any]] = {}
+        for effect in self.effects:
+            if isinstance(effect, Log):
+                for name, value in effect.values.items():
+                    curves.setdefault(name, {})[effect.step] = value
+        return curves
+
+    @property
+    def checkpoints(self) -> list[str]:
+        """The names of the checkpoints that would be on disk, oldest first."""
+        return list(self._disk)
+
+    @property
+    def checkpoint_steps(self) -> list[int]:
+        """The step of each of `checkpoints`."""
+        return [saved.state.step for saved in self._disk.values()]
+
+    def __repr__(self) -> str:
+        return (
+            f"Simulation(step={self.state.step}, stopped={self.stopped}, "
+            f"checkpoints={self.checkpoints})"
+        )
+
+
+def simulate(
+    policy: Policy,
+    scores: Values | None = None,
+    *,
+    losses: Values | None = None,
+    steps: int | None = None,
+    steps_per_epoch: int = 1,
+    seconds_per_step: float = 1.0,
+    sync_every: int = 1,
+    events: Mapping[int, Event] | None = None,
+    resume: Simulation | TrainState | None = None,
+    auto_evaluate: bool = True,
+) -> Simulation:
+    """Run `policy` as a `Runner` would, with these results in place of a model.
+
+    Each evaluation takes the next of `scores`: a dict of metrics, or a number for the policy's
+    one monitor. A policy with no `policies.evaluate` is evaluated after every epoch, unless
+    `auto_evaluate` is False. Each step takes the next of `losses`: a number or a dict.
+    `events[n]` is dispatched after step `n`.
+
+    It goes on until the policy stops it. If `steps` or `losses` run out first, or `scores` when
+    neither is given, it breaks off like a killed process, with no `RunEnded`. To start that run
+    again from its newest checkpoint, pass the result as `resume`.
+
+    >>> from functrain import Monitor, policies
+    >>> loss = Monitor("val/loss", mode="min")
+    >>> policy = chain(policies.keep_top_k(loss, k=2), policies.early_stop(loss, patience=2))
+    >>> run = simulate(policy, [0.9, 0.5, 0.6, 0.7, 0.1])
+    >>> run.state.step, run.stopped.reason, run.checkpoint_steps
+    (4, 'early_stop', [2, 3])
+    """
+    checks.function("policy", policy, POLICY)
+    epoch_length = checks.whole("steps_per_epoch", steps_per_epoch)
+    seconds = checks.number("seconds_per_step", seconds_per_step, minimum=0)
+    answers = _Scores(deque(_as_dicts("scores", scores, monitored_names(policy))))
+    measured = _as_dicts("losses", losses, ["loss"])
+    if losses is not None and steps is not None:
+        raise ConfigError("give losses= or steps=, not both: each loss is one step")
+    limit = len(measured) if losses is not None else steps
+    if limit is not None:
+        checks.whole("steps", limit, minimum=0)
+    extra = _extra_events(events)
+    if checks.flag("auto_evaluate", auto_evaluate) and answers.left and not _evaluates(policy):
+        policy = chain(policy, evaluate(every(epochs=1)))
+
+    run = MemoryRun(policy, answers, *_beginning(resume), checks.whole("sync_every", sync_every))
+    run.dispatch(RunStarted())
+    taken = 0
+    while True:
+        if run.state.step in extra and not run.state.stopped:
+            run.dispatch(extra.pop(run.state.step))
+        if run.state.stopped:
+            break
+        if run.state.batch >= epoch_length:
+            run.dispatch(EpochEnded())
+            continue
+        if taken == limit or (limit is None and scores is not None and not answers.left):
+            run.flush()
+            break
+        if limit is None and taken == _MOST_STEPS:
+            raise ConfigError(
+                f"the policy has not stopped after {_MOST_STEPS:,} steps. Add "
+                "policies.stop_after(...) to it, or give simulate steps=."
+            )
+        run.step(measured[taken] if measured else {"loss": 1.0}, seconds)
+        taken += 1
+    # An exception leaves the loop without reaching `finish`.
+    if run.state.stopped and not any(isinstance(each.event, Failed) for each in run.history):
+        run.dispatch(RunEnded())
+    return Simulation(run.state, run.history, run.restores, run.disk)
+
+
+@frozen
+class _Scores:
+    left: deque[Mapping[str, Any]]
+
+    def __call__(self, request: Evaluate) -> Mapping[str, Any]:
+        if not self.left:
+            raise ConfigError(
+                "the policy asked for an evaluation, and no score is left for it. Give simulate "
+                "more scores: a normal end has an evaluation too, if steps followed the last one."
+            )
+        # A trial ranks nothing, so it uses up nothing.
+        return self.left[0] if request.trial else self.left.popleft()
+
+
+def _as_dicts(argument: str, values: Values | None, names: list[str]) -> list[Mapping[str, Any]]:
+    if isinstance(values, Mapping | str) or not isinstance(values, Iterable | None):
+        raise ConfigError(f"{argument} must be a list of numbers or of dicts, got {values!r:.80}")
+    items = [] if values is None else list(values)
+    if len(names) != 1 and not all(isinstance(item, Mapping) for item in items):
+        found = f"watches {', '.join(names)}" if names else "has no Monitor with a metric's name"
+        raise ConfigError(
+            f"{argument} can be plain numbers only if the policy watches one metric, and this one "
+            f"{found}. Give a dict for each evaluation, as in [{{'val/loss': 0.5}}]."
+        )
+    return [item if isinstance(item, Mapping) else {names[0]: item} for item in items]
+
+
+def _extra_events(events: Mapping[int, Event] | None) -> dict[int, Event]:
+    if not isinstance(events, Mapping | None):
+        raise ConfigError(
+            f"events must map steps to events, as in {{3: Interrupted()}}, got {events!r:.80}"
+        )
+    return {checks.whole("a step in events", n, minimum=0): e for n, e in (events or {}).items()}
+
+
+def _evaluates(policy: Policy) -> bool:
+    return any(isinstance(part, EvaluateOn | Evaluate) for part in parts(policy))
+
+
+def _beginning(resume: Simulation | TrainState | None) -> tuple[TrainState, dict[str, Saved]]:
+    if resume is None:
+        return TrainState(), {}
+    if isinstance(resume, TrainState):
+        return resume, dict.fromkeys(sorted(resume.checkpoints), Saved("weights", resume))
+    if not isinstance(resume, Simulation):
+        raise ConfigError(f"resume must be a Simulation or a TrainState, got {resume!r:.80}")
+    states = [saved.state for saved in resume._disk.values() if saved.kind == "resumable"]
+    if not states:
+        raise ConfigError(
+            "the earlier simulation left no checkpoint to resume from. Add "
+            "policies.keep_latest(...) to its policy, or pass resume=earlier.state."
+        )
+    # Checkpoints of the steps that are taken again belong to a past that is now abandoned.
+    newest = max(i for i, saved in enumerate(resume._disk.values()) if saved.kind == "resumable")
+    kept = {
+        name: saved
+        for index, (name, saved) in enumerate(resume._disk.items())
+        if index <= newest or saved.kind == "dump"
+    }
+    return from_json(to_json(states[-1])), kept
