@@ -1,0 +1,167 @@
+"""`functrain show`, `verify` and `export`. They take no lock and never write in the run."""
+
+import argparse
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from functrain.checkpoint.catalog import Catalog, Listing
+from functrain.checkpoint.manifest import Manifest
+from functrain.checkpoint.storage import is_url
+from functrain.cli.terminal import complain, say, size, table
+from functrain.core.state import TrainState
+from functrain.errors import ConfigError, DamagedCheckpointError, HistoryError, RunFolderError
+from functrain.history.journal import JournalRecording
+from functrain.policies.stopping import counted
+from functrain.runtime.journal import FILE_NAME as JOURNAL
+
+
+def add_commands(commands: Any) -> None:
+    def add(name: str, command: Any, summary: str) -> Any:
+        parser = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        parser.add_argument("run", metavar="RUN", help="a run folder, or its storage's URL")
+        parser.set_defaults(command=command)
+        return parser
+
+    add("show", _show, "show a run's progress, best scores and checkpoints")
+    add("verify", _verify, "check every checksum, and exit with 1 on damage")
+    export = add("export", _export, "write a checkpoint's weights as one safetensors file")
+    export.add_argument("out", metavar="OUT.safetensors", help="the file to write")
+    export.add_argument("--which", default="best", help="best (default), latest, or a name")
+    export.add_argument("--monitor", metavar="NAME", help="whose best, if the run has several")
+    export.add_argument("--name", default="model", help="the key in the runner's objects")
+
+
+def _open(run: str) -> tuple[Catalog, Listing, JournalRecording | None]:
+    catalog, path = Catalog(run), Path(run.removeprefix("file://")).expanduser() / JOURNAL
+    has_journal = (not is_url(run) or run.startswith("file://")) and path.is_file()
+    journal = None
+    try:
+        journal = JournalRecording(path) if has_journal else None
+    except HistoryError as error:  # the checkpoints stand without it
+        complain(f"warning: {error}")
+    listing = catalog.scan()
+    if not (has_journal or listing.manifests or listing.unreadable):
+        raise RunFolderError(
+            f"{catalog.storage.describe('')} has no {JOURNAL} and no checkpoint, so it is not a "
+            "functrain run. Give the folder that the Runner was given."
+        )
+    return catalog, listing, journal
+
+
+def _newest_state(listing: Listing) -> TrainState | None:
+    states = [each.state for each in listing.manifests if each.kind != "dump"]
+    return states[-1] if states else None
+
+
+def _show(options: argparse.Namespace) -> int:
+    _, listing, journal = _open(options.run)
+    final = journal.final_state if journal else None
+    state = final or _newest_state(listing)
+    rows = [("Status", _status(final or (None if journal else state), has_journal=bool(journal)))]
+    if journal and not final:
+        rows.append(("Progress", f"step {journal.last_step}"))
+    if state:
+        rows.append(("Progress" if final else "Last saved", _progress(state)))
+        for name, score in sorted(state.best.items()):
+            where = f"step {score.step}" + (f", in {score.checkpoint}" if score.checkpoint else "")
+            rows.append((f"Best {name}", f"{score.value:.6g} at {where}"))
+    table(rows)
+    say()
+    if listing.manifests:
+        header = ("checkpoint", "kind", "size", "saved", "kept as")
+        table([header, *(_checkpoint_row(each, state) for each in listing.manifests)])
+    total = sum(each.size for each in listing.manifests)
+    say(f"{counted(len(listing.manifests), 'checkpoint')}, {size(total)}")
+    for name, problem in listing.unreadable.items():
+        say(f"{name} is damaged: {problem}")
+    return 0
+
+
+def _status(state: TrainState | None, *, has_journal: bool) -> str:
+    if state and state.stopped:
+        return f"{state.stopped.reason}: {state.stopped.message}"
+    if not has_journal:
+        return "not stopped when it was last saved"
+    return "ended by its loop, with no stop from a policy" if state else "running, or killed"
+
+
+def _progress(state: TrainState) -> str:
+    counts = [counted(state.epoch, "epoch"), counted(state.evaluations, "evaluation")]
+    duration = timedelta(seconds=round(min(abs(state.elapsed), 1e12)))
+    rate = "" if state.lr is None else f", rate {state.lr:.4g}"
+    return f"step {state.step}, {', '.join(counts)}, {duration} of training{rate}"
+
+
+def _checkpoint_row(manifest: Manifest, state: TrainState | None) -> tuple[str, ...]:
+    roles: dict[str, str] = {}
+    if state:
+        for name, scores in state.top_k.items():
+            for rank, score in enumerate(scores, 1):
+                if score.checkpoint == manifest.name:
+                    roles[name] = f"#{rank} {name} ({score.value:.6g})"
+        for name, score in state.best.items():
+            if score.checkpoint == manifest.name:
+                roles[name] = f"best {name} ({score.value:.6g})"
+    owners = [key for key, held in state.held.items() if manifest.name in held] if state else []
+    kept_as = ", ".join([*roles.values(), *owners])
+    return manifest.name, manifest.kind, size(manifest.size), manifest.time, kept_as
+
+
+def _verify(options: argparse.Namespace) -> int:
+    catalog, listing, journal = _open(options.run)
+    problems = {name: [problem] for name, problem in listing.unreadable.items()}
+    sound = []
+    for manifest in listing.manifests:
+        if damage := _damage(catalog, manifest):
+            problems[manifest.name] = damage
+        else:
+            sound.append(manifest)
+            say(f"ok       {manifest.name}")
+    if problems:
+        # A live run deletes and replaces checkpoints, which is not damage.
+        again = catalog.scan()
+        still = {each.name for each in again.manifests if each in listing.manifests}
+        problems = {n: each for n, each in problems.items() if n in still or n in again.unreadable}
+    for name, found in problems.items():
+        for problem in found:
+            say(f"DAMAGED  {name}: {problem}")
+    missing = _missing(catalog, listing, journal)
+    for name in missing:
+        say(f"MISSING  {name}: the run keeps this checkpoint, and it is not there")
+    total = size(sum(each.size for each in sound))
+    say(f"{len(sound)} sound ({total}), {len(problems)} damaged, {len(missing)} missing")
+    return 1 if problems or missing else 0
+
+
+def _damage(catalog: Catalog, manifest: Manifest) -> list[str]:
+    found = []
+    for file in manifest.files:
+        try:
+            catalog.verify(manifest, [file])
+        except DamagedCheckpointError as error:
+            found.append(str(error))
+    return found
+
+
+def _missing(catalog: Catalog, listing: Listing, journal: JournalRecording | None) -> list[str]:
+    """Only the journal can tell a lost checkpoint from one that the run removed as it ended."""
+    state = journal and (journal.final_state or _newest_state(listing))
+    if not state:
+        return []
+    missing = state.checkpoints - {each.name for each in listing.manifests} - {*listing.unreadable}
+    has_moved_on = missing and catalog.scan() != listing
+    return [] if has_moved_on else sorted(missing)
+
+
+def _export(options: argparse.Namespace) -> int:
+    if not options.out.endswith(".safetensors"):
+        raise ConfigError(f"the file to write must end in .safetensors, got {options.out!r}")
+    from functrain.checkpoint.weights import export_weights  # imports torch
+
+    state = export_weights(
+        options.run, options.out, options.which, monitor=options.monitor, name=options.name
+    )
+    written = Path(options.out).expanduser().stat().st_size
+    say(f"Wrote the weights of step {state.step} to {options.out} ({size(written)}).")
+    return 0

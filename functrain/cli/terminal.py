@@ -1,0 +1,44 @@
+"""Output. Names and messages come from files, so their control characters are escaped."""
+
+import sys
+from collections.abc import Sequence
+from typing import TextIO
+
+
+def printable(text: str) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _write(stream: TextIO, line: str) -> None:
+    encoding = stream.encoding or "utf-8"
+    print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+def say(line: str = "") -> None:
+    _write(sys.stdout, line)
+
+
+def complain(line: str) -> None:
+    _write(sys.stderr, line)
+
+
+def table(rows: Sequence[Sequence[object]]) -> None:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        say("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def size(count: float) -> str:
+    """A number of bytes, in powers of 1,000.
+
+    >>> size(512), size(1_234_567), size(999_990)
+    ('512 B', '1.2 MB', '1.0 MB')
+    """
+    if count < 1000:
+        return f"{count:.0f} B"
+    for unit in ("kB", "MB", "GB", "TB"):
+        count /= 1000
+        if count < 999.95 or unit == "TB":
+            break
+    return f"{count:.1f} {unit}"

@@ -1,0 +1,9 @@
+"""Read a run that has already happened, and replay policies over it. Nothing here needs torch."""
+
+from functrain.history.changes import Change
+from functrain.history.patience import compare_patience
+from functrain.history.player import Replay, replay
+from functrain.history.recording import Recording, StepsSkipped
+from functrain.history.sources import read
+
+__all__ = ["Change", "Recording", "Replay", "StepsSkipped", "compare_patience", "read", "replay"]

@@ -1,0 +1,132 @@
+"""Notices where a replayed policy would have changed the training that it is replayed over."""
+
+import math
+import re
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from attrs import frozen
+
+from functrain.core import effects as built_in
+from functrain.core.effects import Effect, Restore, SetRate, StepObject
+from functrain.core.events import Event, Measured, StepEnded
+from functrain.core.reducer import Chain, Policy, Transition, members
+from functrain.core.state import TrainState
+from functrain.history.journal import JournalRecording
+from functrain.history.recording import Recording
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+
+@frozen
+class Change:
+    """From `step` on, the recorded curve does not show what this policy would have given.
+
+    `kind` is "rate", "rollback", or "effect" for any other request that may bear on training.
+    """
+
+    step: float
+    kind: str
+    message: str
+
+
+@frozen
+class _Watched:
+    policy: Policy
+    report: Callable[[Effect, TrainState], None]
+
+    def __call__(self, state: TrainState, event: Event) -> Transition:
+        state, effects = Chain((self.policy,))(state, event)
+        for effect in effects:
+            self.report(effect, state)
+        return state, effects
+
+
+class ChangeFinder:
+    """Compares the policy's rate with the recorded one, and suspects what cannot be compared.
+
+    A part of the chain that the recorded run had too is not suspected: the curve shows its work.
+    """
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._is_exact = isinstance(recording, JournalRecording)
+        self._found: dict[str, Change] = {}
+        self._rate: float | None = None
+        self._first_rate: tuple[float, int] | None = None
+        self._rates_used: deque[tuple[int, float]] = deque(maxlen=100_000)
+        self._has_targeted_rates = self._has_compared = False
+
+    def watch(self, policy: Policy) -> Policy:
+        """`policy`, with its unfamiliar parts reporting their effects."""
+        recording = self._recording
+        segments = recording.segments if isinstance(recording, JournalRecording) else ()
+        recorded = [_ADDRESS.sub("", str(each.note.get("policy"))) for each in segments]
+
+        def is_familiar(part: Policy) -> bool:
+            return bool(recorded) and all(_ADDRESS.sub("", repr(part)) in text for text in recorded)
+
+        parts = (p if is_familiar(p) else _Watched(p, self._suspect) for p in members(policy))
+        return Chain(tuple(parts))
+
+    def observe(self, event: Event, state: TrainState, effects: Sequence[Effect]) -> None:
+        if self._rate is not None and not self._has_targeted_rates:
+            if type(event) is StepEnded:
+                self._rates_used.append((state.step, self._rate))
+            elif type(event) is Measured and event.lr is not None:
+                self._compare(event.step, event.lr, self._rate)
+        for effect in effects:
+            if type(effect) is SetRate and effect.setting == "lr":
+                self._rate = effect.value
+                self._has_targeted_rates |= not _is_main_rate(effect)
+
+    def _compare(self, step: int, recorded: float, next_rate: float) -> None:
+        used = self._rates_used
+        while used and used[0][0] < step:
+            used.popleft()
+        if not used or used[0][0] != step:
+            return
+        self._has_compared = True
+        # Other tools round the rate, and some log the next update's.
+        rates, tolerance = ((), 1e-6) if self._is_exact else ((next_rate,), 1e-3)
+        if not any(math.isclose(x, recorded, rel_tol=tolerance) for x in (used[0][1], *rates)):
+            message = f"the rate would have been {used[0][1]:.6g}, and the run used {recorded:.6g}"
+            self._add("compared rate", step, "rate", message)
+
+    def _suspect(self, effect: Effect, state: TrainState) -> None:
+        if isinstance(effect, SetRate):
+            self._suspect_rate(effect, state.step)
+        elif isinstance(effect, Restore):
+            self._add("rollback", state.step, "rollback", f"it rolls back to {effect.checkpoint}")
+        elif isinstance(effect, StepObject):
+            self._add(f"step {effect.name}", state.step, "effect", f"it steps {effect.name!r}")
+        elif type(effect).__module__ != built_in.__name__:
+            name = type(effect).__name__
+            self._add(f"own {name}", state.step, "effect", f"it asks for {name}")
+
+    def _suspect_rate(self, effect: SetRate, step: int) -> None:
+        if not _is_main_rate(effect):
+            message = f"it sets {effect.setting} to {effect.value:.6g}"
+            self._add(f"set {effect.setting}", step, "rate", message)
+        elif self._first_rate is None:
+            self._first_rate = effect.value, step
+        elif "main rate" not in self._found and effect.value != self._first_rate[0]:
+            message = f"it changes the rate from {self._first_rate[0]:.6g} to {effect.value:.6g}"
+            self._add("main rate", step, "rate", message)
+
+    def _add(self, key: str, step: int, kind: str, message: str) -> None:
+        if key not in self._found:
+            self._found[key] = Change(self._recording.label(step), kind, message)
+
+    def changes(self) -> tuple[Change, ...]:
+        """The first change of each sort, earliest first."""
+        if self._has_compared and not self._has_targeted_rates:
+            self._found.pop("main rate", None)
+        elif self._first_rate:
+            rate, step = self._first_rate
+            self._add("main rate", step, "rate", f"it sets the rate to {rate:.6g}")
+        return tuple(sorted(self._found.values(), key=lambda change: change.step))
+
+
+def _is_main_rate(effect: SetRate) -> bool:
+    return effect.setting == "lr" and effect.group is None and effect.optimizer is None

@@ -1,0 +1,115 @@
+"""A recording as a `World`: it answers a policy's requests by reading ahead."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from functrain.core.effects import Effect, Evaluate
+from functrain.core.events import (
+    CheckpointsRemoved,
+    Evaluated,
+    Event,
+    Failed,
+    Interrupted,
+    Measured,
+    RunEnded,
+    RunStarted,
+    StepEnded,
+    TrialEvaluated,
+)
+from functrain.core.settle import Kind, Stored, expendable
+from functrain.core.state import TrainState
+from functrain.history.recording import StepsSkipped
+
+_STEPS = (StepEnded, StepsSkipped)
+
+
+class BrokenOff(Exception):
+    """The recorded run died while it settled an event, so the rest of that never happened."""
+
+
+class Playback:
+    """`state` is the last one reduced or saved. `disk` has the checkpoints that would exist."""
+
+    def __init__(
+        self,
+        events: Iterable[Event],
+        state: TrainState,
+        observe: Callable[[Event, TrainState, Sequence[Effect]], None] | None = None,
+    ) -> None:
+        self.state = state
+        self.disk = {
+            name: Stored(name, "weights", frozenset()) for name in sorted(state.checkpoints)
+        }
+        self._source = iter(events)
+        self._ahead: deque[Event] = deque()
+        self._observe = observe
+
+    def take(self) -> Event | None:
+        return self._ahead.popleft() if self._ahead else next(self._source, None)
+
+    def _upcoming(self) -> Iterator[Event]:
+        """The events to come, which stay to be taken."""
+        yield from tuple(self._ahead)
+        for event in self._source:
+            self._ahead.append(event)
+            yield event
+
+    def _peek(self) -> Event | None:
+        return self._ahead[0] if self._ahead else next(self._upcoming(), None)
+
+    def trains_on(self) -> bool:
+        """Whether the recorded run takes another step before it ends."""
+        ends = (event for event in self._upcoming() if isinstance(event, (*_STEPS, RunEnded)))
+        return isinstance(next(ends, None), _STEPS)
+
+    def cut(self, step: int) -> None:
+        """End the recording as a run that stops at `step` would: its metrics, then `RunEnded`.
+
+        An evaluation of this step comes last, as the answer to a request at the end.
+        """
+        measured, evaluated, is_past = [], [], False
+        while (event := self.take()) is not None:
+            if isinstance(event, Measured) and event.step <= step:
+                measured.append(event)
+            elif isinstance(event, _STEPS):
+                is_past = True  # metrics may still lag behind
+            elif is_past:
+                break
+            elif isinstance(event, Evaluated):
+                evaluated.append(event)
+        self._source = iter(())
+        self._ahead = deque([*measured, RunEnded(), *evaluated[:1]])
+
+    def record(self, event: Event, state: TrainState, effects: Sequence[Effect]) -> None:
+        self.state = state
+        if type(event) is CheckpointsRemoved:
+            self.disk = {name: each for name, each in self.disk.items() if name not in event.names}
+        if self._observe:
+            self._observe(event, state, effects)
+
+    def perform(self, effect: Effect, state: TrainState) -> None:
+        """A recording cannot be changed."""
+
+    def measurements(self) -> Iterator[Measured]:
+        while isinstance(event := self._peek(), Measured):
+            self._ahead.popleft()
+            yield event
+
+    def evaluate(self, request: Evaluate, state: TrainState) -> Event | None:
+        event = self._peek()
+        if isinstance(event, Failed):
+            raise BrokenOff
+        answers = (TrialEvaluated if request.trial else Evaluated, Interrupted)
+        return self.take() if isinstance(event, answers) else None
+
+    def save(self, state: TrainState, name: str, kind: Kind) -> None:
+        self.state = state
+        self.disk.pop(name, None)
+        self.disk[name] = Stored(name, kind, state.checkpoints)
+        for old in expendable(list(self.disk.values())):
+            del self.disk[old]
+
+    def remove(self, keep: frozenset[str]) -> None:
+        if isinstance(self._peek(), RunStarted | CheckpointsRemoved):
+            raise BrokenOff  # the run was resumed from the save that came before this
+        self.disk = {n: each for n, each in self.disk.items() if n in keep or each.kind == "dump"}

@@ -1,0 +1,150 @@
+"""`replay`: a policy over a recording, through the same `settle` as a real run."""
+
+import os
+from collections.abc import Sequence
+
+from attrs import frozen
+
+from functrain.core import checks
+from functrain.core.effects import Effect, Evaluate
+from functrain.core.events import Evaluated, Event, RunEnded, RunStarted
+from functrain.core.monitor import Monitor
+from functrain.core.reducer import POLICY, Policy
+from functrain.core.settle import settle
+from functrain.core.state import TrainState, replace
+from functrain.history.changes import Change, ChangeFinder
+from functrain.history.playback import BrokenOff, Playback
+from functrain.history.recording import Recording, StepsSkipped
+from functrain.history.sources import read
+from functrain.policies.stopping import counted
+from functrain.testing.anatomy import monitored_names
+
+Source = Recording | str | os.PathLike[str]
+
+# These stops happened to the recorded run, whatever its policy.
+_ACCIDENTS = ("interrupted", "failed")
+
+
+@frozen
+class Replay:
+    """What a policy would have done with a recorded run.
+
+    `state` is its final state, and `checkpoints` names those that would be on disk, oldest first.
+    `stopped_step` is None if the policy let the recording run out. `changes` say where the policy
+    would have altered the training, and `notes` what was left out or assumed.
+    """
+
+    state: TrainState
+    stopped_step: float | None
+    steps_saved: float
+    checkpoints: tuple[str, ...]
+    changes: tuple[Change, ...]
+    notes: tuple[str, ...]
+
+
+def replay(policy: Policy, source: Source, *, monitor: Monitor | str | None = None) -> Replay:
+    """Apply `policy` to a recording, or to whatever `read` finds at a path, until it stops.
+
+    In another tool's log, the evaluations are the steps that have the metrics which the policy's
+    monitors name. If it has no such monitor, give the metric as `monitor`.
+
+    >>> import pathlib, tempfile
+    >>> from functrain import Monitor, policies
+    >>> policy = policies.early_stop(Monitor("val_loss", mode="min"), patience=1)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = pathlib.Path(folder, "a.csv").write_text("step,val_loss\\n5,.5\\n10,.6\\n15,.1\\n")
+    ...     result = replay(policy, folder)
+    >>> result.stopped_step, result.steps_saved, result.state.best["val_loss"].step
+    (10, 5, 5)
+    """
+    checks.function("policy", policy, POLICY)
+    recording = as_recording(source)
+    finder, requests = ChangeFinder(recording), _Requests()
+
+    def observe(event: Event, state: TrainState, effects: Sequence[Effect]) -> None:
+        finder.observe(event, state, effects)
+        if effects or type(event) is Evaluated:
+            requests.observe(event, state, effects)
+
+    extra = monitor.name if isinstance(monitor, Monitor) else monitor
+    names = [*monitored_names(policy), *([] if extra is None else [checks.text("monitor", extra)])]
+    world = Playback(recording.events(names), recording.start, observe)
+    state = _play(finder.watch(policy), world)
+    return conclude(recording, state, world, finder.changes(), requests.notes())
+
+
+def as_recording(source: Source) -> Recording:
+    return source if isinstance(source, Recording) else read(source)
+
+
+def _play(policy: Policy, world: Playback) -> TrainState:
+    state, is_ending, is_cut = world.state, False, False
+    while (event := world.take()) is not None:
+        if type(event) is StepsSkipped:
+            state = skip(state, event)
+            continue
+        try:
+            state = settle(policy, state, event, world)
+        except BrokenOff:
+            state = world.state
+        if is_cut and type(event) is RunEnded:
+            break
+        is_ending &= type(event) is not RunStarted
+        if state.stopped and not is_ending and state.stopped.reason not in _ACCIDENTS:
+            is_ending = True
+            if is_cut := world.trains_on():
+                world.cut(state.step)
+    return state
+
+
+def skip(state: TrainState, gap: StepsSkipped) -> TrainState:
+    return replace(
+        state,
+        step=state.step + gap.steps,
+        epoch=state.epoch + gap.epochs,
+        batch=state.batch + gap.steps,
+        saves=0 if gap.steps else state.saves,
+    )
+
+
+def conclude(
+    recording: Recording,
+    state: TrainState,
+    world: Playback,
+    changes: tuple[Change, ...] = (),
+    notes: Sequence[str] = (),
+) -> Replay:
+    has_stopped = state.stopped is not None and state.stopped.reason not in _ACCIDENTS
+    stopped_step = recording.label(state.step) if has_stopped else None
+    saved = 0 if stopped_step is None else recording.label(recording.last_step) - stopped_step
+    all_notes = (*recording.notes, *notes)
+    return Replay(state, stopped_step, round(saved, 9), tuple(world.disk), changes, all_notes)
+
+
+class _Requests:
+    """Counts where the evaluations that the policy wants are not those that were recorded."""
+
+    def __init__(self) -> None:
+        self._asked_at: int | None = None
+        self._is_waiting = False
+        self._unanswered = self._unasked = 0
+
+    def observe(self, event: Event, state: TrainState, effects: Sequence[Effect]) -> None:
+        if type(event) is Evaluated:
+            is_answer = self._asked_at == state.step
+            self._is_waiting &= not is_answer
+            self._unasked += not is_answer
+        if Evaluate() in effects and self._asked_at != state.step:
+            self._unanswered += self._is_waiting
+            self._asked_at, self._is_waiting = state.step, True
+
+    def notes(self) -> list[str]:
+        # A request at the very end has no answer in a run that was killed or is live.
+        notes = []
+        if self._unanswered:
+            count = counted(self._unanswered, "evaluation")
+            notes.append(f"The policy asks for {count} that the recording does not have.")
+        if self._unasked and self._asked_at is not None:
+            count = counted(self._unasked, "recorded evaluation")
+            notes.append(f"The policy is shown {count} that it does not ask for.")
+        return notes

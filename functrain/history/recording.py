@@ -1,0 +1,61 @@
+"""What every reader returns: a recorded run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from attrs import frozen
+
+from functrain.core.events import Event
+from functrain.core.state import TrainState
+
+
+@frozen
+class StepsSkipped:
+    """Replay moves the counters by this much, and shows policies no event for each step."""
+
+    steps: int
+    epochs: int = 0
+
+
+class Recording(ABC):
+    """A recorded run, from `read`.
+
+    `path` is what was read, and `start` the state before the first event. `notes` has a sentence
+    for each thing that was left out or taken in a certain way, and grows as the events are read.
+    `unit` is "step", or "epoch" for a file that has no steps.
+    """
+
+    def __init__(self, path: Path, unit: str = "step") -> None:
+        self.path = path
+        self.unit = unit
+        self.start = TrainState()
+        self.notes: list[str] = []
+
+    @abstractmethod
+    def events(self, monitors: Sequence[str] = ()) -> Iterator[Event]:
+        """The run's events, in order.
+
+        Another tool's log does not mark its evaluations. They are the steps that have all of
+        `monitors`, or with none given, any metric named like `val_loss` or `eval/accuracy`.
+        """
+
+    @abstractmethod
+    def curve(self, name: str) -> tuple[Sequence[int], Sequence[float]]:
+        """The `state.step` and the value of each evaluation that has this metric."""
+
+    @property
+    @abstractmethod
+    def last_step(self) -> int:
+        """The `state.step` at which the recording ends."""
+
+    def label(self, step: int) -> float:
+        """The file's number for a `state.step`. They differ only for fractional epochs."""
+        return step
+
+    def _note(self, sentence: str) -> None:
+        if sentence not in self.notes:
+            self.notes.append(sentence)
+
+    def __repr__(self) -> str:
+        return f"<Recording of {self.path}>"
