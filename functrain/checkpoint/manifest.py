@@ -1,0 +1,100 @@
+"""`manifest.json`: what a checkpoint holds, and the checksums that vouch for it."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import xxhash
+from attrs import frozen
+
+from functrain.core import checks
+from functrain.core.serialize import from_plain, to_plain
+from functrain.core.settle import Kind, Stored
+from functrain.core.state import TrainState
+from functrain.errors import DamagedCheckpointError
+
+FORMAT = 1
+FILE_NAME = "manifest.json"
+
+
+@frozen
+class FileRecord:
+    size: int
+    xxh3_128: str
+
+
+@frozen
+class Manifest:
+    """`sequence` orders a run's commits. `bookmarks` say how far its logs had come.
+
+    `objects` has each object's plain values and the layout of its tensors. `random` has the same
+    for the random streams of all ranks.
+    """
+
+    name: str
+    kind: Kind
+    sequence: int
+    time: str
+    functrain: str
+    ranks: int
+    state: TrainState
+    bookmarks: Mapping[str, Any]
+    files: Mapping[str, FileRecord]
+    objects: Mapping[str, Any]
+    random: Mapping[str, Any] | None
+
+    @property
+    def size(self) -> int:
+        """The bytes in all files but the manifest."""
+        return sum(record.size for record in self.files.values())
+
+    @property
+    def stored(self) -> Stored:
+        return Stored(self.name, self.kind, self.state.checkpoints)
+
+    def to_bytes(self) -> bytes:
+        content = {"format": FORMAT, **attrs.asdict(self, recurse=False)}
+        content["state"] = to_plain(self.state)
+        content["files"] = {path: attrs.asdict(record) for path, record in self.files.items()}
+        content["checksum"] = _checksum(content)
+        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
+        return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+
+def _checksum(content: Mapping[str, Any]) -> str:
+    # Of the parsed content, so that converted line ends or indentation do no harm.
+    text = json.dumps(content, separators=(",", ":"), allow_nan=False)
+    return xxhash.xxh3_128_hexdigest(text.encode())
+
+
+def parse(data: bytes, where: str) -> Manifest:
+    """Read and verify a manifest. `where` names it in errors."""
+    try:
+        content = json.loads(data)
+        checks.readable_format(where, content["format"], FORMAT)
+        if content.pop("checksum") != _checksum(content):
+            raise DamagedCheckpointError(f"{where} does not match its own checksum")
+        del content["format"]
+        content["state"] = from_plain(content["state"])
+        content["files"] = {path: FileRecord(**each) for path, each in content["files"].items()}
+        manifest = Manifest(**content)
+        layouts = [*manifest.objects.values(), *filter(None, [manifest.random])]
+        named = {name for layout in layouts for name in files_of(layout)}
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise DamagedCheckpointError(f"{where} cannot be read: {error!r:.200}") from None
+    for path in (*manifest.files, *named):
+        if path not in manifest.files or not stays_inside(path):
+            raise DamagedCheckpointError(f"{where} names {path!r}, which is not one of its files")
+    return manifest
+
+
+def files_of(layout: Mapping[str, Any]) -> list[str]:
+    """The files with an object's tensors."""
+    chunks = (chunk for tensor in layout["tensors"].values() for chunk in tensor.get("chunks", ()))
+    return sorted({layout["file"], *(chunk["file"] for chunk in chunks)})
+
+
+def stays_inside(path: str) -> bool:
+    is_relative = all(part not in ("", ".", "..") for part in path.split("/"))
+    return is_relative and "\\" not in path and "\0" not in path and path[1:2] != ":"

@@ -1,0 +1,158 @@
+"""Splits a state dict into flat tensors and a JSON skeleton, and joins them again. No pickle.
+
+In a skeleton, None, numbers, strings and lists stand for themselves. Anything else is an object
+with a single key that names its type, such as `{"tensor": "state.0.exp_avg"}`.
+"""
+
+import base64
+import math
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from functrain.checkpoint.tensor_file import DTYPE_CODES, RESERVED_KEY
+from functrain.errors import CheckpointError
+
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "items": dict}
+
+
+def split(value: Any, owner: str) -> tuple[Any, dict[str, torch.Tensor]]:
+    """The skeleton, and the tensors under their dotted paths. `owner` is named in errors."""
+    splitter = _Splitter(owner)
+    return splitter.encode(value, ""), splitter.tensors
+
+
+class _Splitter:
+    def __init__(self, owner: str) -> None:
+        self._owner = owner
+        self.tensors: dict[str, torch.Tensor] = {}
+
+    def encode(self, value: Any, path: str) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, path)
+        if value is None or type(value) in (bool, int, str):
+            return value
+        if isinstance(value, np.ndarray | np.generic):
+            return self._array(value, path)
+        if isinstance(value, float):
+            return float(value) if math.isfinite(value) else {"float": repr(float(value))}
+        if isinstance(value, Mapping):
+            return self._mapping(value, path)
+        if isinstance(value, list):
+            return self._items(value, path)
+        if isinstance(value, deque):
+            return {"deque": [self._items(value, path), value.maxlen]}
+        for tag, kind in _COLLECTIONS.items():
+            if isinstance(value, kind):
+                return {tag: self._items(value, path)}
+        if isinstance(value, bytes):
+            return {"bytes": base64.b64encode(value).decode()}
+        if isinstance(value, torch.dtype):
+            return {"dtype": str(value).removeprefix("torch.")}
+        if isinstance(value, torch.device):
+            return {"device": str(value)}
+        raise self._refusal(path, f"a {type(value).__name__}")
+
+    def _items(self, items: Any, path: str) -> list[Any]:
+        return [self.encode(item, child_path(path, index)) for index, item in enumerate(items)]
+
+    def _mapping(self, mapping: Mapping[Any, Any], path: str) -> Any:
+        tag = next((tag for tag, kind in _MAPPINGS.items() if isinstance(mapping, kind)), "items")
+        if tag == "items" and all(type(key) is str for key in mapping):
+            return {
+                "dict": {key: self.encode(v, child_path(path, key)) for key, v in mapping.items()}
+            }
+        pairs = mapping.items()
+        return {
+            tag: [[self.encode(k, path), self.encode(v, child_path(path, k))] for k, v in pairs]
+        }
+
+    def _array(self, array: Any, path: str) -> Any:
+        if array.dtype.kind not in "biufc":
+            raise self._refusal(path, f"a NumPy value of dtype {array.dtype}")
+        native = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+        tag = "array" if isinstance(array, np.ndarray) else "scalar"
+        return {tag: self._tensor(torch.from_numpy(native), path)}
+
+    def _tensor(self, tensor: torch.Tensor, path: str) -> Any:
+        if isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
+            raise CheckpointError(
+                f"{self._owner} has the lazy parameter {path!r}, which has no values yet. "
+                "Run one batch through the model before starting the runner."
+            )
+        tensor = tensor.detach()
+        if tensor.is_sparse:
+            parts = {"indices": tensor._indices(), "values": tensor._values()}
+            details = {"size": list(tensor.shape), "is_coalesced": tensor.is_coalesced()}
+            return {"sparse": self.encode(parts | details, path)}
+        if tensor.dtype == torch.complex128:
+            return {"complex": self._tensor(torch.view_as_real(tensor.resolve_conj()), path)}
+        if tensor.dtype not in DTYPE_CODES or tensor.layout != torch.strided or tensor.is_meta:
+            found = f"a {tensor.dtype} tensor with layout {tensor.layout} on {tensor.device}"
+            raise self._refusal(path, found)
+        key = path
+        while key in self.tensors or key in ("", RESERVED_KEY):
+            key += "+"
+        self.tensors[key] = tensor
+        return {"tensor": key}
+
+    def _refusal(self, path: str, found: str) -> CheckpointError:
+        return CheckpointError(
+            f"cannot save {self._owner}: its state_dict has {found} at {path!r}. Nothing is "
+            "pickled, so it may hold only tensors, arrays, numbers, strings and plain containers."
+        )
+
+
+def child_path(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def join(skeleton: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
+    """The value that was split, with `tensor(key)` for each tensor."""
+    if isinstance(skeleton, list):
+        return [join(item, tensor) for item in skeleton]
+    if not isinstance(skeleton, dict):
+        return skeleton
+    ((tag, body),) = skeleton.items()
+    if tag == "tensor":
+        return tensor(body)
+    if tag == "dict":
+        return {key: join(item, tensor) for key, item in body.items()}
+    if tag not in _BUILDERS:
+        raise CheckpointError(f"this checkpoint has a value of the unknown type {tag!r}")
+    return _BUILDERS[tag](join(body, tensor))
+
+
+def _dtype(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise CheckpointError(f"this checkpoint names the unknown dtype {name!r}")
+    return dtype
+
+
+def _sparse(parts: Mapping[str, Any]) -> torch.Tensor:
+    if parts["values"].is_meta:
+        return torch.empty(parts["size"], device="meta")
+    return torch.sparse_coo_tensor(**parts, check_invariants=True)
+
+
+# Meta tensors stand in for the real ones while shapes are checked, and have no values to convert.
+_BUILDERS: dict[str, Callable[[Any], Any]] = {
+    **_COLLECTIONS,
+    "items": dict,
+    "ordered": OrderedDict,
+    "counter": lambda pairs: Counter(dict(pairs)),
+    "deque": lambda body: deque(*body),
+    "float": float,
+    "bytes": base64.b64decode,
+    "dtype": _dtype,
+    "device": torch.device,
+    "array": lambda tensor: tensor if tensor.is_meta else tensor.numpy(),
+    "scalar": lambda tensor: tensor if tensor.is_meta else tensor.numpy()[()],
+    "complex": torch.view_as_complex,
+    "sparse": _sparse,
+}

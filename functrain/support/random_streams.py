@@ -1,0 +1,104 @@
+"""The global random streams of torch, NumPy and Python: capturing, shielding and seeding them."""
+
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from numpy.random import mtrand
+
+
+def _accelerator() -> Any:
+    """The accelerator's module, if this process has begun to use one."""
+    if torch.cuda.is_initialized():
+        return torch.cuda
+    device = torch.accelerator.current_accelerator()
+    if device is None or device.type == "cuda" or not torch.accelerator.is_available():
+        return None
+    return torch.get_device_module(device)
+
+
+def _devices_in_use(module: Any) -> list[int]:
+    if module is not torch.cuda:
+        return [0] if module.device_count() == 1 else [module.current_device()]
+    # A model may live on another GPU than the current one, or on several.
+    used = [index for index in range(module.device_count()) if module.memory_reserved(index)]
+    return sorted({module.current_device(), *used})
+
+
+def capture() -> dict[str, Any]:
+    """The state of every stream, as arrays, tensors and plain values."""
+    version, words, gaussian = random.getstate()
+    streams = {
+        "torch": torch.get_rng_state(),
+        "numpy": np.random.get_state(legacy=False),
+        "python": (version, np.array(words, dtype=np.uint32), gaussian),
+    }
+    if module := _accelerator():
+        streams["devices"] = [module.get_rng_state(index) for index in _devices_in_use(module)]
+    return streams
+
+
+def restore(streams: Mapping[str, Any]) -> None:
+    torch.set_rng_state(streams["torch"])
+    np.random.set_state(streams["numpy"])
+    version, words, gaussian = streams["python"]
+    random.setstate((version, tuple(words.tolist()), gaussian))
+    if "devices" in streams and (module := _accelerator()):
+        # By order and not by index, since a resumed job may be given other GPUs.
+        for index, stream in zip(_devices_in_use(module), streams["devices"], strict=False):
+            module.set_rng_state(stream, index)
+
+
+@contextmanager
+def shielded() -> Iterator[None]:
+    """Whatever the block draws or seeds, the streams go on afterwards as if it had not run."""
+    streams = capture()
+    try:
+        yield
+    finally:
+        restore(streams)
+
+
+def derive_seed(*parts: object) -> int:
+    """A 63-bit seed that is the same on every machine for the same numbers and strings."""
+    return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
+
+
+def seed_host(seed: int) -> None:
+    """Seed the three CPU streams, each differently: all are Mersenne Twisters and would agree."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed >> 31)
+    random.seed(seed)
+
+
+class Seeded:
+    """`with seeded(n):` gives the block CPU streams of its own. It is cheap enough for each batch.
+
+    NumPy's state is slow to copy, so its generator is swapped instead. That makes the outer
+    stream forget the spare Gaussian it may have cached, in a resumed and an unbroken run alike.
+    """
+
+    def __init__(self) -> None:
+        self._numpy = np.random.MT19937(0)
+        self._seed = 0
+        self._outer: Any = None
+
+    def __call__(self, seed: int) -> "Seeded":
+        self._seed = seed
+        return self
+
+    def __enter__(self) -> None:
+        torch_state = torch.default_generator.get_state()
+        self._outer = torch_state, mtrand.get_bit_generator(), random.getstate()
+        mtrand.set_bit_generator(self._numpy)
+        seed_host(self._seed)
+
+    def __exit__(self, *exception: object) -> None:
+        torch_state, numpy_generator, python_state = self._outer
+        torch.default_generator.set_state(torch_state)
+        mtrand.set_bit_generator(numpy_generator)
+        random.setstate(python_state)
