@@ -66,7 +66,6 @@ class Journal:
         """Open the segment. `parent` is the `position` stored in the checkpoint resumed from."""
         self.note(
             "start",
-            format=FORMAT,
             functrain=__version__,
             segment=self._segment,
             parent=parent,
@@ -83,9 +82,9 @@ class Journal:
             self.flush()
 
     def note(self, record: str, **fields: Any) -> None:
-        """Write a line that is not an event: "start", "saved" or "end"."""
+        """Write a line that is not an event: "start", "saved", "removed" or "end"."""
         time = datetime.now(UTC).isoformat(timespec="seconds")
-        self.flush(_to_line({"record": record, "time": time, **fields}))
+        self.flush(_to_line({"record": record, "format": FORMAT, "time": time, **fields}))
 
     def position(self) -> dict[str, Any]:
         """Make every event so far durable, and say where a resume from here continues."""

@@ -1,0 +1,85 @@
+"""Decides which checkpoint a run resumes from, and never starts it over silently."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+from functrain.checkpoint.catalog import Catalog
+from functrain.checkpoint.manifest import Manifest
+from functrain.core.serialize import from_plain
+from functrain.errors import DamagedCheckpointError, RunFolderError
+from functrain.runtime.journal import notes_backwards
+
+_START_AFRESH = "To train anew, pass fresh=True or choose another folder."
+
+
+def choose(catalog: Catalog, folder: Path) -> tuple[Manifest | None, list[Manifest]]:
+    """The newest sound resumable checkpoint, if any, and all checkpoints that remain."""
+    _refuse_if_removed(folder)
+    listing = catalog.scan()
+    damaged = dict(listing.unreadable)
+    chosen = None
+    for manifest in reversed(listing.manifests):
+        if manifest.kind == "resumable":
+            try:
+                catalog.verify(manifest)
+            except DamagedCheckpointError as error:
+                damaged[manifest.name] = str(error)
+            else:
+                chosen = manifest
+                break
+    if chosen is None:
+        _refuse_to_start_over(catalog, folder, damaged)
+    catalog.clean_up()
+
+    for name, problem in damaged.items():
+        _warn(f"{problem}. Moved that checkpoint to {catalog.set_aside(name)}.")
+    remaining = [manifest for manifest in listing.manifests if manifest.name not in damaged]
+    if chosen is None:
+        for manifest in remaining:
+            if manifest.kind != "dump":
+                _warn(f"moved weights of an earlier attempt to {catalog.set_aside(manifest.name)}")
+        remaining = [manifest for manifest in remaining if manifest.kind == "dump"]
+    return chosen, remaining
+
+
+def _refuse_if_removed(folder: Path) -> None:
+    for note in notes_backwards(folder):
+        if note["record"] == "removed":
+            raise RunFolderError(
+                f"the run in {folder} is complete, and remove_checkpoints deleted what it would "
+                f"resume from. {_START_AFRESH}"
+            )
+        if note["record"] != "end":
+            return
+
+
+def _refuse_to_start_over(catalog: Catalog, folder: Path, damaged: Mapping[str, str]) -> None:
+    if damaged:
+        raise DamagedCheckpointError(
+            f"no checkpoint in {catalog.describe()} is fit to resume from: "
+            f"{'; '.join(damaged.values())}. Nothing was changed. Restore the files from a copy. "
+            + _START_AFRESH
+        )
+    notes = list(notes_backwards(folder))
+    saved = [note for note in notes if note["record"] == "saved" and note["kind"] != "dump"]
+    if any(note["kind"] == "resumable" for note in saved) or any(
+        note.get("resumed_from") for note in notes
+    ):
+        raise RunFolderError(
+            f"the journal in {folder} records checkpoints, and {catalog.describe()} has none to "
+            f"resume from. Put them back, or pass the storage= that the run had. {_START_AFRESH}"
+        )
+    if saved and notes[0]["record"] == "end":
+        stop = from_plain(notes[0]["state"]).stopped
+        if notes[0]["finished"] and (stop is None or stop.normal):
+            raise RunFolderError(
+                f"the run in {folder} is complete, and kept weights only, so it cannot go on. "
+                f"keep_latest makes a run resumable. {_START_AFRESH}"
+            )
+    if notes:
+        _warn(f"the run in {folder} has no checkpoint to resume from, so it starts at step 0")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

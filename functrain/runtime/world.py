@@ -1,0 +1,192 @@
+"""The real `World` behind a runner: devices, ranks, clocks, signals, checkpoints and logs."""
+
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any
+
+from attrs import evolve
+
+from functrain.core.effects import Effect, Evaluate, Log, Restore
+from functrain.core.events import Evaluated, Event, Interrupted, Measured, TrialEvaluated
+from functrain.core.settle import Kind
+from functrain.core.state import TrainState
+from functrain.core.values import as_metrics
+from functrain.errors import EffectError, MetricError, RankError
+from functrain.runtime.checkpointer import Checkpointer
+from functrain.runtime.journal import Journal
+from functrain.runtime.meter import Meter, mean_over_ranks
+from functrain.runtime.performer import Performer
+from functrain.runtime.report import Throughput
+from functrain.runtime.signals import Signals
+from functrain.support import random_streams
+from functrain.support.interruption import EvaluationCutShort, interruptible
+from functrain.support.ranks import Ranks
+from functrain.trackers.broadcast import Broadcast
+
+Evaluator = Callable[[], Mapping[str, Any] | None]
+
+
+class RunWorld:
+    def __init__(
+        self,
+        state: TrainState,
+        *,
+        ranks: Ranks,
+        signals: Signals,
+        evaluator: Evaluator | None,
+        performer: Performer,
+        checkpointer: Checkpointer,
+        trackers: Broadcast,
+        journal: Journal | None,
+    ) -> None:
+        self._ranks, self._signals, self._evaluator = ranks, signals, evaluator
+        self._performer, self._checkpointer = performer, checkpointer
+        self._trackers, self._journal = trackers, journal
+        self._throughput = Throughput(state.step)
+        self._clock, self._unreported_seconds = perf_counter(), 0.0
+        self._event: Event = None
+        self._agreed_signal: int | None = None
+        self.meter = Meter()
+        self.state = state
+        self.rollbacks = 0
+        self.removed = False
+        # Set once an exception has parted this rank from the others.
+        self.alone = False
+
+    # What the ranks must agree on before it becomes an event.
+
+    def sync(self) -> None:
+        """One transfer and one collective, for metrics, clock, signals and background failures."""
+        save_failed = self._checkpointer.background.error is not None
+        mine = (
+            self.meter.take_rows(),
+            perf_counter() - self._clock,
+            self._signals.received,
+            save_failed,
+        )
+        rows, seconds, signals, failures = zip(*self._ranks.gather(mine), strict=True)
+        if any(failures):
+            self._checkpointer.background.wait()
+        if len({tuple(row[0] for row in of_rank) for of_rank in rows}) > 1:
+            raise RankError("the ranks have taken different steps. Call runner.step on every rank.")
+        self.meter.accept(rows)
+        self._clock += mine[1]
+        self._unreported_seconds += seconds[0]
+        self._agreed_signal = self._agreed_signal or next(filter(None, signals), None)
+
+    def take_seconds(self) -> float:
+        """The time since the last call. Several ranks learn it only when they sync."""
+        seconds, self._unreported_seconds = self._unreported_seconds, 0.0
+        if self._ranks.size == 1:
+            now = perf_counter()
+            seconds, self._clock = seconds + now - self._clock, now
+        return seconds
+
+    @property
+    def signal(self) -> int | None:
+        """A signal that every rank knows of."""
+        return self._signals.received if self._ranks.size == 1 else self._agreed_signal
+
+    def interruption(self) -> Interrupted:
+        return Interrupted(signal.Signals(self.signal).name) if self.signal else Interrupted()
+
+    def agree(self, event: Event) -> Event:
+        """The event with its metrics averaged over the ranks."""
+        if self._ranks.size > 1 and isinstance(event, Evaluated | TrialEvaluated | Measured):
+            return evolve(event, metrics=mean_over_ranks(self._ranks.gather(event.metrics)))
+        return event
+
+    # The `World` protocol.
+
+    def record(self, event: Event, state: TrainState, effects: Sequence[Effect]) -> None:
+        self._event, self.state = event, state
+        if self._journal is not None:
+            self._journal.append(event)
+
+    def perform(self, effect: Effect, state: TrainState) -> None:
+        if isinstance(effect, Restore):
+            self._restore(effect)
+            return
+        if isinstance(effect, Log) and not isinstance(self._event, Evaluated):
+            effect = Log(effect.step, {**self._throughput.read(state.step), **effect.values})
+        self._performer.perform(effect, state, alone=self.alone)
+
+    def measurements(self) -> Iterator[Measured]:
+        if self.alone:
+            return
+        if self.meter.waiting:
+            self.sync()
+        while self.meter.ready:
+            yield self.meter.ready.popleft()
+
+    def evaluate(self, request: Evaluate, state: TrainState) -> Event:
+        if self._evaluator is None:
+            raise EffectError(
+                "a policy asks for an evaluation, but the runner has no evaluator. "
+                "Pass evaluate=, a function that returns a dict of metrics."
+            )
+        if self.signal:
+            return self.interruption()
+        metrics: Mapping[str, float] | None
+        try:
+            with self._aside(), interruptible(lambda: bool(self._signals.received), self._ranks):
+                result = self._evaluator()
+                metrics = as_metrics({} if result is None else result)
+        except EvaluationCutShort:
+            metrics = None
+        by_rank = self._ranks.gather(metrics)
+        complete = [each for each in by_rank if each is not None]
+        if len(complete) < len(by_rank):
+            self.sync()
+            return self.interruption()
+        if not any(complete):
+            raise MetricError("evaluate= returned no metrics. It must return a dict of numbers.")
+        return (TrialEvaluated if request.trial else Evaluated)(mean_over_ranks(complete))
+
+    def save(self, state: TrainState, name: str, kind: Kind) -> None:
+        with self._aside():
+            if kind == "dump":
+                self._checkpointer.dump(state, name)
+            else:
+                self._checkpointer.save(state, name, kind, self._bookmarks)
+        self.note_commits()
+
+    def remove(self, keep: frozenset[str]) -> None:
+        self._checkpointer.background.wait()
+        self.note_commits()
+        self._ranks.on_main(self._note_removal)
+        self._checkpointer.remove_all_but(keep)
+        self.removed = True
+
+    def note_commits(self) -> None:
+        while self._checkpointer.committed:
+            name, kind = self._checkpointer.committed.popleft()
+            if self._journal is not None:
+                self._journal.note("saved", checkpoint=name, kind=kind)
+
+    def _note_removal(self) -> None:
+        if self._journal is not None:
+            self._journal.note("removed")
+            self._journal.flush(durable=True)
+
+    def _bookmarks(self) -> dict[str, Any]:
+        journal = self._journal.position() if self._journal else None
+        return {"journal": journal, "trackers": self._trackers.flush()}
+
+    def _restore(self, effect: Restore) -> None:
+        settings = self._performer.optimizers.settings()
+        with self._aside():
+            self._checkpointer.restore(effect)
+        if not effect.weights_only:
+            self._performer.optimizers.put_back(settings)
+        self.rollbacks += 1
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Work that is not training: it moves neither the random streams nor the throughput."""
+        started = perf_counter()
+        with random_streams.shielded():
+            yield
+        self._throughput.exclude(perf_counter() - started)

@@ -1,0 +1,145 @@
+"""TensorBoard: one run, with each point once, however often training resumes.
+
+TensorBoard's readers disagree about `purge_step`, so points logged after the checkpoint are cut
+from the files on resume. Events are written at once, not queued, so a kill loses none.
+"""
+
+import io
+import json
+import os
+import re
+import struct
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from functrain.core.state import TrainState
+from functrain.errors import ConfigError
+from functrain.trackers.protocol import Histogram, RunInfo, Tracker
+from functrain.trackers.values import flat_config
+
+# Readers take files in the order of their names, so these are numbered rather than dated.
+_FILE = "events.out.tfevents.{:06d}.functrain"
+_OUR_FILE = re.compile(r"(?:events\.out\.tfevents|undone)\.(\d+)\.functrain")
+
+
+class TensorBoard(Tracker):
+    """Writes to `folder`, which defaults to `tensorboard/` in the run's folder."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        self._folder = None if folder is None else Path(folder)
+        self._file: IO[bytes] | None = None
+        self._number = 0
+
+    def start(self, run: RunInfo) -> None:
+        from tensorboard.compat.proto.event_pb2 import SessionLog
+
+        folder = self._folder or run.folder / "tensorboard"
+        folder.mkdir(parents=True, exist_ok=True)
+        last = {"file": 0, "bytes": 0} if run.resumed_from is None else run.bookmark
+        self._number = _rewind(folder, last) + 1
+        self._file = (folder / _FILE.format(self._number)).open("xb", buffering=0)
+        self._write(0, file_version="brain.Event:2")
+        # A server that is running has read the cut points already. This tells it to drop them.
+        first_new_step = 0 if run.resumed_from is None else run.state.step + 1
+        self._write(first_new_step, session_log=SessionLog(status=SessionLog.START))
+        self._describe(run)
+
+    def _describe(self, run: RunInfo) -> None:
+        from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+        if run.policies:
+            self.log({"run/policy": "\n".join(run.policies)}, run.state.step)
+        if hyperparameters := flat_config(run.config):
+            text = json.dumps(run.config, indent=2, ensure_ascii=False)
+            self.log({"run/config": text}, run.state.step)
+            self._write(run.state.step, summary=hparams_pb(hyperparameters).SerializeToString())
+
+    def log(self, values: Mapping[str, Any], step: int) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        summary = Summary(value=[_entry(tag, value) for tag, value in values.items()])
+        self._write(step, summary=summary.SerializeToString())
+
+    def _write(self, step: int, *, summary: bytes | None = None, **content: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        if self._file is None:
+            raise ConfigError("this TensorBoard tracker is not open: start(run) comes first")
+        event = Event(wall_time=time.time(), step=step, **content)
+        if summary is not None:
+            event.summary.MergeFromString(summary)
+        record = io.BytesIO()
+        RecordWriter(record).write(event.SerializeToString())
+        start = self._file.tell()
+        try:
+            if self._file.write(record.getvalue()) != record.tell():
+                raise OSError(f"no room for a whole event in {self._file.name}")
+        except OSError:
+            # Readers stop at a torn record, so every later one would be lost with it.
+            self._file.truncate(self._file.seek(start))
+            raise
+
+    def flush(self) -> Any:
+        if self._file is None:
+            return None
+        os.fsync(self._file.fileno())
+        return {"file": self._number, "bytes": self._file.tell()}
+
+    def close(self, state: TrainState, summary: str) -> None:
+        if self._file is not None:
+            try:
+                if summary:
+                    self.log({"run/summary": summary}, state.step)
+            finally:
+                self._file.close()
+                self._file = None
+
+
+def _rewind(folder: Path, last: Mapping[str, int] | None) -> int:
+    """Undo what was logged after the bookmark `last`, and return the highest file number."""
+    highest = last["file"] if last else 0
+    for path in folder.iterdir():
+        if match := _OUR_FILE.fullmatch(path.name):
+            number = int(match[1])
+            highest = max(highest, number)
+            if last and number > last["file"]:
+                path.rename(folder / f"undone.{number:06d}.functrain")
+            elif last and number == last["file"] and path.stat().st_size > last["bytes"]:
+                os.truncate(path, last["bytes"])
+    return highest
+
+
+def _entry(tag: str, value: Any) -> dict[str, Any]:
+    """The fields of one `Summary.Value`."""
+    if isinstance(value, int | float):
+        return {"tag": tag, "simple_value": value}
+    if isinstance(value, str):
+        # Indented, it is a code block, so Markdown, HTML and image links stay text.
+        code = "\n".join(f"    {line}" for line in value.splitlines()).encode(errors="replace")
+        tensor = {"dtype": "DT_STRING", "string_val": [code], "tensor_shape": {}}
+        return {"tag": tag, "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
+    if isinstance(value, Histogram):
+        return {"tag": tag, "histo": _histogram(value)}
+    png = io.BytesIO()
+    value.savefig(png, format="png")
+    width, height = struct.unpack(">II", png.getvalue()[16:24])
+    image = {"width": width, "height": height, "encoded_image_string": png.getvalue()}
+    return {"tag": tag, "image": {**image, "colorspace": 4}}
+
+
+def _histogram(histogram: Histogram) -> dict[str, Any]:
+    count = sum(histogram.counts)
+    buckets = histogram.counts if histogram.high > histogram.low else (count,)
+    width = (histogram.high - histogram.low) / len(buckets)
+    return {
+        "min": histogram.low,
+        "max": histogram.high,
+        "num": count,
+        "sum": histogram.mean * count,
+        "sum_squares": (histogram.std * histogram.std + histogram.mean * histogram.mean) * count,
+        "bucket_limit": [histogram.low + width * (index + 1) for index in range(len(buckets))],
+        "bucket": buckets,
+    }

@@ -1,0 +1,83 @@
+"""Turning what users log into the few kinds of value that trackers receive."""
+
+import dataclasses
+import math
+from argparse import Namespace
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from functrain.core.values import as_float, flatten
+from functrain.errors import ConfigError, MetricError
+from functrain.trackers.protocol import Histogram
+
+BINS = 64
+
+
+def loggable(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Flatten groups, and make a float of each number and a histogram of each tensor or array."""
+    return {name: _convert(name, value) for name, value in flatten(values).items()}
+
+
+def _convert(name: str, value: Any) -> Any:
+    if type(value) is float or isinstance(value, str | Histogram) or hasattr(value, "savefig"):
+        return value
+    if len(getattr(value, "shape", ())):
+        return _histogram(name, value)
+    return as_float(name, value)
+
+
+def _histogram(name: str, array: Any) -> Histogram:
+    import torch
+
+    values = torch.as_tensor(array).detach().cpu().double().flatten()
+    values = values[values.isfinite()]
+    if not values.numel():
+        raise MetricError(f"cannot log a histogram of {name!r}, which has no finite value")
+    low, high = values.min().item(), values.max().item()
+    counts = torch.histc(values, BINS, low, high).tolist()
+    return Histogram(
+        low, high, tuple(counts), values.mean().item(), values.std(correction=0).item()
+    )
+
+
+def plain_config(config: Any) -> dict[str, Any]:
+    """A dict, dataclass, attrs record or argparse namespace as JSON values. The rest is text."""
+    plain = _plain({} if config is None else config)
+    if not isinstance(plain, dict):
+        raise ConfigError(f"config must be a dict, a record or a Namespace, got {config!r:.80}")
+    return plain
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Namespace):
+        value = vars(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    elif attrs.has(type(value)):
+        value = attrs.asdict(value, recurse=False)
+    elif getattr(value, "shape", None) == ():
+        value = value.item()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    is_json = value is None or type(value) in (bool, int, str)
+    return value if is_json or (type(value) is float and math.isfinite(value)) else str(value)
+
+
+def flat_config(config: Mapping[str, Any], prefix: str = "") -> dict[str, bool | int | float | str]:
+    """A plain config as hyperparameters: slashes for nesting, and text for lists and None."""
+    flat: dict[str, bool | int | float | str] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat |= flat_config(value, f"{prefix}{key}/")
+        else:
+            flat[prefix + key] = value if isinstance(value, bool | int | float) else str(value)
+    return flat
+
+
+def printable(text: str) -> str:
+    """Text that cannot move a terminal's cursor or change its colours. Line ends are kept."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
