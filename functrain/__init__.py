@@ -30,15 +30,41 @@ from functrain.version import __version__ as __version__
 pytree.register()
 
 _LAZY = {
-    "as_lr_scheduler": "loop.lr_scheduler",
-    "plot_schedule": "loop.plots",
+    "Feed": "loop.feed",
     "MicroBatches": "support.batches",
+    "RateSweep": "loop.sweep",
+    "Runner": "runtime.runner",
+    "WeightAverage": "loop.average",
+    "as_lr_scheduler": "loop.lr_scheduler",
+    "export_weights": "checkpoint.weights",
+    "find_lr": "loop.rate_finder",
+    "fit": "loop.fit",
+    "gather_samples": "loop.evaluation",
+    "interruption_point": "support.interruption",
+    "load_weights": "checkpoint.weights",
+    "mean_metrics": "loop.evaluation",
+    "on_main_rank": "runtime.performer",
+    "plot_schedule": "loop.plots",
+    "read_state": "checkpoint.lookup",
+    "train_step": "loop.step",
 }
 
 if TYPE_CHECKING:
+    from functrain.checkpoint.lookup import read_state
+    from functrain.checkpoint.weights import export_weights, load_weights
+    from functrain.loop.average import WeightAverage
+    from functrain.loop.evaluation import gather_samples, mean_metrics
+    from functrain.loop.feed import Feed
+    from functrain.loop.fit import fit
     from functrain.loop.lr_scheduler import as_lr_scheduler
     from functrain.loop.plots import plot_schedule
+    from functrain.loop.rate_finder import find_lr
+    from functrain.loop.step import train_step
+    from functrain.loop.sweep import RateSweep
+    from functrain.runtime.performer import on_main_rank
+    from functrain.runtime.runner import Runner
     from functrain.support.batches import MicroBatches
+    from functrain.support.interruption import interruption_point
 else:
 
     def __getattr__(name: str) -> object:
@@ -56,6 +82,7 @@ __all__ = [
     "Evaluate",
     "Evaluated",
     "Failed",
+    "Feed",
     "FunctrainError",
     "Interrupted",
     "Log",
@@ -63,9 +90,11 @@ __all__ = [
     "MicroBatches",
     "Monitor",
     "Policy",
+    "RateSweep",
     "Restore",
     "RunEnded",
     "RunStarted",
+    "Runner",
     "Save",
     "Score",
     "SetRate",
@@ -73,11 +102,22 @@ __all__ = [
     "Stop",
     "TrainState",
     "Transition",
+    "WeightAverage",
     "as_lr_scheduler",
     "chain",
     "every",
+    "export_weights",
+    "find_lr",
+    "fit",
     "from_json",
+    "gather_samples",
+    "interruption_point",
+    "load_weights",
+    "mean_metrics",
+    "on_main_rank",
     "plot_schedule",
+    "read_state",
     "reduce",
     "to_json",
+    "train_step",
 ]

@@ -1,0 +1,114 @@
+"""Deals an epoch's batches into steps, so that every rank takes the same number of them.
+
+Step `t` covers batches `t * accumulate * ranks` onward, dealt round like cards. Two ranks therefore
+see the batches that one process sees with twice the accumulation. Where the last round falls
+short, a rank repeats a batch as a filler, because DDP and FSDP need everyone in every pass.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from torch.utils.data import Dataset, IterableDataset
+
+from functrain.errors import ConfigError, DataError
+from functrain.loop import loading
+from functrain.support.batches import MicroBatches
+from functrain.support.random_streams import Seeded, derive_seed
+from functrain.support.ranks import Ranks
+
+T = TypeVar("T")
+
+
+def _deal(items: Iterable[T], size: int, rank: int, ranks: int) -> Iterator[tuple[list[T], int]]:
+    """For each step, this rank's items and how many of them are fillers."""
+    remaining = iter(items)
+    while everyone := list(itertools.islice(remaining, size * ranks)):
+        mine = everyone[rank::ranks]
+        fillers = -(-len(everyone) // ranks) - len(mine)
+        yield mine + everyone[:fillers], fillers
+
+
+class Dealer:
+    """`split` says that each rank's loader has only its own part of the data already."""
+
+    def __init__(self, loader: Any, accumulate: int, ranks: Ranks, *, split: bool) -> None:
+        is_dataset = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
+        is_iterable = isinstance(loader, Iterable) or loading.is_sequence(loader)
+        if is_dataset or not is_iterable or isinstance(loader, str | bytes | Mapping):
+            raise ConfigError(
+                f"expected a DataLoader, or a list or iterable of batches, got a "
+                f"{type(loader).__name__}. Wrap a dataset in a DataLoader."
+            )
+        self._loader, self._accumulate, self._ranks = loader, accumulate, ranks
+        self._indexed = loading.IndexedLoader(loader) if loading.is_indexed(loader) else None
+        has_sampler = loading.distributed_sampler(loader) is not None
+        self._place = (0, 1) if split or has_sampler else (ranks.rank, ranks.size)
+        self._stream = ranks.rank if split or has_sampler else 0
+        # A DistributedSampler pads, so its parts are equal. Others may run out at different times.
+        self._may_be_uneven = split and ranks.size > 1
+
+    def steps(self) -> int | None:
+        """The steps in an epoch, if the loader has a length."""
+        try:
+            lengths = [len(self._loader)]
+        except TypeError:
+            return None
+        if self._may_be_uneven:
+            lengths = self._ranks.gather(lengths[0])
+        return -(-max(lengths) // (self._accumulate * self._place[1]))
+
+    def groups(self, seed: int, first_step: int = 0) -> Iterator[MicroBatches]:
+        """This rank's batches for each step of the epoch that `seed` stands for."""
+        if not self._may_be_uneven:
+            return self._groups(seed, first_step)
+        return self._evened(self._groups(seed, first_step), seed)
+
+    def _groups(self, seed: int, first_step: int) -> Iterator[MicroBatches]:
+        def my_steps(items: Iterable[T]) -> Iterator[tuple[list[T], int]]:
+            return itertools.islice(_deal(items, self._accumulate, *self._place), first_step, None)
+
+        if self._indexed is not None:
+            order = loading.index_batches(self._loader, seed)
+            yield from self._load(self._indexed, my_steps(enumerate(order)), seed)
+        elif loading.is_sequence(self._loader):
+            seeded = Seeded()
+            for positions, fillers in my_steps(range(len(self._loader))):
+                batches = []
+                for position in positions:
+                    with seeded(derive_seed(seed, self._stream, position)):
+                        batches.append(self._loader[position])
+                yield MicroBatches(batches, fillers)
+        else:
+            streamed = loading.streamed_batches(self._loader, seed, self._stream)
+            yield from itertools.starmap(MicroBatches, my_steps(streamed))
+
+    def _load(
+        self, loader: loading.IndexedLoader, steps: Iterable[tuple[list[Any], int]], seed: int
+    ) -> Iterator[MicroBatches]:
+        shapes: deque[tuple[int, int]] = deque()  # workers run ahead of the steps
+
+        def jobs() -> Iterator[loading.Job]:
+            for mine, fillers in steps:
+                shapes.append((len(mine), fillers))
+                for position, indices in mine:
+                    yield derive_seed(seed, self._stream, position), indices
+
+        batches = loader.load(jobs())
+        for first in batches:
+            size, fillers = shapes.popleft()
+            yield MicroBatches((first, *itertools.islice(batches, size - 1)), fillers)
+
+    def _evened(self, groups: Iterator[MicroBatches], seed: int) -> Iterator[MicroBatches]:
+        spare: tuple[Any, ...] = ()
+        while True:
+            mine = tuple(next(groups, ()))
+            most = max(self._ranks.gather(len(mine)))
+            if not most:
+                return
+            if len(mine) < most and not spare:
+                spare = tuple(next(self._groups(seed, 0), ()))[:1]
+                if not spare:
+                    raise DataError(f"rank {self._ranks.rank} has no data at all. Give it some.")
+            yield MicroBatches(mine + spare * (most - len(mine)), most - len(mine))
