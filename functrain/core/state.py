@@ -157,6 +157,11 @@ def step_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
+def step_of(checkpoint: str) -> int:
+    """The step in a checkpoint's name."""
+    return int(checkpoint.split("-")[1])
+
+
 def replace(state: TrainState, **changes: Any) -> TrainState:
     """`attrs.evolve` without the converters, for values that are frozen already.
 

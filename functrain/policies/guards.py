@@ -10,7 +10,7 @@ from functrain.core import checks
 from functrain.core.effects import Log, Restore, Save
 from functrain.core.events import Event, Measured, RunStarted
 from functrain.core.reducer import Policy, Transition
-from functrain.core.state import TrainState
+from functrain.core.state import TrainState, step_of
 from functrain.core.triggers import Condition, check_trigger
 from functrain.errors import MonitorError
 from functrain.policies.rates import rescale, scheduled_value
@@ -78,7 +78,6 @@ _FRESH: Mapping[str, Any] = {
     "variance": 0.0,
     "seen": 0,
     "tries": 0,
-    "saved_at": 0,
     "undone_until": 0,
     "gave_up": None,
 }
@@ -86,7 +85,7 @@ _FRESH: Mapping[str, Any] = {
 
 @frozen
 class Recover:
-    """Holds a checkpoint known to be good, then perhaps a newer one that is not yet proven.
+    """Holds a checkpoint known to be good, then up to two newer ones that are not yet proven.
 
     A step's loss is computed before its update, so only a later step can vouch for a checkpoint.
     """
@@ -107,8 +106,9 @@ class Recover:
         if memory["gave_up"]:
             return state.stop("diverged", memory["gave_up"]), ()
         if (isinstance(event, RunStarted) and not held) or self.trigger(state, event):
-            state = state.with_slot(self._slot, {**memory, "saved_at": state.step})
-            return state.hold(self._slot, [*held[:1], state.next_checkpoint]), (Save(),)
+            # The steps that vouch for the last checkpoint may be measured only after this event.
+            waiting = [name for name in held[1:] if step_of(name) < state.step][-1:]
+            return state.hold(self._slot, [*held[:1], *waiting, state.next_checkpoint]), (Save(),)
         if not isinstance(event, Measured) or event.step <= memory["undone_until"]:
             return state, ()
         if fault := self._fault(event, memory):
@@ -116,8 +116,8 @@ class Recover:
         if event.metrics.get(SKIPPED):
             return state, ()
         memory = self._learn(memory, _read(event, self.metric))
-        if len(held) > 1 and event.step > memory["saved_at"]:
-            state, memory = state.hold(self._slot, held[1:]), {**memory, "tries": 0}
+        if proven := sum(step_of(name) < event.step for name in held[1:]):
+            state, memory = state.hold(self._slot, held[proven:]), {**memory, "tries": 0}
         return state.with_slot(self._slot, memory), ()
 
     def _fault(self, event: Measured, memory: Mapping[str, Any]) -> str | None:
