@@ -5,13 +5,13 @@ from typing import Any, TypeAlias
 
 from attrs import field, frozen
 
-from functrain.core.values import FrozenMap
+from functrain.core.values import FrozenMap, share_nan
 
 Effect: TypeAlias = object
 
 
 def _frozen_values(values: Mapping[str, Any]) -> Mapping[str, Any]:
-    return FrozenMap(values)
+    return FrozenMap({name: share_nan(value) for name, value in dict(values).items()})
 
 
 @frozen

@@ -36,12 +36,12 @@ EMPTY: FrozenMap[Any] = FrozenMap()
 
 
 def _unpickle(items: dict[str, Any]) -> FrozenMap[Any]:
-    return FrozenMap({key: _share_nan(value) for key, value in items.items()})
+    return FrozenMap({key: share_nan(value) for key, value in items.items()})
 
 
-def _share_nan(value: Any) -> Any:
+def share_nan(value: Any) -> Any:
     if type(value) is tuple:
-        return tuple(map(_share_nan, value))
+        return tuple(map(share_nan, value))
     return NAN if isinstance(value, float) and value != value else value
 
 
@@ -66,7 +66,8 @@ def freeze(value: Any, path: str) -> Any:
                 raise StateError(
                     f"{path} has the key {key!r}. Use strings other than {FLOAT_TAG!r} as keys."
                 )
-        return FrozenMap({key: freeze(item, f"{path}[{key!r}]") for key, item in value.items()})
+        # Sorted as in the JSON, so a policy that loops over it sees one order across a resume.
+        return FrozenMap({key: freeze(value[key], f"{path}[{key!r}]") for key in sorted(value)})
     raise StateError(
         f"{path} is a {type(value).__name__}, which is not a JSON value: {value!r:.80}. "
         "Use None, bool, int, float, str, or lists and dicts of those."
@@ -105,7 +106,7 @@ def as_float(name: str, value: Any) -> float:
         raise MetricError(
             f"metric {name!r} must be a number, got the {type(value).__name__} {value!r:.80}"
         )
-    return _share_nan(float(plain))  # type: ignore[no-any-return]
+    return share_nan(float(plain))  # type: ignore[no-any-return]
 
 
 def as_metrics(metrics: Mapping[str, Any]) -> Mapping[str, float]:
