@@ -105,12 +105,13 @@ def _shrink(renew: Callable[[], Policy], moves: list[Move], broken: BrokenLaw) -
             found.append(again)
         return bool(again and again.law == broken.law)
 
-    shortest(moves, fails)
+    # The last move stays, since it has the ending, and scores for an evaluation at the start.
+    shortest(moves[:-1], lambda fewer: fails([*fewer, moves[-1]]))
     return min(found, key=lambda each: len(each.events))
 
 
 def _first_breach(renew: Callable[[], Policy], moves: list[Move]) -> BrokenLaw | None:
-    trial = _Trial(renew)
+    trial = _Trial(renew, moves[-1].scores)
     try:
         trial.play(moves)
     except BrokenLaw as broken:
@@ -126,19 +127,18 @@ def _first_breach(renew: Callable[[], Policy], moves: list[Move]) -> BrokenLaw |
 class _Trial:
     """Plays one script. It stands between `settle` and the policy, and so sees every call."""
 
-    def __init__(self, renew: Callable[[], Policy]) -> None:
+    def __init__(self, renew: Callable[[], Policy], scores: Mapping[str, float]) -> None:
         self.renew = renew
         self.policy = Chain((renew(),))
         self.events: list[Event] = []
         self.calls: list[tuple[TrainState, Event, Transition]] = []
-        self.scores: Mapping[str, float] = {}
+        self.scores = scores
 
     def play(self, moves: list[Move]) -> None:
-        self.scores = moves[0].scores if moves else {}
         run = MemoryRun(self._checked, lambda request: self.scores, TrainState())
         run.dispatch(RunStarted())
+        self._restart(run)
         for move in moves:
-            self._restart(run)
             if run.state.stopped or isinstance(move.event, RunEnded):
                 break
             self.scores = move.scores
@@ -146,6 +146,7 @@ class _Trial:
                 run.step(move.measured, move.event.seconds)
             else:
                 run.dispatch(deepcopy(move.event))
+            self._restart(run)
         if not isinstance(self.events[-1], Failed):
             run.dispatch(RunEnded())
             self._restart(run)

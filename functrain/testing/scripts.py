@@ -16,6 +16,9 @@ from functrain.core.events import (
     StepEnded,
 )
 
+# The search is quadratic in the length of its answer, so it ends after playing this many moves.
+_MOST_EFFORT = 3000
+
 
 @frozen
 class Move:
@@ -74,12 +77,17 @@ def script(
 
 
 def shortest(moves: list[Move], fails: Callable[[list[Move]], bool]) -> list[Move]:
-    """Drop stretches of `moves`, then single ones, until each that is left is needed to fail."""
-    size = max(len(moves) // 2, 1)
+    """Drop whole kinds of moves, then stretches, then single ones, while it still fails."""
+    for kind in dict.fromkeys(type(move.event) for move in moves):
+        if fails(fewer := [move for move in moves if type(move.event) is not kind]):
+            moves = fewer
+    size, effort = max(len(moves) // 2, 1), 0
     while True:
         before, start = len(moves), 0
         while start < len(moves):
             fewer = moves[:start] + moves[start + size :]
+            if (effort := effort + len(fewer)) > _MOST_EFFORT:
+                return moves
             if fails(fewer):
                 moves = fewer
             else:

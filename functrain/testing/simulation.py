@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 from attrs import frozen
 
 from functrain.core import checks
-from functrain.core.effects import Effect, Evaluate, Log
+from functrain.core.effects import Effect, Evaluate, Log, RemoveCheckpoints
 from functrain.core.events import EpochEnded, Event, Failed, Measured, RunEnded, RunStarted
 from functrain.core.reducer import POLICY, Policy, chain
 from functrain.core.serialize import from_json, to_json
-from functrain.core.state import Stop, TrainState
+from functrain.core.state import Stop, TrainState, step_of
 from functrain.core.triggers import every
 from functrain.errors import ConfigError
 from functrain.policies.evaluation import EvaluateOn, evaluate
@@ -77,7 +77,7 @@ class Simulation:
     @property
     def checkpoint_steps(self) -> list[int]:
         """The step of each of `checkpoints`."""
-        return [saved.state.step for saved in self._disk.values()]
+        return list(map(step_of, self._disk))
 
     def __repr__(self) -> str:
         return (
@@ -119,6 +119,11 @@ def simulate(
     """
     checks.function("policy", policy, POLICY)
     epoch_length = checks.whole("steps_per_epoch", steps_per_epoch)
+    if checks.whole("sync_every", sync_every) > 1 and epoch_length == 1:
+        raise ConfigError(
+            f"sync_every={sync_every} would do nothing, since metrics are also fetched as each "
+            "epoch ends. Give steps_per_epoch= too."
+        )
     seconds = checks.number("seconds_per_step", seconds_per_step, minimum=0)
     answers = _Scores(deque(_as_dicts("scores", scores, monitored_names(policy))))
     measured = _as_dicts("losses", losses, ["loss"])
@@ -131,7 +136,7 @@ def simulate(
     if checks.flag("auto_evaluate", auto_evaluate) and answers.left and not _evaluates(policy):
         policy = chain(policy, evaluate(every(epochs=1)))
 
-    run = MemoryRun(policy, answers, *_beginning(resume), checks.whole("sync_every", sync_every))
+    run = MemoryRun(policy, answers, *_beginning(resume), sync_every)
     run.dispatch(RunStarted())
     taken = 0
     while True:
@@ -201,20 +206,15 @@ def _beginning(resume: Simulation | TrainState | None) -> tuple[TrainState, dict
     if resume is None:
         return TrainState(), {}
     if isinstance(resume, TrainState):
-        return resume, dict.fromkeys(sorted(resume.checkpoints), Saved("weights", resume))
+        return resume, dict.fromkeys(sorted(resume.checkpoints), Saved("resumable", resume))
     if not isinstance(resume, Simulation):
         raise ConfigError(f"resume must be a Simulation or a TrainState, got {resume!r:.80}")
+    if any(isinstance(effect, RemoveCheckpoints) for effect in resume.effects):
+        raise ConfigError("the earlier simulation removed its checkpoints, so it cannot go on")
     states = [saved.state for saved in resume._disk.values() if saved.kind == "resumable"]
     if not states:
         raise ConfigError(
             "the earlier simulation left no checkpoint to resume from. Add "
             "policies.keep_latest(...) to its policy, or pass resume=earlier.state."
         )
-    # Checkpoints of the steps that are taken again belong to a past that is now abandoned.
-    newest = max(i for i, saved in enumerate(resume._disk.values()) if saved.kind == "resumable")
-    kept = {
-        name: saved
-        for index, (name, saved) in enumerate(resume._disk.items())
-        if index <= newest or saved.kind == "dump"
-    }
-    return from_json(to_json(states[-1])), kept
+    return from_json(to_json(states[-1])), dict(resume._disk)

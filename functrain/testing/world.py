@@ -1,12 +1,13 @@
 """A run in memory. It dispatches events in the runner's order, through the same `settle`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 from attrs import define, field
 
 from functrain.core.effects import Effect, Evaluate, Restore, SetRate
-from functrain.core.events import Evaluated, Event, Measured, StepEnded, TrialEvaluated
+from functrain.core.events import Evaluated, Event, Failed, Measured, StepEnded, TrialEvaluated
 from functrain.core.reducer import Policy
 from functrain.core.settle import Kind, Stored, expendable, settle
 from functrain.core.state import TrainState
@@ -49,6 +50,8 @@ class MemoryRun:
             self.flush()
 
     def dispatch(self, event: Event) -> None:
+        if isinstance(event, Failed):
+            self._waiting.clear()  # after an exception the runner fetches nothing from the device
         self.flush()
         self._settle(event)
 
@@ -66,11 +69,16 @@ class MemoryRun:
         match effect:
             case SetRate(setting="lr", group=None | 0):
                 self._rates[effect.group is not None, effect.optimizer is not None] = effect.value
-            case Restore(checkpoint=name):
+            case Restore(checkpoint=name, weights_only=weights_only):
                 if name not in self.disk:
                     raise CheckpointError(
                         f"a policy asked to restore {name!r}, which would not be on disk. There "
                         f"would be: {list(self.disk)}. Keep a checkpoint with state.hold(...)."
+                    )
+                if self.disk[name].kind == "weights" and not weights_only:
+                    raise CheckpointError(
+                        f"{name!r} would have weights only, so the optimizer cannot be rolled "
+                        "back to it. Use Restore(..., weights_only=True)."
                     )
                 self.restores.append(name)
 
@@ -82,6 +90,8 @@ class MemoryRun:
         return (TrialEvaluated if request.trial else Evaluated)(self.score(request))
 
     def save(self, state: TrainState, name: str, kind: Kind) -> None:
+        if name in self.disk and not state.healthy and name not in state.checkpoints:
+            name = next(free for n in count(2) if (free := f"{name}-{n}") not in self.disk)
         self.disk.pop(name, None)
         self.disk[name] = Saved(kind, state)
         stored = [Stored(key, each.kind, each.state.checkpoints) for key, each in self.disk.items()]
