@@ -43,7 +43,6 @@ def recipe(build: Callable[P, Formula]) -> Callable[P, Schedule]:
         written = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
         return Schedule(build(*args, **kwargs), f"{build.__name__}({', '.join(written)})")
 
-    named.__annotations__ = {**build.__annotations__, "return": Schedule}
     return named
 
 

@@ -205,9 +205,8 @@ def test_a_warmup_before_a_polynomial_matches_transformers(peak, floor, warmup, 
 
 
 @generated
-@given(rates, warmups, st.integers(1, 30), st.sampled_from([1, 2, 4]))
+@given(rates, warmups, st.integers(1, 30), st.integers(1, 7))
 def test_a_warmup_before_restarts_matches_transformers(peak, warmup, period, cycles):
-    # With other counts, the peer's floating-point remainder can miss a restart.
     restarts = schedules.cosine_restarts(peak=peak, period_steps=period, cycles=cycles)
     ours, total = schedules.with_warmup(restarts, warmup_steps=warmup), warmup + period * cycles
     build = optimization.get_cosine_with_hard_restarts_schedule_with_warmup
