@@ -1,0 +1,127 @@
+"""The mean over micro-batches and ranks, in which each batch weighs as much as its count."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import optree
+import torch
+import torch.distributed as dist
+import xxhash
+from torch import Tensor
+
+from functrain.errors import DataError, MetricError, RankError
+from functrain.functional.gradient import Outcome
+from functrain.functional.tensors import Tensors, leading, widened
+from functrain.support.ranks import Ranks
+
+# A tensor when reading it would wait for a device, or when each member has its own.
+Count: TypeAlias = float | Tensor
+
+
+def as_count(value: Any) -> Count:
+    if isinstance(value, Tensor) and not value.ndim and not value.is_cpu:
+        return value.detach()
+    if getattr(value, "ndim", 0) or not hasattr(value, "__float__") or not value >= 0:
+        raise DataError(f"count= must return one number, 0 or more, got {value!r:.80}")
+    return float(value)
+
+
+class Total:
+    """Running sums. A batch of count 0 leaves no trace in them, even if it is full of NaNs."""
+
+    def __init__(self, buffers: Tensors) -> None:
+        self.buffers = buffers
+        self._grads: Tensors = {}
+        self._metrics: Tensors = {}
+        self._count: Count = 0.0
+
+    def add(self, outcome: Outcome, count: Count) -> None:
+        if self._metrics and self._metrics.keys() != outcome.metrics.keys():
+            raise MetricError(
+                "loss_fn must return the same metrics for every micro-batch, got "
+                f"{sorted(self._metrics)} and then {sorted(outcome.metrics)}"
+            )
+        _add(self._metrics, outcome.metrics, count)
+        _add(self._grads, outcome.grads, count)
+        self._count = self._count + count
+        if isinstance(count, Tensor):
+            self.buffers = {
+                name: torch.where(leading(count > 0, new), new, self.buffers[name])
+                for name, new in outcome.buffers.items()
+            }
+        elif count:
+            self.buffers = outcome.buffers
+
+    def join_ranks(self, group: Any, trainable: Tensors) -> None:
+        """Sum over the ranks. As under DDP, all take the buffers of the first."""
+        loss = self._metrics["loss"]
+        used = [name in self._grads for name in trainable]
+        unused = {name: p for name, p in trainable.items() if name not in self._grads}
+        grads = self._grads | {name: torch.zeros_like(p) for name, p in widened(unused).items()}
+        # Every rank must send the same shapes, whether it counted with a tensor or a number.
+        count = torch.zeros_like(loss) + self._count
+        tree = (grads, self._metrics, count, loss.new_tensor(used))
+        grads, self._metrics, self._count, users = _joined(
+            tree, lambda flat: dist.all_reduce(flat, group=group)
+        )
+        # Reading `users` waits for the device, so only a rank that has to know does it.
+        anywhere = users.tolist() if unused else used
+        self._grads = {name: grads[name] for name, n in zip(trainable, anywhere, strict=True) if n}
+        first = dist.get_global_rank(group, 0)
+        self.buffers = _joined(self.buffers, lambda flat: dist.broadcast(flat, first, group=group))
+
+    def mean(self) -> Outcome:
+        count = self._count
+
+        def divided(total: Tensor) -> Tensor:
+            if isinstance(count, Tensor):
+                return total / leading(torch.where(count > 0, count, 1), total).to(total.dtype)
+            return total / (count or 1)
+
+        grads = {name: divided(total) for name, total in self._grads.items()}
+        metrics = {name: divided(total) for name, total in self._metrics.items()}
+        return Outcome(grads, self.buffers, metrics)
+
+
+def _add(sums: Tensors, values: Tensors, count: Count) -> None:
+    for name, value in values.items():
+        if isinstance(count, Tensor):
+            weight = leading(count, value).to(value.dtype)
+            part = torch.where(weight > 0, value * weight, 0)
+        else:
+            part = value * count if count else torch.zeros_like(value)
+        sums[name] = part.add_(sums[name]) if name in sums else part
+
+
+def _joined(tree: Any, collective: Callable[[Tensor], object]) -> Any:
+    """Run an in-place collective on copies of a tree's tensors, once for each dtype and device."""
+    leaves, structure = optree.tree_flatten(tree)
+    buckets = defaultdict(list)
+    for index, leaf in enumerate(leaves):
+        buckets[leaf.dtype, leaf.device].append(index)
+    for indices in buckets.values():
+        flat = torch.cat([leaves[index].reshape(-1) for index in indices])
+        collective(flat)
+        parts = flat.split([leaves[index].numel() for index in indices])
+        for index, part in zip(indices, parts, strict=True):
+            leaves[index] = part.view(leaves[index].shape)
+    return structure.unflatten(leaves)
+
+
+def check_same_weights(ranks: Ranks, params: Tensors) -> None:
+    """Averaged gradients keep ranks together only if they start together."""
+    digests = {
+        name: xxhash.xxh3_64_intdigest(_bytes(param)) for name, param in sorted(params.items())
+    }
+    first, *others = ranks.gather(digests)
+    for rank, theirs in enumerate(others, start=1):
+        if different := sorted({name for name, _ in first.items() ^ theirs.items()}):
+            raise RankError(
+                f"ranks 0 and {rank} start from different weights, such as {different[0]!r}. "
+                "Call torch.manual_seed with one seed on every rank before building the model."
+            )
+
+
+def _bytes(tensor: Tensor) -> Any:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()

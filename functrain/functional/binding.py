@@ -1,0 +1,147 @@
+"""Lends a carry's tensors to a module, and takes back every trace of them."""
+
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from functrain.errors import ConfigError
+from functrain.functional.tensors import Tensors
+from functrain.support.sharding import is_sharded
+
+_set = object.__setattr__  # Module.__setattr__ is slow, and insists on Parameters.
+
+
+class Binding:
+    """Where each named tensor sits in a module. A tied tensor has one name and several places."""
+
+    def __init__(self, model: nn.Module) -> None:
+        _check_supported(model)
+        self.model = model
+        self.modules = list(model.modules())
+        self.params: Tensors = dict(model.named_parameters())
+        self.buffers: Tensors = dict(model.named_buffers())
+        params = {id(tensor): name for name, tensor in self.params.items()}
+        buffers = {id(tensor): name for name, tensor in self.buffers.items()}
+        self.places = [
+            (module, _places(module._parameters, params), _places(module._buffers, buffers))
+            for module in self.modules
+        ]
+        self.trainable = [name for name, param in self.params.items() if param.requires_grad]
+        self._children = [dict(module._modules) for module in self.modules]
+        self._flags = self._requires_grad()
+
+    def _requires_grad(self) -> list[bool]:
+        return [
+            param is not None and param.requires_grad
+            for module in self.modules
+            for param in module._parameters.values()
+        ]
+
+    def check_fits(self, params: Tensors, buffers: Tensors, members: tuple[int, ...]) -> None:
+        """Refuse tensors that were made for another model."""
+        for kind, found, own in (
+            ("parameter", params, self.params),
+            ("buffer", buffers, self.buffers),
+        ):
+            if found.keys() != own.keys():
+                raise ConfigError(
+                    f"the carry does not fit this model: it lacks the {kind}s "
+                    f"{sorted(own.keys() - found.keys())} and has the extra "
+                    f"{sorted(found.keys() - own.keys())}. Make it with functional.init."
+                )
+        for name, param in self.params.items():
+            if params[name].shape != (expected := (*members, *param.shape)):
+                raise ConfigError(
+                    f"the carry does not fit this model: {name!r} has shape "
+                    f"{tuple(params[name].shape)}, and should have {expected}"
+                )
+
+    def check_unchanged(self) -> None:
+        children = [module._modules for module in self.modules]
+        if children != self._children or self._requires_grad() != self._flags:
+            raise ConfigError(
+                "since this step was built, a part of the model was added, replaced, frozen or "
+                "unfrozen. Call functional.init and functional.train_step again."
+            )
+
+
+def _places(own: dict[str, Any], names: dict[int, str]) -> dict[str, str]:
+    return {key: names[id(tensor)] for key, tensor in own.items() if tensor is not None}
+
+
+class Bound:
+    """Inside, the module holds these tensors. On leaving, it has all its old attributes again.
+
+    The module is the real one, so hooks and closures that refer to it see the carry too. Each
+    submodule gets a scratch `__dict__`, which also catches whatever a forward pass caches.
+    """
+
+    __slots__ = ("_binding", "_originals")
+
+    def __init__(self, binding: Binding) -> None:
+        self._binding = binding
+
+    def __enter__(self) -> "Bound":
+        self._originals = [module.__dict__ for module in self._binding.modules]
+        return self
+
+    def lend(self, params: Tensors, buffers: Tensors) -> None:
+        for (module, param_places, buffer_places), original in zip(
+            self._binding.places, self._originals, strict=True
+        ):
+            scratch = original.copy()
+            own = scratch["_parameters"] = original["_parameters"].copy()
+            for key, name in param_places.items():
+                own[key] = params[name]
+            own = scratch["_buffers"] = original["_buffers"].copy()
+            for key, name in buffer_places.items():
+                own[key] = buffers[name]
+            _set(module, "__dict__", scratch)
+
+    def buffers(self, lent: Tensors) -> Tensors:
+        """The buffers as they are now: a module may update one in place, or assign another."""
+        found = dict(lent)
+        if lent:
+            for module, _, places in self._binding.places:
+                for key, name in places.items():
+                    now = module._buffers[key]
+                    if isinstance(now, Tensor) and now is not lent[name]:
+                        found[name] = now
+        return found
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        for module, original in zip(self._binding.modules, self._originals, strict=True):
+            _set(module, "__dict__", original)
+
+
+def _check_supported(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"model must be a torch.nn.Module, got a {type(model).__name__}")
+    for name, module in model.named_modules():
+        if reason := _obstacle(module):
+            where = f"the submodule {name!r}" if name else "the model"
+            raise ConfigError(f"{where} ({type(module).__name__}) {reason}")
+
+
+def _obstacle(module: nn.Module) -> str | None:
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return "is a parallel wrapper. Pass the plain module: the step averages over ranks itself."
+    if isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules:
+        return "is compiled or scripted. Pass the plain module, and compile=True to train_step."
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        if module.max_norm is not None:
+            return (
+                "has a max_norm, which rewrites its weight in place. Normalize its output instead."
+            )
+        if module.sparse:
+            return "has sparse gradients, which a pure update makes dense anyway. Use sparse=False."
+    for param in module.parameters(recurse=False):
+        if nn.parameter.is_lazy(param):
+            return "is lazy. Run one batch through the model first."
+        if param.is_complex() or is_sharded(param):
+            return "has complex or sharded parameters. Train it with ft.train_step."
+    return None

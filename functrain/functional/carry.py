@@ -1,0 +1,125 @@
+"""The carry: every tensor that one step hands to the next."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import optree
+import torch
+from torch import Tensor, nn
+
+from functrain.core import checks
+from functrain.errors import ConfigError
+from functrain.functional.binding import Binding
+from functrain.functional.keys import new_key
+from functrain.functional.optimizer import OptimizerLike, complete
+from functrain.functional.tensors import Tensors, widened
+
+
+class Carry(NamedTuple):
+    """A pytree of tensors. Treat them as immutable, and use `_replace` to change a field.
+
+    `params` and `buffers` have the names of `named_parameters` and `named_buffers`, so a tied
+    tensor appears once. `opt_state` has each optimizer's state under its name. `key` is
+    `[seed, steps taken]`.
+    """
+
+    params: Tensors
+    buffers: Tensors
+    opt_state: dict[str, Any]
+    key: Tensor
+
+
+def init(model: nn.Module, optimizer: OptimizerLike, *, seed: int) -> Carry:
+    """A carry with copies of the model's tensors. `seed` is for dropout, not for the weights.
+
+    >>> from functrain import functional
+    >>> carry = init(nn.Linear(3, 2), functional.adamw(), seed=0)
+    >>> list(carry.params), list(carry.opt_state)
+    (['weight', 'bias'], ['adam'])
+    """
+    if checks.whole("seed", seed, minimum=0) >= 2**63:
+        raise ConfigError(f"seed must be below 2**63, got {seed}")
+    binding = Binding(model)
+    if not (trainable := binding.trainable):
+        raise ConfigError("the model has no parameter that requires a gradient")
+    params = {name: param.detach().clone() for name, param in binding.params.items()}
+    buffers = {name: buffer.detach().clone() for name, buffer in binding.buffers.items()}
+    state = complete(optimizer).init(widened({name: params[name] for name in trainable}))
+    for path, leaf in by_path(state).items():
+        if not isinstance(leaf, Tensor):
+            raise ConfigError(
+                f"an optimizer's state holds only tensors, and {path} is {leaf!r:.80}. "
+                "Wrap it in torch.tensor, so that it can be stacked and compiled."
+            )
+    return Carry(params, buffers, state, new_key(int(seed)))
+
+
+def stack(carries: Iterable[Carry]) -> Carry:
+    """Join carries along a new first dimension, for a step with `stacked=True`.
+
+    >>> from functrain import functional
+    >>> carries = [init(nn.Linear(3, 2), functional.sgd(), seed=seed) for seed in range(5)]
+    >>> stack(carries).params["weight"].shape
+    torch.Size([5, 2, 3])
+    """
+    if isinstance(carries, Carry) or not (members := list(carries)):
+        raise ConfigError("stack needs a list of one or more carries")
+    for index, member in enumerate(members):
+        if members_of(member):
+            raise ConfigError(f"carry {index} is a stack already. Use unstack on it first.")
+        if difference := mismatch(member, members[0]):
+            raise ConfigError(f"carry {index} is not like the first: {difference}")
+    stacked: Carry = tree_map(lambda *leaves: torch.stack(leaves), *members)
+    return stacked
+
+
+def unstack(carry: Carry) -> list[Carry]:
+    """The members of a stack. Each is a copy, so keeping one does not keep the others alive.
+
+    >>> from functrain import functional
+    >>> carries = [init(nn.Linear(3, 2), functional.sgd(), seed=seed) for seed in (7, 8)]
+    >>> unstack(stack(carries))[1].key
+    tensor([8, 0])
+    """
+    if not members_of(carry):
+        raise ConfigError(
+            "unstack needs a carry that functional.stack made, and this one is single"
+        )
+    return [member(carry, index) for index in range(len(carry.key))]
+
+
+def member(carry: Carry, index: int) -> Carry:
+    single: Carry = tree_map(lambda leaf: leaf[index].clone(), carry)
+    return single
+
+
+def members_of(carry: object) -> tuple[int, ...]:
+    """The leading shape of every tensor: `(n,)` for a stack of n, and `()` for a single carry."""
+    if not isinstance(carry, Carry):
+        raise ConfigError(
+            f"expected a Carry from functional.init, got a {type(carry).__name__}. "
+            "A step takes (carry, batch, lr) and returns (carry, metrics)."
+        )
+    return carry.key.shape[:-1]
+
+
+def tree_map(function: Any, *trees: Any) -> Any:
+    return optree.tree_map(function, *trees)
+
+
+def by_path(tree: Any) -> dict[str, Any]:
+    """The leaves under names such as `adam/mean/0.weight`."""
+    accessors, leaves, _ = optree.tree_flatten_with_accessor(tree)
+    paths = ("/".join(str(getattr(e, "field", e.entry)) for e in entries) for entries in accessors)
+    return dict(zip(paths, leaves, strict=True))
+
+
+def mismatch(found: Any, expected: Any) -> str | None:
+    """The first way in which two trees differ in their paths or shapes."""
+    ours, theirs = by_path(found), by_path(expected)
+    for path, leaf in theirs.items():
+        if path not in ours:
+            return f"it lacks {path}"
+        if ours[path].shape != leaf.shape:
+            return f"{path} has shape {tuple(ours[path].shape)} and not {tuple(leaf.shape)}"
+    return next((f"it has the extra {path}" for path in ours if path not in theirs), None)

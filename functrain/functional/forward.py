@@ -1,0 +1,54 @@
+"""Runs a function of `(model, batch)` on a carry's tensors, for one model or a stack."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from functrain.errors import DataError
+from functrain.functional.binding import Bound
+from functrain.functional.tensors import Tensors
+from functrain.functional.trees import split
+
+
+def forward(
+    bound: Bound, function: Callable[[Any], Any], params: Tensors, buffers: Tensors, batch: Any
+) -> tuple[Any, Tensors]:
+    """`function(batch)`, and the buffers after it. The ones given stay as they are."""
+    lent = {name: buffer.clone() for name, buffer in buffers.items()}
+    bound.lend(params, lent)
+    return function(batch), bound.buffers(lent)
+
+
+def over_members(
+    function: Callable[..., Any], *stacks: Any, batch: Any, members: int, own_batches: bool
+) -> Any:
+    """vmap `function(*stacks, batch)`, with other random numbers for each member."""
+    if not own_batches:
+        return torch.vmap(lambda *own: function(*own, batch), randomness="different")(*stacks)
+    tensors, structure = split(batch)
+    for tensor in tensors:
+        if tensor.shape[:1] != (members,):
+            raise DataError(
+                f"with stacked_batches=True, each tensor of a batch starts with the {members} "
+                f"members, and one has shape {tuple(tensor.shape)}"
+            )
+
+    def one(own_tensors: Any, *own: Any) -> Any:
+        return function(*own, structure.unflatten(own_tensors))
+
+    return torch.vmap(one, randomness="different")(tensors, *stacks)
+
+
+@contextmanager
+def plain_attention() -> Iterator[None]:
+    """The fused attention kernels lack second derivatives, and most lack vmap rules."""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)

@@ -1,0 +1,163 @@
+"""The gradient of one batch's loss."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from numbers import Real
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from attrs import define
+from torch import Tensor
+
+from functrain.core.values import flatten
+from functrain.errors import ConfigError, MetricError
+from functrain.functional.binding import Binding, Bound
+from functrain.functional.forward import forward, over_members, plain_attention
+from functrain.functional.tensors import Tensors, widened
+
+LossFn: TypeAlias = Callable[[Any, Any], Any]
+
+# vmap's tensors are gone when the recomputation runs, and a graph would redraw the dropout masks.
+_NO_CHECKPOINTING = (
+    "activation checkpointing, and other hooks on saved tensors, cannot be combined with "
+    "stacked=True or compile=True. Turn off one or the other."
+)
+
+
+class Outcome(NamedTuple):
+    """What a batch gives. `grads` lacks the parameters that the loss did not use."""
+
+    grads: Tensors
+    buffers: Tensors
+    metrics: Tensors
+
+
+@define
+class Gradient:
+    binding: Binding
+    loss_fn: LossFn
+    autocast: torch.dtype | None
+    stacked: bool
+    stacked_batches: bool
+    differentiable: bool
+    traced: bool
+    _inspected: bool = False
+
+    def __call__(self, params: Tensors, buffers: Tensors, batch: Any) -> Outcome:
+        inputs = {name: self._input(params[name]) for name in self.binding.trainable}
+        params = params | inputs
+        versions = [param._version for param in params.values()]
+        # The backward pass is inside too, since activation checkpointing runs the module again.
+        with torch.enable_grad(), Bound(self.binding) as bound:
+            if self.stacked or self.traced or self.differentiable:
+                metrics, buffers = self._transformed(bound, params, buffers, batch)
+            else:
+                metrics, buffers = forward(bound, self._metrics, params, buffers, batch)
+            if versions != [param._version for param in params.values()]:
+                raise ConfigError(
+                    "the forward pass changed a parameter in place, and so changed the carry it "
+                    "was given. Keep such state in a buffer."
+                )
+            # Members share no parameters, so the sum's gradient is each one's own.
+            grads = self._backward(
+                metrics["loss"].sum() if self.stacked else metrics["loss"], inputs
+            )
+        return Outcome(widened(grads), _detached(buffers), widened(_detached(metrics)))
+
+    def _input(self, param: Tensor) -> Tensor:
+        if self.differentiable and param.requires_grad:
+            # A node of its own, in case one parameter was computed from another.
+            with torch.enable_grad():
+                return param.view_as(param)
+        return param.detach().requires_grad_()
+
+    def _transformed(self, bound: Bound, params: Tensors, buffers: Tensors, batch: Any) -> Any:
+        with ExitStack() as contexts:
+            if self.stacked or self.differentiable:
+                contexts.enter_context(plain_attention())
+            if self.stacked or self.traced:
+                hooks = torch.autograd.graph.disable_saved_tensors_hooks(_NO_CHECKPOINTING)
+                contexts.enter_context(hooks)
+                contexts.push(_explain_checkpointing)
+            if not self.stacked:
+                return forward(bound, self._metrics, params, buffers, batch)
+            return over_members(
+                lambda *own: forward(bound, self._metrics, *own),
+                params,
+                buffers,
+                batch=batch,
+                members=len(next(iter(params.values()))),
+                own_batches=self.stacked_batches,
+            )
+
+    def _metrics(self, batch: Any) -> Tensors:
+        model = self.binding.model
+        if self.autocast is None:
+            return _as_metrics(self.loss_fn(model, batch))
+        with torch.autocast(next(model.parameters()).device.type, self.autocast):
+            return _as_metrics(self.loss_fn(model, batch))
+
+    def _backward(self, loss: Tensor, inputs: Tensors) -> Tensors:
+        if not loss.requires_grad:
+            raise ConfigError(
+                "the loss does not depend on a trainable parameter. loss_fn must compute it with "
+                "the model it is given, and not detach it."
+            )
+        if not self._inspected:
+            _refuse_reentrant(loss)
+            self._inspected = True
+        slopes = torch.autograd.grad(
+            loss, list(inputs.values()), create_graph=self.differentiable, allow_unused=True
+        )
+        grads = {name: grad for name, grad in zip(inputs, slopes, strict=True) if grad is not None}
+        if len(grads) < len(inputs):
+            _refuse_reentrant(loss)
+        return grads
+
+
+def _detached(tensors: Tensors) -> Tensors:
+    return {name: t.detach() if t.requires_grad else t for name, t in tensors.items()}
+
+
+def _as_metrics(result: Any) -> Tensors:
+    loss, extra = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+    if not isinstance(loss, Tensor) or loss.ndim:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"{loss!r:.80}"
+        raise ConfigError(
+            f"loss_fn must return the mean loss as a 0-d tensor, or (loss, metrics), got {found}"
+        )
+    metrics = {"loss": loss}
+    for name, value in () if extra is None else flatten(extra).items():
+        if name == "loss" and value is not loss:
+            raise MetricError("the step reports 'loss' itself. Give that metric another name.")
+        if isinstance(value, Real):
+            value = loss.new_full(
+                (), float(value), dtype=torch.promote_types(loss.dtype, torch.float)
+            )
+        if not isinstance(value, Tensor) or value.ndim:
+            raise MetricError(
+                f"metric {name!r} must be one number, got {value!r:.80}. "
+                "Reduce it first, for example with .mean()."
+            )
+        metrics[name] = value if value.is_floating_point() else value.float()
+    return metrics
+
+
+def _refuse_reentrant(loss: Tensor) -> None:
+    """`autograd.grad` cannot see into a reentrant checkpoint, and may skip it without a word."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                raise ConfigError(
+                    "reentrant activation checkpointing hides gradients from a pure step. "
+                    "Pass use_reentrant=False to checkpoint()."
+                )
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+
+
+def _explain_checkpointing(kind: Any, error: BaseException | None, trace: Any) -> None:
+    if isinstance(error, RuntimeError) and _NO_CHECKPOINTING in str(error):
+        raise ConfigError(_NO_CHECKPOINTING) from error

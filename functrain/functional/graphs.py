@@ -1,0 +1,152 @@
+"""Compiles a function of tensor trees into one graph, once for each set of shapes.
+
+It traces the very code that runs eagerly, backward pass included, and hands the graph to
+Inductor. Going through `torch.compile` would add per-call checks that outweigh a small model.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor, fx
+from torch._C._dynamo.guards import TensorGuards
+from torch._inductor import compile as inductor
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from functrain.errors import ConfigError
+from functrain.functional.keys import Stream
+from functrain.functional.trees import split
+from functrain.functional.watch import Watch
+
+_MANY = 8
+_NEEDS_VALUES = (
+    GuardOnDataDependentSymNode,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+
+
+class Compiled:
+    """Call it with a random stream, and then the function's arguments."""
+
+    def __init__(self, function: Callable[..., Any], watched: Sequence[object]) -> None:
+        self._function = function
+        self._watched = watched
+        self._graphs: list[_Graph] = []
+
+    def __call__(self, stream: Stream, *arguments: Any) -> Any:
+        tensors, structure = split(arguments)
+        for graph in self._graphs:
+            if graph.fits(tensors, structure):
+                break
+        else:
+            with torch.random.fork_rng(devices=[]):
+                graph = _Graph(self._function, tensors, structure, self._watched)
+            self._graphs.insert(0, graph)
+            if len(self._graphs) == _MANY:
+                warnings.warn(
+                    f"this step has been compiled {_MANY} times: once for each shape of batch, "
+                    "and for each Python value in the batch, the model or loss_fn. Pad batches to "
+                    "a few shapes, and put values that change in the batch, as tensors.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+        if not graph.random:
+            return graph.run(tensors)
+        with stream:
+            return graph.run(tensors)
+
+
+class _Graph:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        tensors: list[Tensor],
+        structure: optree.PyTreeSpec,
+        watched: Sequence[object],
+    ) -> None:
+        self._structure = structure
+        module = self._trace(function, tensors)
+        self._captured = _lift_captured(module)
+        self._guard = _guard(tensors)
+        self._watch = Watch(watched)
+        self.random = any(
+            torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            for node in module.graph.nodes
+        )
+        self._captured_guard = _guard(self._captured)
+        self._compiled = _compile(module, [each.detach() for each in (*tensors, *self._captured)])
+
+    def fits(self, tensors: list[Tensor], structure: optree.PyTreeSpec) -> bool:
+        return (
+            structure == self._structure
+            and self._guard.check(*tensors)
+            and self._captured_guard.check(*self._captured)
+            and self._watch.unchanged()
+        )
+
+    def run(self, tensors: list[Tensor]) -> Any:
+        results = self._compiled(*tensors, *self._captured)
+        if self._sources is not None:
+            pool = [*tensors, *results]
+            results = [pool[source] for source in self._sources]
+        return self._result.unflatten(results)
+
+    def _trace(self, function: Callable[..., Any], tensors: list[Tensor]) -> fx.GraphModule:
+        def flat(*inputs: Tensor) -> list[Tensor]:
+            outputs, self._result = optree.tree_flatten(
+                function(*self._structure.unflatten(inputs))
+            )
+            # What passes through, such as frozen weights, stays out of the graph.
+            given = {id(tensor) for tensor in inputs}
+            computed = [tensor for tensor in outputs if id(tensor) not in given]
+            places = {id(tensor): place for place, tensor in enumerate([*inputs, *computed])}
+            passes = len(computed) < len(outputs)
+            self._sources = [places[id(tensor)] for tensor in outputs] if passes else None
+            return computed
+
+        # New objects, or a tensor that was passed twice would be traced as one input.
+        examples = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
+        try:
+            return make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
+        except _NEEDS_VALUES as error:
+            raise ConfigError(
+                "compile=True needs one graph, and this step branches on a tensor's value or "
+                "reads it, as .item() does. Use torch.where and keep tensors, or compile=False. "
+                "The traceback above shows the line."
+            ) from error
+
+
+def _compile(module: fx.GraphModule, inputs: Any) -> Any:
+    with torch.no_grad():
+        return inductor(module, inputs, {"size_asserts": False})  # The guard checks the sizes.
+
+
+def _guard(tensors: list[Tensor]) -> Any:
+    """Checks dtypes, devices, shapes and strides."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
+def _lift_captured(module: fx.GraphModule) -> list[Tensor]:
+    """Make inputs of tensors from outside, such as a teacher's weights, as they may change."""
+    graph = module.graph
+    last = graph.find_nodes(op="placeholder")[-1]
+    captured: dict[str, tuple[fx.Node, Tensor]] = {}
+    for node in graph.find_nodes(op="get_attr"):
+        value = getattr(module, node.target)
+        literal = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
+        if isinstance(value, Tensor) and not literal:
+            if node.target not in captured:
+                with graph.inserting_after(last):
+                    last = graph.placeholder(f"captured_{len(captured)}")
+                captured[node.target] = last, value
+            node.replace_all_uses_with(captured[node.target][0])
+            graph.erase_node(node)
+    for name in captured:
+        delattr(module, name)
+    module.recompile()
+    return [tensor for _, tensor in captured.values()]

@@ -1,0 +1,256 @@
+"""Compiling takes seconds, so the tests of when it happens trace for real and skip Inductor."""
+
+import copy
+from collections import UserDict
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, optim
+
+from functrain import MicroBatches
+from functrain import functional as fn
+from functrain.errors import ConfigError, DataError
+from functrain.functional import graphs
+from tests.functional.models import (
+    KINDS,
+    assert_close,
+    assert_equal,
+    assert_matches,
+    column,
+    mean_output,
+    problem,
+    run,
+    scalar_model,
+    start,
+    train_with_torch,
+)
+from tests.functional.tokens import MASKED, masked_loss, tokens
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The graphs that were handed to Inductor."""
+    seen, real = [], graphs._compile
+
+    def recording(module, inputs):
+        seen.append(module)
+        return real(module, inputs)
+
+    monkeypatch.setattr(graphs, "_compile", recording)
+    return seen
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """The graphs that were traced, which then run as they are."""
+    seen = []
+
+    def interpreting(module, inputs):
+        seen.append(module)
+        return torch.no_grad()(module.forward)
+
+    monkeypatch.setattr(graphs, "_compile", interpreting)
+    return seen
+
+
+def falling(index):
+    return 0.01 * (1 - index / 200)
+
+
+@pytest.mark.parametrize(("kind", "members"), [*((kind, None) for kind in KINDS), ("convnet", 2)])
+def test_one_graph_matches_torch_for_a_hundred_steps_at_changing_rates(kind, members, compiled):
+    model, batches = problem(kind, steps=100)
+    optimizer = fn.chain(fn.clip_by_global_norm(0.7), fn.adamw())
+    step, first = start(model, optimizer=optimizer, members=members, compile=True)
+    before = copy.deepcopy((first, model.state_dict(), torch.get_rng_state()))
+    carry = run(step, first, batches, falling)
+    assert len(compiled) == 1
+    assert_equal((first, model.state_dict(), torch.get_rng_state()), before)
+    expected = train_with_torch(
+        model,
+        lambda model: optim.AdamW(model.parameters()),
+        batches,
+        falling,
+        before=lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.7),
+    )
+    assert_matches(fn.unstack(carry)[1] if members else carry, expected)
+
+
+def test_compiled_dropout_follows_the_key_and_differs_between_members():
+    def loss_fn(model, x):
+        return nn.functional.dropout(model(x), 0.5).mean()
+
+    step, stack = start(scalar_model(1.0), loss_fn, members=2, compile=True)
+    batch = torch.rand(64, 1, dtype=torch.float64)
+    state = torch.get_rng_state()
+    after, first = step(stack, batch, 0.0)
+    assert_equal(torch.get_rng_state(), state)
+    torch.manual_seed(1)
+    assert_equal(step(stack, batch, 0.0), (after, first))
+    assert len({*first["loss"].tolist(), *step(after, batch, 0.0)[1]["loss"].tolist()}) == 4
+    # The loss is linear in the weight, so its gradient equals it only under the same mask.
+    assert_close(1 - step(stack, batch, 1.0)[0].params["weight"].flatten(), first["loss"])
+
+
+def test_a_tensor_from_outside_is_read_at_every_step_and_frozen_weights_pass_through(compiled):
+    teacher = scalar_model(1.0)
+    model = nn.Sequential(scalar_model(1.0).requires_grad_(False), scalar_model())
+    step, carry = start(model, lambda model, x: (model(x) * teacher(x)).mean(), compile=True)
+    for weight in (1.0, 10.0):
+        nn.init.constant_(teacher.weight, weight)
+        carry, _ = step(carry, column(1), 1.0)
+    assert [param.item() for param in carry.params.values()] == [1, -11]
+    assert len(compiled) == 1
+    assert not carry.params["1.weight"].requires_grad
+
+
+def test_every_rule_traces_to_what_it_computes_eagerly(traced):
+    model, batches = problem(steps=5)
+    sgd = fn.sgd(momentum=0.9, nesterov=True, weight_decay=0.1)
+    optimizer = fn.chain(fn.clip_by_value(0.05), sgd, fn.ema(0.9, start_step=2))
+    carry = run(*start(model, optimizer=optimizer, compile=True), batches, falling)
+    assert_close(carry, run(*start(model, optimizer=optimizer), batches, falling))
+    assert len(traced) == 1
+
+
+def test_any_number_of_micro_batches_needs_two_graphs(traced):
+    step, carry = start(scalar_model(1.0), masked_loss, count=tokens, compile=True)
+    for repeats in (1, 3):
+        batches = MicroBatches([column(4, -1), MASKED, column(0, 0), column(0, -1)] * repeats)
+        after, metrics = step(carry, batches, 0.25)
+        assert (metrics["loss"].item(), after.params["weight"].item()) == (1.0, 0.75)
+    assert len(traced) == 2
+
+
+def test_each_shape_and_dtype_of_batch_is_compiled_once(traced):
+    step, carry = start(scalar_model(1.0), lambda m, x: m(x.double()).mean(), compile=True)
+    batches = [column(1, 3), column(5), column(1, 3).float()] * 2
+    assert [step(carry, batch, 0.1)[1]["loss"].item() for batch in batches] == [2, 5, 2] * 2
+    assert len(traced) == 3
+
+
+def test_a_tensor_given_twice_is_not_taken_for_one_input(traced):
+    step, carry = start(scalar_model(1.0), lambda m, b: (m(b[0]) - b[1]).mean(), compile=True)
+    same = column(1)
+    step(carry, (same, same), 0.1)
+    assert step(carry, (column(5), column(2)), 0.1)[1]["loss"].item() == 3
+
+
+@dataclass
+class Sample:
+    fields: UserDict
+    scale: int
+
+
+def test_dataclasses_and_mappings_in_a_batch_are_read_at_every_step(traced):
+    def loss_fn(model, batch):
+        return batch.scale * model(batch.fields["x"]).mean()
+
+    step, carry = start(scalar_model(1.0), loss_fn, compile=True)
+    batches = [Sample(UserDict(x=column(x)), scale) for x, scale in [(1, 2), (3, 2), (3, 5)]]
+    assert [step(carry, batch, 0.1)[1]["loss"].item() for batch in batches] == [2, 6, 15]
+    assert len(traced) == 2
+
+
+SCALE = 1.0
+
+
+def scaled_by_global(model, x):
+    return SCALE * model(x).mean()
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.scale, self.config = scalar_model(1.0), 1.0, SimpleNamespace(gain=1.0)
+
+    def forward(self, x):
+        return self.scale * self._gained(x) * (1 if self.training else 3)
+
+    def _gained(self, x):
+        return self.config.gain * self.inner(x)
+
+    def loss(self, x):
+        return self.config.gain * self.inner(x).mean()
+
+
+class Objective:
+    def __init__(self):
+        self.scale = 1.0
+
+    def __call__(self, model, x):
+        return self.scale * model(x).mean()
+
+
+def _changes(model, monkeypatch):
+    """Losses, each with a way to triple it."""
+    scale, settings, objective = 1.0, {"scale": 1.0}, Objective()
+    tensor, weights = torch.ones(()), [1.0]
+
+    def triple_variables():
+        nonlocal scale, tensor
+        scale, tensor = 3.0, torch.tensor(3.0)
+
+    def triple_gain():
+        model.config.gain = 3.0
+
+    return {
+        "closure": (lambda m, x: scale * m(x).mean(), triple_variables),
+        "new tensor": (lambda m, x: tensor * m(x).mean(), triple_variables),
+        "global": (scaled_by_global, lambda: monkeypatch.setitem(globals(), "SCALE", 3.0)),
+        "dict": (lambda m, x: settings["scale"] * m(x).mean(), lambda: settings.update(scale=3.0)),
+        "list": (lambda m, x: weights[0] * m(x).mean(), lambda: weights.insert(0, 3.0)),
+        "partial": (
+            partial(lambda m, x, given: given["scale"] * m(x).mean(), given=settings),
+            lambda: settings.update(scale=3.0),
+        ),
+        "callable": (objective, lambda: setattr(objective, "scale", 3.0)),
+        "attribute": (mean_output, lambda: setattr(model, "scale", 3.0)),
+        "config in a helper method": (mean_output, triple_gain),
+        "config in another method": (lambda m, x: m.loss(x), triple_gain),
+        "mode": (mean_output, model.eval),
+        "hook": (mean_output, lambda: model.register_forward_hook(lambda m, x, y: 3 * y)),
+    }
+
+
+@pytest.mark.parametrize("name", _changes(Scaled(), None))
+def test_a_python_value_that_changes_is_never_left_stale(name, traced, monkeypatch):
+    model = Scaled()
+    loss_fn, triple = _changes(model, monkeypatch)[name]
+    step, carry = start(model, loss_fn, compile=True)
+    losses = [step(carry, column(2), 0.1)[1]["loss"].item() for _ in range(2)]
+    triple()
+    losses += [step(carry, column(2), 0.1)[1]["loss"].item() for _ in range(2)]
+    assert losses == [2, 2, 6, 6]
+    assert len(traced) == 2
+
+
+def test_a_setting_that_the_loss_does_not_read_causes_no_compilation(traced):
+    settings = SimpleNamespace(scale=1.0, step=0)
+    step, carry = start(scalar_model(), lambda m, x: settings.scale * m(x).mean(), compile=True)
+    for settings.step in range(3):
+        settings.scale = float("1")
+        step(carry, column(1), 0.1)
+    assert len(traced) == 1
+
+
+def test_compiling_again_and_again_draws_a_warning(traced):
+    step, carry = start(scalar_model(), lambda m, b: b[1] * m(b[0]).mean(), compile=True)
+    with pytest.warns(RuntimeWarning, match="compiled 8 times"):
+        run(step, carry, [(column(1), index / 10) for index in range(8)], 0.1)
+
+
+def test_a_branch_on_a_tensors_value_is_refused():
+    step, carry = start(scalar_model(), lambda m, x: m(x if x > 0 else -x).mean(), compile=True)
+    with pytest.raises(ConfigError, match="branches on a tensor's value"):
+        step(carry, column(1), 0.1)
+
+
+def test_a_batch_that_a_graph_cannot_see_into_is_refused():
+    step, carry = start(scalar_model(), lambda m, x: m(torch.tensor(x)).mean(), compile=True)
+    with pytest.raises(DataError, match="holds a ndarray"):
+        step(carry, np.ones((1, 1)), 0.1)

@@ -1,0 +1,172 @@
+import copy
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import functrain as ft
+from functrain import functional as fn
+from functrain import policies, schedules
+from functrain.errors import CheckpointError, ConfigError
+from tests.functional.models import (
+    TiedTransformer,
+    assert_equal,
+    column,
+    cross_entropy,
+    mean_output,
+    mlp,
+    problem,
+    scalar_model,
+    start,
+)
+from tests.ranks import run_ranks
+
+RATE = policies.follow_schedule(schedules.linear(start=0.05, end=0.01, steps=12))
+
+
+def hold(model, loss_fn=cross_entropy, optimizer=None, lr=None, **options):
+    step, carry = start(model, loss_fn, optimizer, **options)
+    return fn.Holder(model, carry, step, lr=lr)
+
+
+def fit(holder, folder, *chain, data, accumulate=1, evaluate=None):
+    """`data` is a loader, or the batches of one epoch."""
+    loader = data if isinstance(data, DataLoader) else DataLoader(data, batch_size=None)
+    feed = ft.Feed(loader, seed=0, accumulate=accumulate)
+    policy = ft.chain(*chain)
+    with ft.Runner(policy, folder, objects=holder.objects, evaluate=evaluate) as runner:
+        return ft.fit(runner, feed, holder.step)
+
+
+def train_until(steps, folder, accumulate=1, **options):
+    torch.manual_seed(0)
+    model = mlp(nn.BatchNorm1d(8), nn.Dropout(0.5))
+    data = TensorDataset(torch.randn(40, 6), torch.randint(3, (40,)))
+    optimizer = fn.chain(fn.clip_by_global_norm(1.0), fn.adamw(), fn.ema(0.9, start_step=8))
+    holder = hold(model, optimizer=optimizer, **options)
+    chain = RATE, policies.keep_latest(ft.every(steps=1), n=1), policies.stop_after(steps=steps)
+    loader = DataLoader(data, batch_size=4, shuffle=True)
+    fit(holder, folder, *chain, data=loader, accumulate=accumulate)
+    return holder.carry
+
+
+def resumed_and_unbroken(folder, options):
+    train_until(7, folder / "broken", **options)
+    return [train_until(12, folder / name, **options) for name in ("broken", "whole")]
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulate": 3}, {"members": 2, "lr": [1.0, 0.5]}])
+def test_a_resumed_run_equals_the_unbroken_one(tmp_path, options):
+    resumed, unbroken = resumed_and_unbroken(tmp_path, options)
+    assert_equal(resumed, unbroken)
+    assert resumed.key[..., 1].unique().tolist() == [12]
+
+
+def test_a_run_on_two_ranks_resumes_exactly(tmp_path):
+    first, second = run_ranks(resumed_and_unbroken, 2, tmp_path, {"accumulate": 2})
+    assert_equal([*first, *second], [first[1]] * 4)
+
+
+@pytest.mark.parametrize("name", ["model", "average"])
+def test_the_saved_weights_load_strictly_into_the_plain_module(tmp_path, name):
+    model, batches = problem("transformer")
+    holder = hold(model, optimizer=fn.chain(fn.adamw(), fn.ema(0.5)))
+    chain = RATE, policies.keep_latest(ft.every(steps=3), n=1), policies.stop_after(steps=3)
+    fit(holder, tmp_path, *chain, data=batches)
+    (file,) = tmp_path.glob(f"checkpoints/*/{name}.safetensors")
+    plain = TiedTransformer().double()
+    plain.load_state_dict(load_file(file), strict=True)
+    carry = holder.carry if name == "model" else fn.averaged(holder.carry)
+    assert_equal(dict(plain.named_parameters()), carry.params)
+    assert plain.head.weight is plain.embed.weight
+
+
+def test_the_schedule_sets_the_rate_and_members_keep_their_ratio(tmp_path):
+    holder = hold(scalar_model(), mean_output, members=2, lr=[0.5, 5.0])
+    chain = policies.follow_schedule(lambda step: step + 1), policies.stop_after(steps=2)
+    fit(holder, tmp_path, *chain, data=[column(-1)])
+    assert holder.carry.params["weight"].flatten().tolist() == [3, 30]
+    metrics = {name: value.item() for name, value in holder.step(column(1)).items()}
+    assert (metrics["loss"], metrics["loss/0"], metrics["loss/1"]) == (16.5, 3, 30)
+
+
+def test_without_a_schedule_the_holders_rate_serves_and_with_neither_it_says_so(tmp_path):
+    holder, stop = hold(scalar_model(), mean_output, lr=0.5), policies.stop_after(steps=2)
+    fit(holder, tmp_path / "a", stop, data=[column(-1)])
+    assert holder.module().weight.item() == 1
+    with pytest.raises(ConfigError, match="follow_schedule"):
+        fit(hold(scalar_model(), mean_output), tmp_path / "b", stop, data=[column(-1)])
+
+
+def test_restoring_the_best_brings_back_its_weights_and_their_average(tmp_path):
+    holder = hold(scalar_model(), mean_output, fn.chain(fn.sgd(), fn.ema(0.5)), lr=1.0)
+    distance = ft.Monitor("distance", mode="min")
+
+    def evaluate():
+        return ft.mean_metrics(
+            holder.module(), [column(1)], lambda model, x: {"distance": (model(x)[:, 0] - 2).abs()}
+        )
+
+    chain = [
+        policies.evaluate(ft.every(steps=1)),
+        policies.keep_top_k(distance, k=1),
+        policies.restore_best(distance),
+        policies.stop_after(steps=4),
+    ]
+    fit(holder, tmp_path, *chain, data=[column(-1)], evaluate=evaluate)
+    assert holder.carry.params["weight"].item() == 2
+    assert fn.averaged(holder.carry).params["weight"].item() == 1.25
+
+
+def test_a_rollback_undoes_weights_and_momentum_and_skips_the_bad_batch(tmp_path):
+    holder = hold(scalar_model(), mean_output, fn.sgd(momentum=0.5), lr=1.0)
+    batches = [column(-1), column(-1), column(-9), column(torch.nan), column(-1)]
+    chain = policies.recover(ft.every(steps=2)), policies.stop_after(steps=5)
+    state = fit(holder, tmp_path, *chain, data=batches)
+    assert (state.step, state.stopped.reason) == (5, "finished")
+    assert holder.carry.params["weight"].item() == 1 + 1.5 + 1.75
+
+
+def test_weights_that_a_finite_loss_ruined_are_never_saved(tmp_path):
+    holder = hold(scalar_model(), lambda model, x: model(x).sqrt().mean(), lr=1.0)
+    chain = policies.stop_on_nonfinite(), policies.keep_latest(ft.every(steps=1), n=5)
+    state = fit(holder, tmp_path, *chain, data=[column(1)])
+    assert (state.step, state.stopped.reason) == (1, "diverged")
+    assert not state.checkpoints
+
+
+def test_loading_changes_neither_the_old_carry_nor_the_module_and_keeps_no_alias():
+    model, batches = problem("convnet")
+    optimizer = fn.chain(fn.adamw(), fn.ema(0.5))
+    trained, fresh = (hold(model, optimizer=optimizer, lr=0.1) for _ in range(2))
+    trained.step(batches[0])
+    old = fresh.carry
+    before = copy.deepcopy((old, model.state_dict()))
+    for name, part in trained.objects.items():
+        saved = copy.deepcopy(part.state_dict())
+        fresh.objects[name].load_state_dict(saved)
+        for tensor in saved.values():
+            tensor.zero_()
+    assert_equal(fresh.carry, trained.carry)
+    assert_equal((old, model.state_dict()), before)
+
+
+@pytest.mark.parametrize(
+    ("model", "optimizer", "message"),
+    [
+        (scalar_model(), fn.adam(), "lacks state/adam/counts"),
+        (nn.Linear(2, 1, bias=False), fn.sgd(), "expected shape"),
+    ],
+)
+def test_resuming_with_another_model_or_optimizer_is_refused(tmp_path, model, optimizer, message):
+    chain = RATE, policies.keep_latest(ft.every(steps=1), n=1), policies.stop_after(steps=1)
+    fit(hold(scalar_model(), mean_output), tmp_path, *chain, data=[column(1)])
+    with pytest.raises(CheckpointError, match=message):
+        fit(hold(model, mean_output, optimizer), tmp_path, *chain, data=[column(1)])
+
+
+def test_a_list_of_rates_must_fit_the_stack():
+    with pytest.raises(ConfigError, match="as many members"):
+        hold(scalar_model(), lr=[0.1, 0.2])

@@ -1,0 +1,150 @@
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn, optim
+
+from functrain import MicroBatches
+from functrain import functional as fn
+from functrain.errors import ConfigError, RankError
+from functrain.functional import graphs
+from tests.functional.models import (
+    assert_close,
+    assert_equal,
+    assert_matches,
+    column,
+    cross_entropy,
+    mean_output,
+    problem,
+    run,
+    scalar_model,
+    start,
+    train_with_torch,
+)
+from tests.functional.tokens import MASKED, masked_loss, tokens
+from tests.ranks import run_ranks
+
+
+def uneven_halves(rank, **options):
+    model, batches = problem(steps=10)
+    mine = slice(0, 3) if rank == 0 else slice(3, None)
+    optimizer = fn.chain(fn.clip_by_global_norm(0.5), fn.adamw())
+    step, carry = start(model, optimizer=optimizer, **options)
+    return run(step, carry, [(x[mine], y[mine]) for x, y in batches], 0.01)
+
+
+def like_ddp(rank):
+    model, batches = problem("convnet", steps=6)
+    batches = batches[rank::2]
+    carry = run(*start(model), batches, 0.1)
+    ddp, optimizer = nn.parallel.DistributedDataParallel(model), optim.SGD(model.parameters(), 0.1)
+    for batch in batches:
+        optimizer.zero_grad()
+        cross_entropy(ddp, batch).backward()
+        optimizer.step()
+    return carry, model
+
+
+def masked(rank):
+    step, carry = start(scalar_model(1.0), masked_loss, count=tokens)
+    batches = [[column(4), MASKED], [column(0, 0, 0), column(99)]][rank]
+    return step(carry, MicroBatches(batches, fillers=rank), 0.25)
+
+
+def branches(rank):
+    model = nn.ModuleList(scalar_model(1.0) for _ in range(3))
+    step, carry = start(model, lambda m, x: m[rank](x).mean(), fn.sgd(weight_decay=0.5))
+    return step(carry, column(2), 1.0)[0]
+
+
+def draws(rank):
+    seen = []
+
+    def loss_fn(model, x):
+        seen.append(torch.rand(()).item())
+        return mean_output(model, x)
+
+    run(*start(scalar_model(), loss_fn), [column(1)], 0.1)
+    return seen[0]
+
+
+def nan_on_one(rank):
+    step, carry = start(scalar_model(), mean_output)
+    return step(carry, column(torch.nan if rank else 1), 0.1)[1]["loss"]
+
+
+def alone(rank):
+    groups = [dist.new_group([each]) for each in range(2)]
+    return run(*start(scalar_model(), mean_output, group=groups[rank]), [column(rank + 1)], 1.0)
+
+
+def refusals(rank):
+    with pytest.raises(RankError) as different:
+        run(*start(scalar_model(rank), mean_output), [column(1)], 0.1)
+    with pytest.raises(ConfigError) as differentiable:
+        run(*start(scalar_model(), mean_output, differentiable=True), [column(1)], 0.1)
+    return str(different.value), str(differentiable.value)
+
+
+def every_scenario():
+    rank = dist.get_rank()
+    scenarios = [uneven_halves, like_ddp, masked, branches, draws, nan_on_one, alone, refusals]
+    results = {scenario.__name__: scenario(rank) for scenario in scenarios}
+    results["stacked"] = fn.unstack(uneven_halves(rank, members=2))[1]
+    graphs._compile = lambda module, inputs: module.forward  # Traced, without the slow part.
+    results["compiled"] = uneven_halves(rank, compile=True)
+    return results
+
+
+@pytest.fixture(scope="module")
+def results():
+    """By scenario, then by rank. One pair of processes runs them all."""
+    first, second = run_ranks(every_scenario, 2, timeout=300)
+    return {name: (first[name], second[name]) for name in first}
+
+
+@pytest.mark.parametrize("name", ["uneven_halves", "stacked", "compiled"])
+def test_ranks_with_uneven_shares_take_the_whole_batchs_steps(results, name):
+    model, batches = problem(steps=10)
+    expected = train_with_torch(
+        model,
+        lambda model: optim.AdamW(model.parameters()),
+        batches,
+        0.01,
+        before=lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.5),
+    )
+    assert_matches(results[name][0], expected)
+    assert_equal(*results[name])
+
+
+def test_both_ranks_hold_the_weights_and_statistics_of_ddps_first_rank(results):
+    (first, ddp), (second, _) = results["like_ddp"]
+    assert_matches(first, ddp)
+    assert_equal(first, second)
+
+
+def test_tokens_weigh_the_same_on_any_rank_and_fillers_nothing(results):
+    for carry, metrics in results["masked"]:
+        assert (metrics["loss"].item(), carry.params["weight"].item()) == (1.0, 0.75)
+
+
+def test_a_branch_is_updated_if_any_rank_used_it(results):
+    for carry in results["branches"]:
+        assert [param.item() for param in carry.params.values()] == [-0.5, -0.5, 1]
+
+
+def test_each_rank_has_its_own_random_stream(results):
+    assert len(set(results["draws"])) == 2
+
+
+def test_a_nan_on_one_rank_shows_on_both(results):
+    assert all(loss.isnan() for loss in results["nan_on_one"])
+
+
+def test_only_the_ranks_of_the_group_share_their_gradients(results):
+    assert_close([carry.params["weight"] for carry in results["alone"]], [column(-1), column(-2)])
+
+
+def test_ranks_that_start_apart_or_differentiate_together_are_refused(results):
+    for different, differentiable in results["refusals"]:
+        assert "different weights, such as 'weight'" in different
+        assert "cannot flow through the mean over ranks" in differentiable
