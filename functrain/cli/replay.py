@@ -15,7 +15,6 @@ from functrain.core.monitor import Monitor
 from functrain.core.state import Score
 from functrain.errors import ConfigError
 from functrain.history import Recording, Replay
-from functrain.history.journal import JournalRecording
 from functrain.policies.stopping import counted
 
 _MOST_LISTED = 20
@@ -95,7 +94,7 @@ def _replay_policy(options: argparse.Namespace) -> None:
         result = history.replay(policy, recording, monitor=options.monitor)
     best = result.state.best
     name = options.monitor or (min(best) if len(best) == 1 else None)
-    if name is None and best and (options.json or options.plot):
+    if best and name not in best and (options.json or options.plot):
         raise ConfigError(f"this policy ranks by {', '.join(sorted(best))}. Choose with --monitor.")
     monitors = {each: Monitor(each, mode=score.mode) for each, score in sorted(best.items())}
     # A monitor that is a function has no recorded curve.
@@ -110,7 +109,7 @@ def _replay_policy(options: argparse.Namespace) -> None:
     else:
         _introduce(recording, *curves.values())
         _describe(recording, result, *monitors, with_names=True)
-        if isinstance(recording, JournalRecording) and recording.final_state == result.state:
+        if recording.final_state == result.state:
             say("This is exactly the state that the run ended in.")
     _conclude(options, recording, curves.get(name or ""), {"the policy": result})
 

@@ -15,6 +15,8 @@ from functrain.history.journal import JournalRecording
 from functrain.policies.stopping import counted
 from functrain.runtime.journal import FILE_NAME as JOURNAL
 
+_ELSEWHERE = "If the run was given storage=, its checkpoints are there. Give that path or URL."
+
 
 def add_commands(commands: Any) -> None:
     def add(name: str, command: Any, summary: str) -> Any:
@@ -64,7 +66,8 @@ def _show(options: argparse.Namespace) -> int:
     if state:
         rows.append(("Progress" if final else "Last saved", _progress(state)))
         for name, score in sorted(state.best.items()):
-            where = f"step {score.step}" + (f", in {score.checkpoint}" if score.checkpoint else "")
+            is_there = any(each.name == score.checkpoint for each in listing.manifests)
+            where = f"step {score.step}" + (f", in {score.checkpoint}" if is_there else "")
             rows.append((f"Best {name}", f"{score.value:.6g} at {where}"))
     table(rows)
     say()
@@ -75,6 +78,8 @@ def _show(options: argparse.Namespace) -> int:
     say(f"{counted(len(listing.manifests), 'checkpoint')}, {size(total)}")
     for name, problem in listing.unreadable.items():
         say(f"{name} is damaged: {problem}")
+    if state and state.checkpoints and not listing.manifests:
+        say(_ELSEWHERE)
     return 0
 
 
@@ -129,6 +134,8 @@ def _verify(options: argparse.Namespace) -> int:
     missing = _missing(catalog, listing, journal)
     for name in missing:
         say(f"MISSING  {name}: the run keeps this checkpoint, and it is not there")
+    if missing and not listing.manifests:
+        say(_ELSEWHERE)
     total = size(sum(each.size for each in sound))
     say(f"{len(sound)} sound ({total}), {len(problems)} damaged, {len(missing)} missing")
     return 1 if problems or missing else 0
@@ -146,7 +153,9 @@ def _damage(catalog: Catalog, manifest: Manifest) -> list[str]:
 
 def _missing(catalog: Catalog, listing: Listing, journal: JournalRecording | None) -> list[str]:
     """Only the journal can tell a lost checkpoint from one that the run removed as it ended."""
-    state = journal and (journal.final_state or _newest_state(listing))
+    final = journal and journal.final_state
+    # A run that failed may hold a checkpoint that it never came to write.
+    state = journal and (final if final and final.healthy else _newest_state(listing))
     if not state:
         return []
     missing = state.checkpoints - {each.name for each in listing.manifests} - {*listing.unreadable}

@@ -14,6 +14,7 @@ from functrain.core.reducer import Chain, Policy, Transition, members
 from functrain.core.state import TrainState
 from functrain.history.journal import JournalRecording
 from functrain.history.recording import Recording
+from functrain.runtime.report import describe_policies
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
@@ -30,25 +31,37 @@ class Change:
     message: str
 
 
-@frozen
-class _Watched:
-    policy: Policy
-    report: Callable[[Effect, TrainState], None]
-
-    def __call__(self, state: TrainState, event: Event) -> Transition:
-        state, effects = Chain((self.policy,))(state, event)
+def _watched(policy: Policy, report: Callable[[Effect, TrainState], None]) -> Policy:
+    def watcher(state: TrainState, event: Event) -> Transition:
+        result = policy(state, event)
+        try:
+            if result[1] == ():
+                return result
+            new, requested = result
+            effects = tuple(requested)
+        except (LookupError, TypeError, ValueError):
+            return result  # the chain says what is wrong with it
         for effect in effects:
-            self.report(effect, state)
-        return state, effects
+            report(effect, state)
+        return new, effects
+
+    watcher.__name__ = str(getattr(policy, "__name__", policy))
+    return watcher
+
+
+def _is_opaque(description: str) -> bool:
+    """A function is known by its name alone, and its body may have been edited since."""
+    return not description.endswith(")") or "<" in description
 
 
 class ChangeFinder:
     """Compares the policy's rate with the recorded one, and suspects what cannot be compared.
 
-    A part of the chain that the recorded run had too is not suspected: the curve shows its work.
+    `policy` is the given one, with its parts reporting their effects. A part that the recorded run
+    had too is not suspected, since the curve shows its work.
     """
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, policy: Policy, recording: Recording) -> None:
         self._recording = recording
         self._is_exact = isinstance(recording, JournalRecording)
         self._found: dict[str, Change] = {}
@@ -56,18 +69,23 @@ class ChangeFinder:
         self._first_rate: tuple[float, int] | None = None
         self._rates_used: deque[tuple[int, float]] = deque(maxlen=100_000)
         self._has_targeted_rates = self._has_compared = False
-
-    def watch(self, policy: Policy) -> Policy:
-        """`policy`, with its unfamiliar parts reporting their effects."""
-        recording = self._recording
         segments = recording.segments if isinstance(recording, JournalRecording) else ()
-        recorded = [_ADDRESS.sub("", str(each.note.get("policy"))) for each in segments]
-
-        def is_familiar(part: Policy) -> bool:
-            return bool(recorded) and all(_ADDRESS.sub("", repr(part)) in text for text in recorded)
-
-        parts = (p if is_familiar(p) else _Watched(p, self._suspect) for p in members(policy))
-        return Chain(tuple(parts))
+        recorded = [_descriptions(each.note.get("policy")) for each in segments]
+        own = _descriptions(describe_policies(policy))
+        self.policy = Chain(
+            tuple(
+                part
+                if recorded and not _is_opaque(text) and all(text in each for each in recorded)
+                else _watched(part, self._suspect)
+                for part, text in zip(members(policy), own, strict=True)
+            )
+        )
+        self.looks_like_the_runs = bool(recorded) and sorted(own) == sorted(recorded[-1])
+        self.is_the_runs = (
+            self.looks_like_the_runs
+            and not any(map(_is_opaque, own))
+            and all(each == recorded[-1] for each in recorded)
+        )
 
     def observe(self, event: Event, state: TrainState, effects: Sequence[Effect]) -> None:
         if self._rate is not None and not self._has_targeted_rates:
@@ -118,8 +136,10 @@ class ChangeFinder:
         if key not in self._found:
             self._found[key] = Change(self._recording.label(step), kind, message)
 
-    def changes(self) -> tuple[Change, ...]:
+    def changes(self, *, ends_as_the_run: bool) -> tuple[Change, ...]:
         """The first change of each sort, earliest first."""
+        if ends_as_the_run and self.looks_like_the_runs:
+            return tuple(each for key, each in self._found.items() if key == "compared rate")
         if self._has_compared and not self._has_targeted_rates:
             self._found.pop("main rate", None)
         elif self._first_rate:
@@ -130,3 +150,9 @@ class ChangeFinder:
 
 def _is_main_rate(effect: SetRate) -> bool:
     return effect.setting == "lr" and effect.group is None and effect.optimizer is None
+
+
+def _descriptions(texts: object) -> list[str]:
+    return (
+        [_ADDRESS.sub("", str(text)) for text in texts] if isinstance(texts, list | tuple) else []
+    )

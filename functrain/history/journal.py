@@ -4,6 +4,7 @@ One pass finds the segments that make up the run's true history, and another str
 """
 
 import json
+import re
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -35,6 +36,7 @@ LONGEST_JOURNAL_LINE = 1 << 24
 _EVENT = '{"event":"'
 _STEP = _EVENT + 'StepEnded"'
 _MEASURED = _EVENT + 'Measured"'
+_PLAIN_STEP = re.compile(re.escape(_STEP) + r',"seconds":([0-9]{1,9}\.[0-9]+(?:e-[0-9]+)?)}\n')
 _MALFORMED = (AttributeError, KeyError, OverflowError, TypeError, ValueError)
 
 
@@ -50,7 +52,7 @@ class Segment:
 
 
 class JournalRecording(Recording):
-    """`final_state` is the state that the run itself ended in: None if it was killed or is live."""
+    """`segments` are those of the true history, oldest first."""
 
     def __init__(self, path: Path, event_types: Iterable[type] = ()) -> None:
         super().__init__(path)
@@ -181,6 +183,8 @@ class JournalRecording(Recording):
         return steps, values
 
     def _event(self, number: int, line: str, *, quiet: bool = False) -> Event | None:
+        if step := _PLAIN_STEP.fullmatch(line):  # half of all lines
+            return StepEnded(float(step[1]))
         fields = self._parse(number, line)
         name = fields.pop("event", None)
         try:

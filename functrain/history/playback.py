@@ -28,13 +28,17 @@ class BrokenOff(Exception):
 
 
 class Playback:
-    """`state` is the last one reduced or saved. `disk` has the checkpoints that would exist."""
+    """`state` is the last one reduced or saved. `disk` has the checkpoints that would exist.
+
+    `final` is the state that the run ended in, if the policy is the run's own.
+    """
 
     def __init__(
         self,
         events: Iterable[Event],
         state: TrainState,
         observe: Callable[[Event, TrainState, Sequence[Effect]], None] | None = None,
+        final: TrainState | None = None,
     ) -> None:
         self.state = state
         self.disk = {
@@ -42,7 +46,7 @@ class Playback:
         }
         self._source = iter(events)
         self._ahead: deque[Event] = deque()
-        self._observe = observe
+        self._observe, self._final = observe, final
 
     def take(self) -> Event | None:
         return self._ahead.popleft() if self._ahead else next(self._source, None)
@@ -103,11 +107,22 @@ class Playback:
         return self.take() if isinstance(event, answers) else None
 
     def save(self, state: TrainState, name: str, kind: Kind) -> None:
+        if self._final and self._final.saves < state.saves and isinstance(self._peek(), Failed):
+            raise BrokenOff  # it was this save that failed
         self.state = state
         self.disk.pop(name, None)
         self.disk[name] = Stored(name, kind, state.checkpoints)
         for old in expendable(list(self.disk.values())):
             del self.disk[old]
+        # What the older ones hold no longer counts, and with many milestones would fill the memory.
+        for each in self.disk.values():
+            if (
+                each.holds
+                and each.name != name
+                and each.kind in (kind, "weights")
+                and kind != "dump"
+            ):
+                self.disk[each.name] = Stored(each.name, each.kind, frozenset())
 
     def remove(self, keep: frozenset[str]) -> None:
         if isinstance(self._peek(), RunStarted | CheckpointsRemoved):

@@ -59,7 +59,7 @@ def replay(policy: Policy, source: Source, *, monitor: Monitor | str | None = No
     """
     checks.function("policy", policy, POLICY)
     recording = as_recording(source)
-    finder, requests = ChangeFinder(recording), _Requests()
+    finder, requests = ChangeFinder(policy, recording), _Requests()
 
     def observe(event: Event, state: TrainState, effects: Sequence[Effect]) -> None:
         finder.observe(event, state, effects)
@@ -68,16 +68,19 @@ def replay(policy: Policy, source: Source, *, monitor: Monitor | str | None = No
 
     extra = monitor.name if isinstance(monitor, Monitor) else monitor
     names = [*monitored_names(policy), *([] if extra is None else [checks.text("monitor", extra)])]
-    world = Playback(recording.events(names), recording.start, observe)
-    state = _play(finder.watch(policy), world)
-    return conclude(recording, state, world, finder.changes(), requests.notes())
+    final = recording.final_state if finder.looks_like_the_runs else None
+    world = Playback(recording.events(names), recording.start, observe, final)
+    # A loop may go on after its policy has stopped, and the run's own policy saw those steps too.
+    state = _play(finder.policy, world, heed_stop=not finder.is_the_runs)
+    changes = finder.changes(ends_as_the_run=state == final)
+    return conclude(recording, state, world, changes, requests.notes())
 
 
 def as_recording(source: Source) -> Recording:
     return source if isinstance(source, Recording) else read(source)
 
 
-def _play(policy: Policy, world: Playback) -> TrainState:
+def _play(policy: Policy, world: Playback, *, heed_stop: bool) -> TrainState:
     state, is_ending, is_cut = world.state, False, False
     while (event := world.take()) is not None:
         if type(event) is StepsSkipped:
@@ -92,7 +95,7 @@ def _play(policy: Policy, world: Playback) -> TrainState:
         is_ending &= type(event) is not RunStarted
         if state.stopped and not is_ending and state.stopped.reason not in _ACCIDENTS:
             is_ending = True
-            if is_cut := world.trains_on():
+            if is_cut := heed_stop and world.trains_on():
                 world.cut(state.step)
     return state
 

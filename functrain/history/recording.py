@@ -23,13 +23,15 @@ class Recording(ABC):
 
     `path` is what was read, and `start` the state before the first event. `notes` has a sentence
     for each thing that was left out or taken in a certain way, and grows as the events are read.
-    `unit` is "step", or "epoch" for a file that has no steps.
+    `unit` is "step", or "epoch" for a file that has no steps. `final_state` is the state that the
+    run ended in, or None if it was killed, is live, or is another tool's.
     """
 
     def __init__(self, path: Path, unit: str = "step") -> None:
         self.path = path
         self.unit = unit
         self.start = TrainState()
+        self.final_state: TrainState | None = None
         self.notes: list[str] = []
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """Finds the header and the delimiter of a table, and splits its lines into cells."""
 
 import csv
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -20,6 +21,7 @@ EPOCH_NAMES = ("epoch", "epochs")
 _DELIMITERS = ("\t", ";", ",", "|", None)  # None is any run of spaces
 _PADDING = "\ufeff\0\x1a"  # from joined files, a crash and DOS
 _RULES = " \t\n,;|:=-\"'" + _PADDING
+_COMMENT = re.compile(r'[ "]*#(?!N/A|[A-Z/0]+[!?])')  # but not a spreadsheet's #DIV/0!
 
 
 @frozen
@@ -44,8 +46,6 @@ def find_layout(path: Path, step_column: str | None) -> Layout:
     lines = [(number, line) for number, line in start if line.strip(_RULES)]
     if not lines:
         raise fault(path, None, "this file is empty.")
-    if any("\0" in line.strip("\0") for _, line in lines):
-        raise fault(path, None, "this is not a text file or a TensorBoard event file.")
     unconfirmed = []
     for index, (number, line) in enumerate(lines[: MOST_TITLE_LINES + 1]):
         titles = frozenset(title.strip(_RULES) for _, title in lines[:index])
@@ -56,12 +56,15 @@ def find_layout(path: Path, step_column: str | None) -> Layout:
             if axis is None or len(names) < 2:
                 continue
             layout = Layout(delimiter, axis, number, titles)
-            if _starts_the_data(_split(below, delimiter), names.index(axis), len(names)):
+            if _starts_the_data(_split(below, delimiter), names.index(axis)):
                 return layout
             if delimiter:
                 unconfirmed.append(layout)
+                break
     if unconfirmed:
-        return unconfirmed[-1]  # reading it will say what is wrong with the rows
+        return unconfirmed[0]  # reading it will say what is wrong with the rows
+    if any("\0" in line for _, line in lines):
+        raise fault(path, None, "this is not a text file or a TensorBoard event file.")
     column = repr(step_column) if step_column else "step or epoch"
     raise fault(
         path,
@@ -72,12 +75,12 @@ def find_layout(path: Path, step_column: str | None) -> Layout:
 
 
 def _is_aside(line: str, header: str) -> bool:
-    return line.strip(_RULES) == header.strip(_RULES) or line.lstrip().startswith("#")
+    return line.strip(_RULES) == header.strip(_RULES) or bool(_COMMENT.match(line))
 
 
-def _starts_the_data(cells: Sequence[str], axis: int, width: int) -> bool:
+def _starts_the_data(cells: Sequence[str], axis: int) -> bool:
     try:
-        return len(cells) >= width and read_number(cells[axis], ".", whole=True) is not None
+        return len(cells) > max(axis, 1) and read_number(cells[axis], ".", whole=True) is not None
     except Unreadable:
         return False
 
@@ -101,7 +104,7 @@ def split_rows(path: Path, layout: Layout) -> Iterator[tuple[int, list[str], boo
             bare = line.strip(_RULES)
             if not bare or bare in layout.titles:
                 continue
-            if bare[0] == "#" and number > layout.header_line:
+            if _COMMENT.match(line) and number > layout.header_line:
                 continue
             line = line.strip(_PADDING)
         if delimiter is None:

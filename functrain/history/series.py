@@ -76,12 +76,17 @@ class ForeignLog(Recording):
     ) -> None:
         super().__init__(path, unit)
         self.notes += notes
-        self._columns = {name: each for name, each in columns.items() if _is_usable(name, each)}
-        self._series = {n: each for n, each in self._columns.items() if isinstance(each, Series)}
+        self._columns = {
+            name: each for name, each in columns.items() if name not in ("", FLOAT_TAG)
+        }
+        self._series = {
+            name: each
+            for name, each in self._columns.items()
+            if isinstance(each, Series) and each.steps
+        }
         self._epochs = epochs or Series()
-        if not self._series:
-            errors = [each for each in self._columns.values() if isinstance(each, HistoryError)]
-            raise errors[0] if errors else fault(path, None, "no metric is recorded here.")
+        if not self._columns:
+            raise fault(path, None, "no metric is recorded here.")
         self._labels = self._fractional_positions() if unit == "epoch" else None
 
     def _fractional_positions(self) -> Sequence[float] | None:
@@ -100,7 +105,7 @@ class ForeignLog(Recording):
 
     @property
     def last_step(self) -> int:
-        return self._step(max(each.steps[-1] for each in self._series.values()))
+        return self._step(max((each.steps[-1] for each in self._series.values()), default=0))
 
     def curve(self, name: str) -> tuple[Sequence[int], Sequence[float]]:
         series = self._series[self._find(name)]
@@ -109,22 +114,20 @@ class ForeignLog(Recording):
     def _find(self, wanted: str) -> str:
         """The column that `wanted` means: itself, or the only one that is written like it."""
         names, plain = self._columns, plain_name(wanted)
-        found = (
-            [name for name in names if name == wanted]
-            or [name for name in names if plain_name(name) == plain]
-            or [name for name in names if plain_name(name).endswith("/" + plain)]
-        )
+        found = [wanted] if wanted in names else [n for n in names if plain_name(n) == plain]
         if not found:
             listing = checks.alternatives(wanted, self._series)
             raise fault(self.path, None, f"no metric {wanted!r} is recorded. {listing}")
         if len(found) > 1:
             choices = " or ".join(map(repr, found))
-            raise fault(self.path, None, f"{wanted!r} could be {choices}. Give the full name.")
+            raise fault(self.path, None, f"{wanted!r} could be {choices}. Write it as one of them.")
         name, series = found[0], names[found[0]]
         if isinstance(series, HistoryError):
-            raise series
-        if plain_name(name) != plain:
-            self._note(f"{wanted!r} is taken to mean {name!r}.")
+            raise series.with_traceback(None)
+        if not series.steps:
+            raise fault(self.path, None, f"{name!r} has no value.")
+        if count := sum(map(math.isnan, series.values)):
+            self._note(f"{name!r} is NaN in {counted(count, 'evaluation')}, and NaN counts as bad.")
         if series.dropped:
             self._note(
                 f"{name!r} goes back to {self.unit} {series.went_back_to:.16g}, as after a resume. "
@@ -171,7 +174,7 @@ class ForeignLog(Recording):
         yield RunEnded()
 
     def _can_walk(self) -> bool:
-        recorded = max(len(each.steps) for each in self._series.values())
+        recorded = max((len(each.steps) for each in self._series.values()), default=0)
         span = max(self.last_step, max(self._epochs.values, default=0))
         if span - recorded <= MOST_UNRECORDED_STEPS:
             return True
@@ -189,10 +192,6 @@ class ForeignLog(Recording):
         for position, group in groupby(heapq.merge(*points), key=itemgetter(0)):
             if position <= last:
                 yield position, {name: value for _, name, value in group}
-
-
-def _is_usable(name: str, column: Series | HistoryError) -> bool:
-    return name not in ("", FLOAT_TAG) and (not isinstance(column, Series) or bool(column.steps))
 
 
 def completed_epochs(epochs: Series, *, is_progress: bool = False) -> Series:

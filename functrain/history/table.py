@@ -72,8 +72,8 @@ class _Sheet:
             raise fault(self.path, line, "no complete row follows this header.")
 
     def _take_header(self, line: int, cells: Sequence[str]) -> None:
-        if len(cells) > MOST_COLUMNS:
-            raise fault(self.path, line, f"this header has more than {MOST_COLUMNS:,} columns.")
+        if max(len(cells), len(self.columns)) > MOST_COLUMNS:
+            raise fault(self.path, line, f"this table has more than {MOST_COLUMNS:,} columns.")
         names = column_names(cells)
         while names and not names[-1]:
             names.pop()
@@ -112,7 +112,12 @@ class _Sheet:
         if not self._is_number(cell) or cell[-1] in ".,-":
             return all(map(self._is_number, above))
         if self._axis == self._width - 1:
-            return bool(above) and len(cell) < len(above[-1])
+            step = read_number(cell, self._mark, whole=True) or 0
+            is_rising = bool(self.steps) and self.steps[0] <= self.steps[-1]
+            return is_rising and (step, len(cell)) < (
+                self.steps[-1],
+                len(above[-1]) if above else 0,
+            )
         fewest = min(map(decimals, above), default=0)
         if decimals(cell) >= fewest or cell[-1].isalpha() or "e" in cell.casefold():
             return False

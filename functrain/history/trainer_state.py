@@ -98,6 +98,8 @@ class _Json:
 
 def _entries(source: _Json) -> Iterator[tuple[int, Any]]:
     """The entries of `log_history` with their lines. The list may also stand alone."""
+    if not source.peek():
+        raise source.fault("this file is empty.")
     found = False
     for key in _keys(source) if source.peek() != "[" else ["log_history"]:
         if key != "log_history":
