@@ -140,19 +140,25 @@ class Runner:
                 self._ranks.on_main(lambda: folders.make_fresh(self.folder)),
             )
             storage = storage and folders.stamp_like(storage, old, self.folder)
-        self._checkpointer = Checkpointer(
-            Catalog(storage or self.folder, self._storage_options),
+        self._checkpointer = self._new_checkpointer(storage or self.folder)
+        self._root = self.folder.absolute()
+        self._ranks.on_main(self._take_lock)
+        self._signals.install()
+        self._phase = "entered"
+        return self
+
+    def _new_checkpointer(self, location: str | os.PathLike[str]) -> Checkpointer:
+        return Checkpointer(
+            Catalog(location, self._storage_options),
             self._objects,
             self._ranks,
             export=self._export,
             background=self._background,
             io_ranks=self._io_ranks,
         )
-        self._root = self.folder.absolute()
-        self._ranks.on_main(self._take_lock)
-        self._signals.install()
-        self._phase = "entered"
-        return self
+
+    def _new_world(self, state: TrainState, **parts: Any) -> RunWorld:
+        return RunWorld(state, **parts)
 
     def _take_lock(self) -> None:
         self._lock = folders.lock(self.folder)
@@ -165,7 +171,7 @@ class Runner:
         if resumed:
             self._performer.optimizers.after_resume()
         self._ranks.on_main(lambda: self._open_logs(state, resumed))
-        self._world = RunWorld(
+        self._world = self._new_world(
             state,
             ranks=self._ranks,
             signals=self._signals,
