@@ -29,15 +29,13 @@ class Binding:
             for module in self.modules
         ]
         self.trainable = [name for name, param in self.params.items() if param.requires_grad]
-        self._children = [dict(module._modules) for module in self.modules]
-        self._flags = self._requires_grad()
+        self.recurrent = any(isinstance(module, nn.RNNBase) for module in self.modules)
+        self._layout = [(dict(module._modules), len(module._parameters)) for module in self.modules]
+        self._flags = [param.requires_grad for param in self.params.values()]
 
-    def _requires_grad(self) -> list[bool]:
-        return [
-            param is not None and param.requires_grad
-            for module in self.modules
-            for param in module._parameters.values()
-        ]
+    def check_trainable(self) -> None:
+        if not self.trainable:
+            raise ConfigError("the model has no parameter that requires a gradient")
 
     def check_fits(self, params: Tensors, buffers: Tensors, members: tuple[int, ...]) -> None:
         """Refuse tensors that were made for another model."""
@@ -59,8 +57,9 @@ class Binding:
                 )
 
     def check_unchanged(self) -> None:
-        children = [module._modules for module in self.modules]
-        if children != self._children or self._requires_grad() != self._flags:
+        layout = [(module._modules, len(module._parameters)) for module in self.modules]
+        flags = [param.requires_grad for param in self.params.values()]
+        if layout != self._layout or flags != self._flags:
             raise ConfigError(
                 "since this step was built, a part of the model was added, replaced, frozen or "
                 "unfrozen. Call functional.init and functional.train_step again."

@@ -40,11 +40,10 @@ def init(model: nn.Module, optimizer: OptimizerLike, *, seed: int) -> Carry:
     if checks.whole("seed", seed, minimum=0) >= 2**63:
         raise ConfigError(f"seed must be below 2**63, got {seed}")
     binding = Binding(model)
-    if not (trainable := binding.trainable):
-        raise ConfigError("the model has no parameter that requires a gradient")
+    binding.check_trainable()
     params = {name: param.detach().clone() for name, param in binding.params.items()}
     buffers = {name: buffer.detach().clone() for name, buffer in binding.buffers.items()}
-    state = complete(optimizer).init(widened({name: params[name] for name in trainable}))
+    state = complete(optimizer).init(widened({name: params[name] for name in binding.trainable}))
     for path, leaf in by_path(state).items():
         if not isinstance(leaf, Tensor):
             raise ConfigError(

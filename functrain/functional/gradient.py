@@ -53,7 +53,9 @@ class Gradient:
                 metrics, buffers = self._transformed(bound, params, buffers, batch)
             else:
                 metrics, buffers = forward(bound, self._metrics, params, buffers, batch)
-            if versions != [param._version for param in params.values()]:
+            # cuDNN repacks a recurrent layer's weights, which looks like a change and is none.
+            changed = versions != [param._version for param in params.values()]
+            if changed and not self.binding.recurrent:
                 raise ConfigError(
                     "the forward pass changed a parameter in place, and so changed the carry it "
                     "was given. Keep such state in a buffer."
@@ -79,6 +81,11 @@ class Gradient:
                 hooks = torch.autograd.graph.disable_saved_tensors_hooks(_NO_CHECKPOINTING)
                 contexts.enter_context(hooks)
                 contexts.push(_explain_checkpointing)
+            if self.traced and self.binding.recurrent:
+                # oneDNN's LSTM keeps a workspace for its backward pass, which a graph loses.
+                onednn = torch.backends.mkldnn
+                contexts.callback(setattr, onednn, "enabled", onednn.enabled)
+                setattr(onednn, "enabled", False)  # noqa: B010
             if not self.stacked:
                 return forward(bound, self._metrics, params, buffers, batch)
             return over_members(
@@ -130,6 +137,8 @@ def _as_metrics(result: Any) -> Tensors:
     for name, value in () if extra is None else flatten(extra).items():
         if name == "loss" and value is not loss:
             raise MetricError("the step reports 'loss' itself. Give that metric another name.")
+        if isinstance(value, torch.SymFloat | torch.SymInt | torch.SymBool):
+            raise MetricError(f"with compile=True, keep metric {name!r} a tensor: drop .item()")
         if isinstance(value, Real):
             value = loss.new_full(
                 (), float(value), dtype=torch.promote_types(loss.dtype, torch.float)

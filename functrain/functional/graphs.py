@@ -19,10 +19,19 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from functrain.errors import ConfigError
 from functrain.functional.keys import Stream
-from functrain.functional.trees import split
+from functrain.functional.trees import split, tensors_of
 from functrain.functional.watch import Watch
 
 _MANY = 8
+_COMPILED_OFTEN = (
+    f"this step has been compiled {_MANY} times: once for each shape of batch, and for each "
+    "Python value in the batch, the model or loss_fn. Pad batches to a few shapes, and put values "
+    "that change in the batch, as tensors."
+)
+_NOT_ONE_GRAPH = (
+    "compile=True needs one graph, and this step branches on a tensor's value, reads it with "
+    ".item(), or indexes with a boolean mask. Use torch.where instead, or compile=False."
+)
 _NEEDS_VALUES = (
     GuardOnDataDependentSymNode,
     fake_tensor.DataDependentOutputException,
@@ -39,22 +48,19 @@ class Compiled:
         self._graphs: list[_Graph] = []
 
     def __call__(self, stream: Stream, *arguments: Any) -> Any:
-        tensors, structure = split(arguments)
         for graph in self._graphs:
-            if graph.fits(tensors, structure):
+            if (tensors := graph.inputs(arguments)) is not None:
                 break
         else:
-            with torch.random.fork_rng(devices=[]):
-                graph = _Graph(self._function, tensors, structure, self._watched)
+            tensors, structure = split(arguments)
+            try:
+                with stream:  # Whatever compiling draws, the global generators stay as they are.
+                    graph = _Graph(self._function, tensors, structure, self._watched)
+            except _NEEDS_VALUES as error:
+                raise ConfigError(_NOT_ONE_GRAPH) from error
             self._graphs.insert(0, graph)
             if len(self._graphs) == _MANY:
-                warnings.warn(
-                    f"this step has been compiled {_MANY} times: once for each shape of batch, "
-                    "and for each Python value in the batch, the model or loss_fn. Pad batches to "
-                    "a few shapes, and put values that change in the batch, as tensors.",
-                    RuntimeWarning,
-                    stacklevel=3,
-                )
+                warnings.warn(_COMPILED_OFTEN, RuntimeWarning, stacklevel=3)
         if not graph.random:
             return graph.run(tensors)
         with stream:
@@ -81,13 +87,16 @@ class _Graph:
         self._captured_guard = _guard(self._captured)
         self._compiled = _compile(module, [each.detach() for each in (*tensors, *self._captured)])
 
-    def fits(self, tensors: list[Tensor], structure: optree.PyTreeSpec) -> bool:
-        return (
-            structure == self._structure
-            and self._guard.check(*tensors)
+    def inputs(self, arguments: Any) -> list[Tensor] | None:
+        """The tensors of `arguments`, if this graph is the right one for them."""
+        tensors = tensors_of(arguments, self._structure)
+        fits = (
+            tensors is not None
+            and (self._guard.check(*tensors) or self._guard.check(*map(_alias, tensors)))
             and self._captured_guard.check(*self._captured)
             and self._watch.unchanged()
         )
+        return tensors if fits else None
 
     def run(self, tensors: list[Tensor]) -> Any:
         results = self._compiled(*tensors, *self._captured)
@@ -110,15 +119,8 @@ class _Graph:
             return computed
 
         # New objects, or a tensor that was passed twice would be traced as one input.
-        examples = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
-        try:
-            return make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
-        except _NEEDS_VALUES as error:
-            raise ConfigError(
-                "compile=True needs one graph, and this step branches on a tensor's value or "
-                "reads it, as .item() does. Use torch.where and keep tensors, or compile=False. "
-                "The traceback above shows the line."
-            ) from error
+        examples = map(_alias, tensors)
+        return make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
 
 
 def _compile(module: fx.GraphModule, inputs: Any) -> Any:
@@ -126,8 +128,12 @@ def _compile(module: fx.GraphModule, inputs: Any) -> Any:
         return inductor(module, inputs, {"size_asserts": False})  # The guard checks the sizes.
 
 
+def _alias(leaf: Any) -> Any:
+    return leaf.detach().requires_grad_(leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
+
+
 def _guard(tensors: list[Tensor]) -> Any:
-    """Checks dtypes, devices, shapes and strides."""
+    """Checks dtypes, devices, shapes and strides. It also fails if one object comes twice."""
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
@@ -135,18 +141,21 @@ def _lift_captured(module: fx.GraphModule) -> list[Tensor]:
     """Make inputs of tensors from outside, such as a teacher's weights, as they may change."""
     graph = module.graph
     last = graph.find_nodes(op="placeholder")[-1]
-    captured: dict[str, tuple[fx.Node, Tensor]] = {}
+    captured: dict[int, tuple[fx.Node, Tensor]] = {}
+    lifted = set()
     for node in graph.find_nodes(op="get_attr"):
         value = getattr(module, node.target)
         literal = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
         if isinstance(value, Tensor) and not literal:
-            if node.target not in captured:
+            if id(value) not in captured:
                 with graph.inserting_after(last):
                     last = graph.placeholder(f"captured_{len(captured)}")
-                captured[node.target] = last, value
-            node.replace_all_uses_with(captured[node.target][0])
+                last.meta.update(node.meta)
+                captured[id(value)] = last, value
+            node.replace_all_uses_with(captured[id(value)][0])
+            lifted.add(node.target)
             graph.erase_node(node)
-    for name in captured:
+    for name in lifted:
         delattr(module, name)
     module.recompile()
     return [tensor for _, tensor in captured.values()]

@@ -135,8 +135,8 @@ class Adam(Optimizer):
         updates, means, squares = {}, dict(state["mean"]), dict(state["square"])
         for (name, grad), decay in zip(grads.items(), decays, strict=True):
             size, floor = by_name[name].to(grad.device)
-            mean = means[name] = beta1 * means[name] + (1 - beta1) * grad
-            square = squares[name] = beta2 * squares[name] + (1 - beta2) * grad * grad
+            mean = means[name] = means[name].lerp(grad, 1 - beta1)
+            square = squares[name] = squares[name].lerp(grad * grad, 1 - beta2)
             if torch.is_grad_enabled():
                 # The slope of sqrt at 0 is infinite, and would make every hyper-gradient NaN.
                 square = square.clamp(min=torch.finfo(square.dtype).tiny)

@@ -71,6 +71,7 @@ def train_step(
         differentiable=checks.flag("differentiable", differentiable),
         traced=checks.flag("compile", compile),
     )
+    gradient.binding.check_trainable()
     if stacked_batches and not stacked:
         raise ConfigError("stacked_batches=True needs stacked=True")
     if differentiable and compile:
@@ -117,7 +118,7 @@ class Step:
         members = members_of(carry)
         self._binding.check_unchanged()
         ranks = self._ranks or self._begin(carry)
-        like = next(iter(carry.params.values()), carry.key)
+        like = carry.params.get(self._binding.trainable[0], carry.key)
         rate = self._rate(lr, members, like)
         batches = as_micro_batches(batch)
         alone = len(batches) == 1 and not batches.fillers and ranks.size == 1

@@ -51,6 +51,17 @@ def split(tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:
     return optree.tree_flatten(structure.unflatten(map(_opened, leaves)), namespace=_NAMESPACE)
 
 
+def tensors_of(tree: Any, structure: optree.PyTreeSpec) -> list[Any] | None:
+    """What `tree` has in the places of that structure's tensors, or None if it has another."""
+    if structure.namespace:
+        tensors, found = split(tree)
+        return tensors if found == structure else None
+    try:
+        return structure.flatten_up_to(tree)  # Ten times as fast as flattening and comparing.
+    except ValueError:
+        return None
+
+
 def _opened(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return leaf

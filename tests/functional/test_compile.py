@@ -13,7 +13,7 @@ from torch import nn, optim
 
 from functrain import MicroBatches
 from functrain import functional as fn
-from functrain.errors import ConfigError, DataError
+from functrain.errors import DataError, FunctrainError
 from functrain.functional import graphs
 from tests.functional.models import (
     KINDS,
@@ -133,11 +133,57 @@ def test_each_shape_and_dtype_of_batch_is_compiled_once(traced):
     assert len(traced) == 3
 
 
+def test_a_batch_of_another_structure_gets_a_graph_of_its_own(traced):
+    def loss_fn(model, batch):
+        scale = batch.get("scale")
+        return model(batch["x"]).mean() * (1 if scale is None else scale)
+
+    step, carry = start(scalar_model(1.0), loss_fn, compile=True)
+    x, three = column(2), torch.tensor(3.0)
+    batches = [{"x": x}, *({"x": x, "scale": scale} for scale in (three, None, 5, 7))] * 2
+    assert [step(carry, batch, 0.1)[1]["loss"].item() for batch in batches] == [2, 6, 2, 10, 14] * 2
+    assert len(traced) == 5
+
+
 def test_a_tensor_given_twice_is_not_taken_for_one_input(traced):
     step, carry = start(scalar_model(1.0), lambda m, b: (m(b[0]) - b[1]).mean(), compile=True)
     same = column(1)
-    step(carry, (same, same), 0.1)
-    assert step(carry, (column(5), column(2)), 0.1)[1]["loss"].item() == 3
+    batches = [(same, same), (column(5), column(2)), (same, same)]
+    assert [step(carry, batch, 0.1)[1]["loss"].item() for batch in batches] == [0, 3, 0]
+    assert len(traced) == 1
+
+
+def test_a_transformers_model_trains_as_under_torch_with_one_graph(traced):
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=20, num_hidden_layers=1, tie_word_embeddings=True, **sizes
+    )
+    model = transformers.LlamaForCausalLM(config)
+    batches = [
+        transformers.BatchEncoding({"input_ids": ids, "labels": ids})
+        for ids in torch.randint(20, (3, 2, 6))
+    ]
+
+    def loss_fn(model, batch):
+        return model(**batch).loss
+
+    carry = run(*start(model, loss_fn, compile=True), batches, 0.1)
+    expected = train_with_torch(model, lambda m: optim.SGD(m.parameters()), batches, 0.1, loss_fn)
+    assert_matches(carry, expected, 1e-6)
+    assert len(traced) == 1
+
+
+def test_an_lstm_traces_to_what_it_computes_eagerly(traced):
+    model, batches = nn.LSTM(2, 2), [torch.randn(3, 2)] * 2
+    eager, compiled = (
+        run(*start(model, lambda m, x: m(x)[0].mean(), compile=flag), batches, 0.1)
+        for flag in (False, True)
+    )
+    assert_close(compiled, eager, 1e-6)
+    assert torch.backends.mkldnn.enabled
 
 
 @dataclass
@@ -244,9 +290,18 @@ def test_compiling_again_and_again_draws_a_warning(traced):
         run(step, carry, [(column(1), index / 10) for index in range(8)], 0.1)
 
 
-def test_a_branch_on_a_tensors_value_is_refused():
-    step, carry = start(scalar_model(), lambda m, x: m(x if x > 0 else -x).mean(), compile=True)
-    with pytest.raises(ConfigError, match="branches on a tensor's value"):
+@pytest.mark.parametrize(
+    ("loss_fn", "message"),
+    [
+        (lambda m, x: m(x if x > 0 else -x).mean(), "needs one graph"),
+        (lambda m, x: m(x)[x > 0].mean(), "needs one graph"),
+        (lambda m, x: m(x).mean() * x.item(), "needs one graph"),
+        (lambda m, x: (m(x).mean(), {"x": x.item()}), "keep metric 'x' a tensor"),
+    ],
+)
+def test_a_loss_that_needs_a_tensors_value_is_refused(loss_fn, message):
+    step, carry = start(scalar_model(), loss_fn, compile=True)
+    with pytest.raises(FunctrainError, match=message):
         step(carry, column(1), 0.1)
 
 

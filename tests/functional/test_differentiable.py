@@ -67,6 +67,21 @@ def test_parameters_that_start_as_one_tensor_still_get_their_own_gradients():
     assert [param.item() for param in carry.params.values()] == [-4, 0]
 
 
+def test_a_loss_can_take_steps_of_its_own_on_the_same_model():
+    model = scalar_model(3.0)
+    inner, blank = start(model, half_square, differentiable=True)
+
+    def after_one_step(model, x):
+        adapted, _ = inner(blank._replace(params=dict(model.named_parameters())), x, 0.5)
+        return fn.call(model, half_square, adapted, x)
+
+    # The outer loss is (w / 2)**2 / 2, and its slope w / 4.
+    outer, carry = start(model, after_one_step)
+    carry, metrics = outer(carry, column(1), 1.0)
+    assert (metrics["loss"].item(), carry.params["weight"].item()) == (1.125, 2.25)
+    assert fn.call(model, after_one_step, carry, column(1)).item() == 1.125**2 / 2
+
+
 def test_an_ordinary_step_refuses_to_cut_a_gradient_silently():
     model = scalar_model()
     step, carry = start(model, half_square)
