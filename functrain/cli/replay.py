@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from functrain.core.monitor import Monitor
 from functrain.core.state import Score
 from functrain.errors import ConfigError
 from functrain.history import Recording, Replay
+from functrain.history.patience import leaders
 from functrain.policies.stopping import counted
 
 _MOST_LISTED = 20
@@ -35,7 +35,7 @@ def add_command(commands: Any) -> None:
         metavar="N",
         help="stop on the Nth bad evaluation in a row; several give a table",
     )
-    add("--min-delta", type=float, metavar="D", help="the least gain that counts (default: 0)")
+    add("--min-delta", type=float, metavar="D", help="an improvement must exceed it (default: 0)")
     add("--top-k", type=int, metavar="K", help="how many checkpoints to keep (default: 1)")
     add("--policy", metavar="FILE.py:NAME", help="run this file, and replay its policy instead")
     add("--step-column", metavar="NAME", help="the column that numbers a table's rows")
@@ -132,11 +132,8 @@ def _introduce(recording: Recording, *monitors: Monitor) -> None:
     say(f"{recording.path} ends at {recording.unit} {recording.label(recording.last_step)}.")
     for monitor in monitors:
         steps, values = recording.curve(monitor.name)
-        finite = (index for index, value in enumerate(values) if math.isfinite(value))
-        choose = min if monitor.mode == "min" else max
-        index = choose(finite, key=values.__getitem__, default=None)
         best = "none is finite"
-        if index is not None:
+        for index in leaders(monitor, values, len(values), 1):
             best = f"{values[index]:.6g} at {recording.unit} {recording.label(steps[index])}"
         say(f"Best {monitor.name} of the whole run ({counted(len(steps), 'evaluation')}): {best}")
     say()

@@ -1,16 +1,17 @@
 """`compare_patience`: several early-stopping settings in one pass over a curve."""
 
+import heapq
+import math
 from collections.abc import Iterable, Sequence
 
 from functrain.core.events import Evaluated, RunStarted
 from functrain.core.monitor import Monitor, check_monitor
-from functrain.core.reducer import chain
+from functrain.core.reducer import Policy, chain
 from functrain.core.settle import settle
-from functrain.core.state import TrainState
+from functrain.core.state import TrainState, replace
 from functrain.errors import ConfigError
 from functrain.history.playback import Playback
-from functrain.history.player import Replay, Source, as_recording, conclude, skip
-from functrain.history.recording import StepsSkipped
+from functrain.history.player import Replay, Source, as_recording, conclude
 from functrain.policies import early_stop, keep_top_k
 
 
@@ -39,26 +40,42 @@ def compare_patience(
     if not isinstance(patiences, Iterable):
         raise ConfigError(f"patiences must be a list such as [3, 5], got {patiences!r}")
     keep = keep_top_k(monitor, k=top_k)
-    policies = {
-        each: chain(keep, early_stop(monitor, patience=each, min_delta=min_delta))
-        if each is not None
-        else chain(keep)
+    stoppers = {
+        each: chain() if each is None else early_stop(monitor, patience=each, min_delta=min_delta)
         for each in patiences
     }
     recording = as_recording(source)
-    points = zip(*recording.curve(monitor.metric), strict=True)
+    steps, values = recording.curve(monitor.name)
+
+    def evaluate(policy: Policy, state: TrainState, index: int, world: Playback) -> TrainState:
+        saves = state.saves if steps[index] == state.step else 0
+        state = replace(state, step=steps[index], evaluations=index, saves=saves)
+        return settle(policy, state, Evaluated({monitor.name: values[index]}), world)
+
     state = TrainState()
-    world = Playback((), state)
+    idle = Playback((), state)
     results = {}
-    for patience in _lowest_first(list(policies)):
+    for patience in _lowest_first(list(stoppers)):
         # A run that stopped goes on when it is started again with more patience.
-        policy = policies[patience]
-        state = settle(policy, state, RunStarted(), world)
-        while not state.stopped and (point := next(points, None)):
-            state = skip(state, StepsSkipped(point[0] - state.step))
-            state = settle(policy, state, Evaluated({monitor.metric: point[1]}), world)
-        results[patience] = conclude(recording, state, world)
+        stopper = chain(stoppers[patience])
+        state = settle(stopper, state, RunStarted(), idle)
+        while not state.stopped and state.evaluations < len(steps):
+            state = evaluate(stopper, state, state.evaluations, idle)
+        # Scores that would be pushed out again leave no trace, and saving them is most of the work.
+        ranked = TrainState()
+        world = Playback((), ranked)
+        for index in leaders(monitor, values, state.evaluations, top_k):
+            ranked = evaluate(keep, ranked, index, world)
+        final = replace(state, best=ranked.best, top_k=ranked.top_k)
+        results[patience] = conclude(recording, final, world)
     return results
+
+
+def leaders(monitor: Monitor, values: Sequence[float], count: int, k: int) -> list[int]:
+    """Where the `k` best of the first `count` values are. A tie goes to the earlier."""
+    finite = (index for index in range(count) if math.isfinite(values[index]))
+    choose = heapq.nsmallest if monitor.mode == "min" else heapq.nlargest
+    return sorted(choose(k, finite, key=values.__getitem__))
 
 
 def _lowest_first(patiences: Sequence[int | None]) -> list[int | None]:

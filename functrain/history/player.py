@@ -84,7 +84,7 @@ def _play(policy: Policy, world: Playback, *, heed_stop: bool) -> TrainState:
     state, is_ending, is_cut = world.state, False, False
     while (event := world.take()) is not None:
         if type(event) is StepsSkipped:
-            state = skip(state, event)
+            state = _skip(state, event)
             continue
         try:
             state = settle(policy, state, event, world)
@@ -100,7 +100,7 @@ def _play(policy: Policy, world: Playback, *, heed_stop: bool) -> TrainState:
     return state
 
 
-def skip(state: TrainState, gap: StepsSkipped) -> TrainState:
+def _skip(state: TrainState, gap: StepsSkipped) -> TrainState:
     return replace(
         state,
         step=state.step + gap.steps,

@@ -60,6 +60,12 @@ def test_replay_and_the_patience_table_agree_with_a_plain_loop(scores, patiences
             assert result.checkpoints == tuple(f"step-{step:08d}" for step in sorted(top))
 
 
+def test_a_tie_keeps_the_earlier_step_when_higher_is_better(log):
+    path = log("step,accuracy", "1,.5", "2,.7", "3,.5", "4,.7", "5,inf")
+    result = history.compare_patience(path, ft.Monitor("accuracy", mode="max"), [None], top_k=3)
+    assert [score.step for score in result[None].state.top_k["accuracy"]] == [2, 4, 1]
+
+
 def test_a_table_becomes_the_events_that_a_run_would_have_had(log):
     path = log("epoch,step,loss,lr,val_loss", "0,1,3,0.1,", "0,2,,,0.5", "1,3,2,0.1,")
     assert list(history.read(path).events()) == [
