@@ -1,0 +1,134 @@
+"""What the trackers that feed another library's logger have in common: nothing is dropped."""
+
+import io
+import re
+import warnings
+from abc import abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from functrain.core.state import TrainState
+from functrain.trackers import Histogram, RunInfo, TensorBoard, Tracker
+from functrain.trackers.values import flat_config
+
+
+class ThroughWriter(TensorBoard):
+    """Sends functrain's summaries through a `SummaryWriter` that somebody else owns."""
+
+    def __init__(self, writer: Any) -> None:
+        super().__init__()
+        self._writer = writer
+
+    @classmethod
+    def of(cls, writer: object) -> "ThroughWriter | None":
+        from torch.utils.tensorboard import SummaryWriter
+
+        return cls(writer) if isinstance(writer, SummaryWriter) else None
+
+    def start(self, run: RunInfo) -> None:
+        self._describe(run)
+
+    def _write(self, step: int, *, summary: bytes | None = None, **content: Any) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        self._writer._get_file_writer().add_summary(Summary.FromString(summary), step)
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+
+class Outlet(Tracker):
+    """Hands each value to a target in the richest form that it takes.
+
+    A target built on a `SummaryWriter` takes everything. For another, a histogram becomes four
+    numbers, and text or a figure that it has no place for becomes a file in the run's `media/`.
+    """
+
+    _writer: ThroughWriter | None = None
+    _has_warned = False
+
+    @abstractmethod
+    def _numbers(self, values: dict[str, float], step: int) -> None: ...
+
+    @abstractmethod
+    def _hyperparameters(self, values: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def _text(self, name: str, text: str, step: int) -> bool:
+        """Return whether the target took it."""
+
+    @abstractmethod
+    def _figure(self, name: str, figure: Any, step: int) -> bool:
+        """Return whether the target took it."""
+
+    def _open(self, run: RunInfo, target: object, writer: object) -> None:
+        self._media, self._target_name = run.folder.absolute() / "media", type(target).__name__
+        self._writer = ThroughWriter.of(writer)
+        if self._writer is not None:
+            self._writer.start(run)
+        elif run.config:
+            self._hyperparameters(flat_config(run.config))
+
+    def log(self, values: Mapping[str, Any], step: int) -> None:
+        if self._writer is not None:
+            self._writer.log(values, step)
+            return
+        numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
+        for name, value in values.items():
+            if isinstance(value, Histogram):
+                parts = {"mean": value.mean, "std": value.std, "min": value.low, "max": value.high}
+                numbers |= {f"{name}/{part}": number for part, number in parts.items()}
+        if numbers:
+            self._numbers(numbers, step)
+        for name, value in values.items():
+            if isinstance(value, str):
+                if not self._text(name, value, step):
+                    self._keep(name, step, "txt", value.encode(errors="replace"))
+            elif hasattr(value, "savefig") and not self._figure(name, value, step):
+                self._keep(name, step, "png", png(value))
+
+    def _keep(self, name: str, step: int, suffix: str, content: bytes) -> Path:
+        path = self._media / file_name(name, step, suffix)
+        self._media.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{self._target_name} has no place for {name!r}, so such values go to files in "
+                f"{self._media}",
+                stacklevel=2,
+            )
+        return path
+
+    def flush(self) -> Any:
+        if self._writer is not None:
+            self._writer.flush()
+
+    def close(self, state: TrainState, summary: str) -> None:
+        if self._writer is not None:
+            self._writer.log({"run/summary": summary}, state.step)
+        self.flush()
+
+
+def file_name(name: str, step: int, suffix: str) -> str:
+    """One file for each name and step, directly in its folder, whatever the name holds."""
+    plain = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:80]
+    if plain != name:
+        plain += "-" + xxhash.xxh32_hexdigest(name.encode(errors="replace"))
+    return f"{plain}-{step:08d}.{suffix}"
+
+
+def png(figure: Any) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png")
+    return buffer.getvalue()
+
+
+def picture(figure: Any) -> Any:
+    """A figure as a Pillow image. matplotlib depends on Pillow, so it is there."""
+    from PIL import Image
+
+    return Image.open(io.BytesIO(png(figure))).convert("RGB")

@@ -1,0 +1,167 @@
+"""Policies on an Ignite `Engine`."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from functrain.checkpoint.objects import check_objects, holds_weights, is_optimizer
+from functrain.core import checks
+from functrain.core.reducer import Policy
+from functrain.errors import ConfigError, EffectError, MetricError
+from functrain.integrations._embedding import Embedding
+from functrain.integrations._extras import requires
+
+with requires("ignite", "ignite"):
+    from ignite.engine import Engine, Events
+    from ignite.handlers import Checkpoint
+
+__all__ = ["PolicyHandler"]
+
+
+class PolicyHandler(Embedding):
+    """Runs `policy` on the engine given to `attach`, with its checkpoints and logs in `folder`.
+
+    Args:
+        objects: What Ignite's `Checkpoint` saves, by name. A step is an iteration in which one
+            of these optimizers stepped.
+        evaluate: Returns metrics when a policy asks, as `lambda: evaluator.run(data).metrics`.
+        output_transform: Turns the engine's output into the loss, or into a dict of metrics.
+
+    The other keyword arguments are those of `Embedding`. To resume, load `latest_checkpoint()`
+    into `to_save` with `Checkpoint.load_objects`.
+
+    >>> from functrain import policies
+    >>> model = torch.nn.Linear(1, 1)
+    >>> objects = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    >>> handler = PolicyHandler(policies.stop_after(steps=100), "runs/none-yet", objects=objects)
+    >>> handler.attach(Engine(lambda engine, batch: 0.0))
+    >>> list(handler.to_save)
+    ['model', 'optimizer', 'trainer', 'functrain']
+    """
+
+    checkpoint_file = "ignite.pt"
+    how_to_resume = (
+        "To resume, call Checkpoint.load_objects(handler.to_save, handler.latest_checkpoint())."
+    )
+
+    def __init__(
+        self,
+        policy: Policy,
+        folder: str | os.PathLike[str],
+        *,
+        objects: Mapping[str, Any],
+        evaluate: Callable[[], Mapping[str, Any]] | None = None,
+        output_transform: Callable[[Any], Any] = lambda output: output,
+        **options: Any,
+    ) -> None:
+        super().__init__(policy, folder, **options)
+        self._objects = check_objects(objects)
+        if not any(map(is_optimizer, self._objects.values())):
+            raise ConfigError(
+                "objects needs the optimizer, since its updates are the policy's steps. "
+                f"It has: {sorted(self._objects)}."
+            )
+        if taken := self._objects.keys() & {"trainer", "functrain"}:
+            raise ConfigError(f"attach() adds {min(taken)!r} to what is saved. Leave it out.")
+        if evaluate is not None:
+            checks.function("evaluate", evaluate, "a function that returns a dict of metrics")
+        checks.function("output_transform", output_transform, "a function of the engine's output")
+        self._evaluator, self._output_transform = evaluate, output_transform
+        self._engine: Engine | None = None
+        self._loaded_iteration = 0
+
+    def attach(self, engine: Engine) -> None:
+        """Drive this engine, whenever it runs."""
+        if not isinstance(engine, Engine):
+            raise ConfigError(f"attach() takes the Engine that trains, got {engine!r:.80}")
+        if self._engine is not None:
+            raise ConfigError("this PolicyHandler is attached already. Make another one.")
+        self._engine, run = engine, engine.run
+        engine.add_event_handler(Events.STARTED, self._on_started)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._on_iteration)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._on_epoch)
+        engine.add_event_handler(Events.TERMINATE | Events.COMPLETED, self._on_end)
+
+        # A handler of EXCEPTION_RAISED would take the decision to raise away from the user's own.
+        def guarded_run(*args: Any, **kwargs: Any) -> Any:
+            self._loaded_iteration = engine.state.iteration
+            with self._closing_on_error():
+                return run(*args, **kwargs)
+
+        engine.run = guarded_run  # type: ignore[method-assign]
+
+    @property
+    def to_save(self) -> dict[str, Any]:
+        """All that a checkpoint has, as `Checkpoint` and `Checkpoint.load_objects` take it."""
+        if self._engine is None:
+            raise ConfigError("call attach(engine) first, since the engine is saved too")
+        return {**self._objects, "trainer": self._engine, "functrain": self}
+
+    def _on_started(self, engine: Engine) -> None:
+        state = engine.state
+        if self._loaded is not None and self._loaded_iteration > state.iteration:
+            # An engine that was loaded at its limit begins again from iteration 0.
+            state.iteration = self._loaded_iteration
+            state.epoch = state.iteration // (state.epoch_length or 1)
+        self.start(self._objects, resumed=state.iteration > 0)
+        self._heed_stop(engine)
+
+    def _on_iteration(self, engine: Engine) -> None:
+        length = engine.state.epoch_length
+        self.step(
+            _as_metrics(self._output_transform(engine.state.output)),
+            updated=self._running().optimizers.stepped,
+            last=bool(length and engine.state.iteration % length == 0),
+        )
+        self._heed_stop(engine)
+
+    def _on_epoch(self, engine: Engine) -> None:
+        self.end_epoch()
+        self._heed_stop(engine)
+
+    def _on_end(self, engine: Engine) -> None:
+        if self._runner is not None:
+            self.finish()
+
+    def _heed_stop(self, engine: Engine) -> None:
+        if self.state.stopped:
+            engine.terminate()
+
+    def evaluate(self) -> Mapping[str, Any]:
+        if self._evaluator is None:
+            raise EffectError(
+                "a policy asks for an evaluation, and the PolicyHandler has no evaluator. "
+                "Pass evaluate=lambda: evaluator.run(loader).metrics."
+            )
+        return self._evaluator()
+
+    def save(self, folder: Path, weights_only: bool) -> None:
+        def write(checkpoint: Mapping[str, Any], *name_and_metadata: object) -> None:
+            if self._running().is_main:
+                torch.save(checkpoint, folder / self.checkpoint_file)
+
+        to_save = {**self._weights(), "functrain": self} if weights_only else self.to_save
+        Checkpoint(to_save, write)(self.to_save["trainer"])
+
+    def restore(self, folder: Path, weights_only: bool) -> None:
+        # Verified against its manifest just now, and the user's objects may have saved anything.
+        saved = torch.load(folder / self.checkpoint_file, map_location="cpu", weights_only=False)
+        optimizers = {name: each for name, each in self._objects.items() if is_optimizer(each)}
+        Checkpoint.load_objects(self._weights() | ({} if weights_only else optimizers), saved)
+
+    def _weights(self) -> dict[str, Any]:
+        return {name: each for name, each in self._objects.items() if holds_weights(name, each)}
+
+
+def _as_metrics(output: Any) -> Mapping[str, Any] | None:
+    if output is None or isinstance(output, Mapping):
+        return output
+    if isinstance(output, int | float) or getattr(output, "shape", None) == ():
+        return {"loss": output}
+    raise MetricError(
+        f"the engine's output is a {type(output).__name__}, not a loss or a dict of metrics. "
+        "Pass output_transform=, a function that picks them out of it."
+    )

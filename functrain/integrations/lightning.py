@@ -1,0 +1,192 @@
+"""Policies inside Lightning's `Trainer`, and Lightning's loggers as trackers."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from functrain.errors import ConfigError, EffectError
+from functrain.integrations._embedding import Embedding
+from functrain.integrations._extras import requires
+
+with requires("lightning", "lightning"):
+    from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.plugins.io import AsyncCheckpointIO
+
+from functrain.integrations._lightning_logger import as_tracker
+
+__all__ = ["PolicyCallback", "as_tracker"]
+
+
+class PolicyCallback(Embedding, Callback):
+    """Runs `policy` in `trainer.fit`, with its checkpoints and logs in `folder`.
+
+    Monitors take the names that `validation_step` logs. The keyword arguments are those of
+    `Embedding`. To resume, pass `ckpt_path=callback.latest_checkpoint()` to `fit`.
+
+    >>> from functrain import policies
+    >>> callback = PolicyCallback(policies.stop_after(steps=100), "runs/none-yet")
+    >>> callback.state.step, callback.latest_checkpoint()
+    (0, None)
+    """
+
+    checkpoint_file = "lightning.ckpt"
+    how_to_resume = "To resume, call trainer.fit(..., ckpt_path=callback.latest_checkpoint())."
+
+    _trainer: Trainer
+    _has_started = False
+    _evaluating = False
+
+    @property
+    def state_key(self) -> str:
+        # Not the class's name, so that a subclass resumes the same checkpoints.
+        return "functrain"
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        vars(self).pop("log", None)  # Lightning puts the module's log() on every callback
+        if stage != "fit":
+            return
+        self._trainer, self._has_started, self._loaded = trainer, False, None
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if sum(isinstance(each, PolicyCallback) for each in callbacks) > 1:
+            raise ConfigError("a Trainer takes one PolicyCallback. Join the policies with chain.")
+        if trainer.min_epochs or trainer.min_steps:
+            raise ConfigError(
+                "with min_epochs or min_steps, Lightning would train on after the policy has "
+                "stopped. Leave them out, and use early_stop(..., grace_evaluations=)."
+            )
+        if isinstance(trainer.strategy.checkpoint_io, AsyncCheckpointIO):
+            raise ConfigError(
+                "AsyncCheckpointIO returns before a checkpoint is written, so an older one could "
+                "be deleted too early. Leave that plugin out."
+            )
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._has_started, self._global_step = True, trainer.global_step
+        self._validation_period = trainer.check_val_every_n_epoch
+        if self._policy_evaluates:
+            trainer.check_val_every_n_epoch = sys.maxsize
+        optimizers = {
+            f"optimizer_{index}" if index else "optimizer": optimizer
+            for index, optimizer in enumerate(trainer.optimizers)
+        }
+        self.start({"model": pl_module, **optimizers}, resumed=trainer.global_step > 0)
+        # To Lightning, an epoch that a stop cut short is over.
+        if trainer.current_epoch > self.state.epoch:
+            self.end_epoch()
+        self._heed_stop()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        metrics = self._logged()
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if loss is not None:
+            # Lightning has divided it by the number of batches in an update.
+            metrics.setdefault("loss", loss.detach().reshape(()) * trainer.accumulate_grad_batches)
+        updated, self._global_step = trainer.global_step > self._global_step, trainer.global_step
+        self.step(metrics, updated=updated, last=trainer.is_last_batch)
+        self._heed_stop()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._evaluating:
+            self._scores = self._logged()
+        elif self._runner is not None and not trainer.sanity_checking:
+            self.evaluated(self._logged())
+            self._heed_stop()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        was_cut_short = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        if trainer.is_last_batch or not was_cut_short:
+            self.end_epoch()
+            self._heed_stop()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.finish()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Resumed at its limit, Lightning skips all training hooks, and the end is still owed.
+        if not self._has_started and self._loaded is not None:
+            trainer.strategy.model_to_device()
+            self.on_train_start(trainer, pl_module)
+            self.finish()
+            pl_module.cpu()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self.fail(exception)
+
+    def _close(self, error: BaseException | None) -> None:
+        if self._has_started:
+            self._trainer.check_val_every_n_epoch = self._validation_period
+        super()._close(error)
+
+    def _heed_stop(self) -> None:
+        if self.state.stopped:
+            self._trainer.should_stop = True
+
+    def _logged(self) -> dict[str, Any]:
+        """What this batch or validation logged. `callback_metrics` has stale values too."""
+        return dict(self._trainer._logger_connector.metrics["callback"])
+
+    def evaluate(self) -> Mapping[str, Any]:
+        trainer = self._trainer
+        if not trainer.enable_validation:
+            raise EffectError(
+                "a policy asks for an evaluation, and this Trainer cannot validate. It needs a "
+                "validation_step, a validation loader, and limit_val_batches above 0."
+            )
+        loop, connector = trainer.fit_loop.epoch_loop.val_loop, trainer._logger_connector
+        interrupted = trainer.state.stage, connector._first_loop_iter
+        self._evaluating, self._scores = True, {}
+        trainer.validating, connector._first_loop_iter = True, None
+        loop.restarting = False  # or it would skip the batches that a checkpoint says are done
+        try:
+            loop.run()
+        finally:
+            self._evaluating = False
+            trainer.state.stage, connector._first_loop_iter = interrupted
+        if not self._scores:
+            raise EffectError("a policy asks for an evaluation, and validation_step logs nothing")
+        return self._scores
+
+    def save(self, folder: Path, weights_only: bool) -> None:
+        # As trainer.save_checkpoint, without a barrier that a failed write would never reach.
+        checkpoint = self._trainer._checkpoint_connector.dump_checkpoint(weights_only)
+        record = self.state_dict()
+        checkpoint.setdefault("callbacks", {})[self.state_key] = record
+        _set_position(checkpoint, record)
+        self._trainer.strategy.save_checkpoint(checkpoint, folder / self.checkpoint_file)
+
+    def restore(self, folder: Path, weights_only: bool) -> None:
+        strategy, module = self._trainer.strategy, self._trainer.lightning_module
+        # Verified against its manifest just now, and it may hold any hyperparameter of the user's.
+        checkpoint = strategy.load_checkpoint(folder / self.checkpoint_file, weights_only=False)
+        module.on_load_checkpoint(checkpoint)
+        strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
+        if not weights_only:
+            strategy.load_optimizer_state_dict(checkpoint)
+
+
+def _set_position(checkpoint: dict[str, Any], record: Mapping[str, Any]) -> None:
+    """Make Lightning resume with the batch after the last one that the policy has seen.
+
+    It infers that from where its counters stood, which is wrong for some of the hooks that a
+    policy saves in: after a stop in mid-epoch, for one, it would skip the rest of the epoch.
+    """
+    state, epoch_over = record["state"], record["ledger"]["epoch_over"]
+    loop = checkpoint["loops"]["fit_loop"]
+    epochs, mid_epoch = state["epoch"] + epoch_over, state["batch"] > 0 and not epoch_over
+    checkpoint["epoch"] = epochs
+    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = state["step"] - mid_epoch
+    batches = loop["epoch_loop.batch_progress"]
+    batches["is_last_batch"] = False
+    for span in ("total", "current"):
+        begun = epochs + mid_epoch
+        loop["epoch_progress"][span].update(
+            ready=begun, started=begun, processed=epochs, completed=epochs
+        )
+        done = batches[span]["ready"] if mid_epoch or span == "total" else 0
+        # One short of completed is how a checkpoint from on_train_batch_end looks.
+        batches[span].update(ready=done, started=done, processed=done, completed=done - mid_epoch)

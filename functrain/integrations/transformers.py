@@ -1,0 +1,236 @@
+"""Policies inside the `Trainer` of transformers.
+
+A Trainer's callback can only ask for an evaluation or a save at a later time, and hears of neither
+the loss nor an exception. This one therefore finds its Trainer, and wraps a few of that
+instance's methods for as long as it trains.
+"""
+
+import inspect
+import os
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from functrain.checkpoint.catalog import FOLDER
+from functrain.core.state import step_of
+from functrain.errors import ConfigError, EffectError
+from functrain.integrations._embedding import Embedding
+from functrain.integrations._extras import requires
+from functrain.policies.guards import SKIPPED
+
+with requires("transformers", "transformers", "accelerate"):
+    import accelerate  # noqa: F401  (the Trainer would miss it only later)
+    from transformers import Trainer, TrainerCallback, TrainerState
+    from transformers.trainer import TRAINER_STATE_NAME
+    from transformers.trainer_callback import ExportableState
+
+__all__ = ["PolicyCallback"]
+
+# Not this class's name: restore_callback_states_from_checkpoint would replace the callback.
+_KEY = "functrain"
+_LINK = re.compile(r"checkpoint-\d+")
+
+
+class PolicyCallback(Embedding, TrainerCallback):
+    """Runs `policy` in `trainer.train`, with its checkpoints and logs in `folder`.
+
+    Monitors take the Trainer's names, such as "eval_loss". The keyword arguments are those of
+    `Embedding`. To resume, pass `resume_from_checkpoint=callback.latest_checkpoint()`, or True.
+
+    >>> from functrain import policies
+    >>> callback = PolicyCallback(policies.stop_after(steps=100), "runs/none-yet")
+    >>> callback.state.step, callback.latest_checkpoint()
+    (0, None)
+    """
+
+    how_to_resume = (
+        "To resume, call trainer.train(resume_from_checkpoint=callback.latest_checkpoint())."
+    )
+
+    _trainer: Any = None
+    _replaced: Mapping[str, Any] = {}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        trainer = _calling_trainer(state)
+        _check(trainer)
+        self.fail(ConfigError("the Trainer started again without finishing"))
+        self._trainer, self._loss, self._epoch_waits = trainer, 0.0, False
+        self._wrap(
+            _run_epoch=self._run_epoch,
+            training_step=self._training_step,
+            _get_learning_rate=self._applied_rate,
+            _evaluate=self._scheduled_evaluation,
+            _save_checkpoint=self._scheduled_save,
+        )
+        self.load_state_dict(state.stateful_callbacks.get(_KEY, {}))
+        with self._closing_on_error():
+            objects = {"model": trainer.model, "optimizer": trainer.optimizer}
+            self.start(objects, resumed=state.global_step > 0)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        accelerator = self._trainer.accelerator
+        metrics, self._loss = {"loss": self._loss}, 0.0
+        if accelerator.scaler is not None:
+            metrics[SKIPPED] = float(accelerator.optimizer_step_was_skipped)
+        self._running().optimizers.overrule()  # a Trainer always has a scheduler
+        self._ran_out = float(state.epoch).is_integer()
+        self.step(metrics, last=self._ran_out)
+        self._heed_stop()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._ran_out or not control.should_training_stop:
+            # A checkpoint at the end of the epoch must know of the epoch's evaluation.
+            self._epoch_waits = control.should_evaluate
+            if not self._epoch_waits:
+                self.end_epoch()
+        self._heed_stop()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.finish()
+
+    def _heed_stop(self) -> None:
+        stop, control = self.state.stopped, self._trainer.control
+        if stop:
+            control.should_training_stop = True
+        if stop and stop.reason == "diverged":
+            control.should_save = control.should_evaluate = False
+
+    # The Trainer's methods, each given the original first.
+
+    def _wrap(self, **wrappers: Callable[..., Any]) -> None:
+        self._replaced = {name: vars(self._trainer).get(name) for name in wrappers}
+        for name, wrapper in wrappers.items():
+            setattr(self._trainer, name, partial(wrapper, getattr(self._trainer, name)))
+
+    def _close(self, error: BaseException | None) -> None:
+        try:
+            super()._close(error)
+        finally:
+            replaced, self._replaced = self._replaced, {}
+            for name, earlier in replaced.items():
+                if earlier is None:
+                    delattr(self._trainer, name)
+                else:
+                    setattr(self._trainer, name, earlier)
+
+    def _run_epoch(self, run: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        trainer, self._ran_out = self._trainer, False
+        # The Trainer takes one step before it looks at either of these.
+        if self.state.stopped or trainer.state.global_step >= trainer.state.max_steps:
+            trainer.control.should_training_stop = True
+            return
+        with self._closing_on_error():
+            run(*args, **kwargs)
+
+    def _training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The Trainer's own total hides NaN. Its parts are scaled to add up to the mean."""
+        loss = step(*args, **kwargs)
+        self._loss = self._loss + loss.detach().float().reshape(())
+        return loss
+
+    def _applied_rate(self, from_scheduler: Callable[[], float]) -> float:
+        """Asked right after the update, for the Trainer's log."""
+        return float(self._trainer.optimizer.param_groups[0]["lr"])
+
+    def _scheduled_evaluation(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._closing_on_error():
+            metrics = evaluate(*args, **kwargs)
+            self.evaluated(metrics)
+            if self._epoch_waits:
+                self._epoch_waits = False
+                self.end_epoch()
+        self._heed_stop()
+        return metrics
+
+    def _scheduled_save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        trainer = self._trainer
+        trainer.state.stateful_callbacks[_KEY] = self.state_dict()
+        # The Trainer would write through a link of this step's name, into a committed checkpoint.
+        self._running().on_main(partial(self._unlink, trainer.state.global_step))
+        save(*args, **kwargs)
+
+    # The effects.
+
+    def evaluate(self) -> Mapping[str, Any]:
+        trainer = self._trainer
+        if trainer.eval_dataset is None:
+            raise EffectError(
+                "a policy asks for an evaluation, and the Trainer has no eval_dataset"
+            )
+        planned = trainer.control.should_log, trainer.control.should_evaluate
+        metrics: Mapping[str, Any] = trainer.evaluate()
+        trainer.control.should_log, trainer.control.should_evaluate = planned
+        return metrics
+
+    def save(self, folder: Path, weights_only: bool) -> None:
+        trainer = self._trainer
+        trainer.store_flos()
+        trainer.save_model(str(folder), _internal_call=True)
+        if not weights_only:
+            trainer._save_optimizer_and_scheduler(str(folder))
+            trainer._save_scaler(str(folder))
+            trainer._save_rng_state(str(folder))
+        if trainer.args.should_save:
+            callbacks = [*trainer.callback_handler.callbacks, trainer.control]
+            exportable: Any = [each for each in callbacks if isinstance(each, ExportableState)]
+            states: Any = TrainerState(stateful_callbacks=exportable).stateful_callbacks
+            trainer.state.stateful_callbacks = {**states, _KEY: self.state_dict()}
+            trainer.state.save_to_json(str(folder / TRAINER_STATE_NAME))
+
+    def restore(self, folder: Path, weights_only: bool) -> None:
+        trainer = self._trainer
+        trainer._load_from_checkpoint(str(folder))
+        if not weights_only:
+            position = trainer.lr_scheduler.state_dict()
+            trainer._load_optimizer_and_scheduler(str(folder))
+            trainer.lr_scheduler.load_state_dict(position)
+
+    # resume_from_checkpoint=True looks for output_dir/checkpoint-<step>, so that is made a link.
+
+    def _committed(self) -> None:
+        name = self._running().newest_resumable()
+        if name is None:
+            return
+        self._unlink()
+        output = Path(self._trainer.args.output_dir).resolve()
+        link = output / f"checkpoint-{step_of(name)}"
+        try:
+            if not link.exists():
+                output.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(os.path.relpath(Path(self._path(name)).resolve(), output), True)
+        except (OSError, ValueError) as error:
+            warnings.warn(f"cannot link {link}: {error}. {self.how_to_resume}", stacklevel=2)
+
+    def _unlink(self, step: int | None = None) -> None:
+        """Remove the links that lead into this run's checkpoints, or the one for `step`."""
+        ours = (self.folder / FOLDER).resolve()
+        for path in Path(self._trainer.args.output_dir).glob(f"checkpoint-{step or '*'}"):
+            if _LINK.fullmatch(path.name) and path.is_symlink() and path.resolve().parent == ours:
+                path.unlink()
+
+
+def _calling_trainer(state: object) -> Trainer:
+    frame = inspect.currentframe()
+    while frame is not None:
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, Trainer) and owner.state is state:
+            return owner
+        frame = frame.f_back
+    raise ConfigError("PolicyCallback works in transformers.Trainer and its subclasses only")
+
+
+def _check(trainer: Any) -> None:
+    if sum(isinstance(each, PolicyCallback) for each in trainer.callback_handler.callbacks) > 1:
+        raise ConfigError("a Trainer takes one PolicyCallback. Join the policies with chain.")
+    if trainer.args.load_best_model_at_end:
+        raise ConfigError(
+            "load_best_model_at_end would swap the weights before the policy's last checkpoint. "
+            "Leave it out, and add policies.restore_best."
+        )
+    if trainer.is_deepspeed_enabled:
+        raise ConfigError(
+            "DeepSpeed steps its own optimizer and scheduler, so a policy cannot drive this Trainer"
+        )
