@@ -45,7 +45,10 @@ class Catalog:
 
     def names(self) -> list[str]:
         """Folders named like checkpoints, whatever is in them."""
-        return [name for name in self.storage.folders(FOLDER) if _OUR_NAME.fullmatch(name)]
+        try:
+            return [name for name in self.storage.folders(FOLDER) if _OUR_NAME.fullmatch(name)]
+        except OSError as error:
+            raise cannot_read(self.describe(), error) from error
 
     def scan(self) -> Listing:
         """Read every manifest. It changes nothing, so it is safe on a live run."""
@@ -75,7 +78,7 @@ class Catalog:
         except FileNotFoundError:
             raise DamagedCheckpointError(f"{where} is missing") from None
         except OSError as error:
-            raise _cannot_read(where, error) from error
+            raise cannot_read(where, error) from error
 
     def verify(self, manifest: Manifest, files: Iterable[str] | None = None) -> None:
         """Raise `DamagedCheckpointError` unless these files, by default all, are as committed."""
@@ -90,7 +93,7 @@ class Catalog:
             except FileNotFoundError:
                 raise DamagedCheckpointError(f"{where} is missing") from None
             except OSError as error:
-                raise _cannot_read(where, error) from error
+                raise cannot_read(where, error) from error
             if size != expected.size:
                 raise DamagedCheckpointError(f"{where} has {size} bytes, not {expected.size}")
             if digest.hexdigest() != expected.xxh3_128:
@@ -201,6 +204,6 @@ def unused(name: str, taken: Iterable[str]) -> str:
     return next(candidate for candidate in candidates if candidate not in existing)
 
 
-def _cannot_read(where: str, error: OSError) -> CheckpointError:
+def cannot_read(where: str, error: OSError) -> CheckpointError:
     # Not damage: a network fault or a permission must not get a good checkpoint set aside.
-    return CheckpointError(f"cannot read {where}: {error}. Nothing was changed.")
+    return CheckpointError(f"cannot read {where}: {error}. The checkpoints are as they were.")

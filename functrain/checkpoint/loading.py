@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 from functrain.checkpoint import objects as stateful
 from functrain.checkpoint import tree
-from functrain.checkpoint.catalog import FOLDER, Catalog
+from functrain.checkpoint.catalog import FOLDER, Catalog, cannot_read
 from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.tensor_file import DTYPES
 from functrain.errors import CheckpointError
@@ -85,7 +85,10 @@ def read_tensors(
         def read(file: str, key: str) -> Any:
             if file not in opened:
                 copy = catalog.storage.local_copy(f"{FOLDER}/{manifest.name}/{file}")
-                opened[file] = stack.enter_context(safe_open(stack.enter_context(copy), "pt"))
+                try:
+                    opened[file] = stack.enter_context(safe_open(stack.enter_context(copy), "pt"))
+                except OSError as error:
+                    raise cannot_read(f"{catalog.describe(manifest.name)}/{file}", error) from error
             return opened[file].get_tensor(key)
 
         for key, described in layout["tensors"].items():

@@ -55,8 +55,14 @@ def read(value: Any) -> Any:
 def write(value: Any, saved: Any) -> None:
     if isinstance(value, nn.Module):
         load_plain_state_dict(value, saved)
-    else:
-        value.load_state_dict(saved)
+        return
+    groups = getattr(value, "param_groups", ())
+    live = [{key: each for key, each in group.items() if torch.is_tensor(each)} for group in groups]
+    value.load_state_dict(saved)
+    # A compiled or captured step holds a tensor rate itself, so it must stay the same tensor.
+    for group, tensors in zip(getattr(value, "param_groups", ()), live, strict=True):
+        for key, tensor in tensors.items():
+            group[key] = tensor.copy_(torch.as_tensor(group.get(key, tensor)))
     if isinstance(value, torch.optim.Optimizer):
         # torch drops keys that it does not know, such as a loss scaler's that is not yet built.
         extras = {key: item for key, item in saved.items() if key not in ("state", "param_groups")}

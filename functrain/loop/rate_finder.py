@@ -97,7 +97,6 @@ def _put_back(value: Any) -> Iterator[None]:
     gradients = [(each, copy.deepcopy(each.grad)) for each in module.parameters()]
     buffers = {name: _copy(each) for name, each in module.named_buffers()}  # unsaved ones too
     groups = [dict(group) for group in getattr(value, "param_groups", ())]
-    rates = [(each, each.clone()) for old in groups if torch.is_tensor(each := old.get("lr"))]
     try:
         with modes_restored(module):
             yield
@@ -111,8 +110,6 @@ def _put_back(value: Any) -> Iterator[None]:
         for group, old in zip(getattr(value, "param_groups", ()), groups, strict=True):
             group.clear()
             group.update(old)
-        for rate, before in rates:
-            rate.copy_(before)
 
 
 def _copy(leaf: Any) -> Any:

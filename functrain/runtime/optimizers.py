@@ -40,7 +40,9 @@ class Optimizers:
     def put_back(self, settings: Mapping[str, list[dict[str, Any]]]) -> None:
         for name, groups in settings.items():
             for group, kept in zip(self._all[name].param_groups, groups, strict=True):
-                group.update(kept)
+                for key, value in kept.items():
+                    in_place = torch.is_tensor(value) and torch.is_tensor(group.get(key))
+                    group[key] = group[key].copy_(value) if in_place else value
 
     def after_resume(self) -> None:
         """Take the groups' ratios from this program, and not from the one that saved."""

@@ -1,8 +1,8 @@
 """A progress bar on a terminal, and plain lines anywhere else."""
 
 import sys
-import time
 from collections.abc import Mapping
+from time import monotonic
 from typing import Any, TextIO
 
 from functrain.core import checks
@@ -26,7 +26,7 @@ class ProgressBar(Tracker):
     def start(self, run: RunInfo) -> None:
         self._out = self._stream or sys.stderr
         self._limits, self._first = run.limits, run.state
-        self._started = time.monotonic()
+        self._started = monotonic()
         self._next_line = self._started
         verb = f"Resuming from {run.resumed_from} in" if run.resumed_from else "Starting a run in"
         self._print(f"{verb} {run.folder}")
@@ -44,7 +44,7 @@ class ProgressBar(Tracker):
         self._metrics = metrics
         if self._bar is not None:
             self._draw(state)
-        elif (now := time.monotonic()) >= self._next_line:
+        elif (now := monotonic()) >= self._next_line:
             self._next_line = now + self._line_seconds
             self._print("  ".join(self._parts(state)))
 
@@ -79,7 +79,7 @@ class ProgressBar(Tracker):
         return [*parts, self._time(state)]
 
     def _time(self, state: TrainState) -> str:
-        spent = time.monotonic() - self._started
+        spent = monotonic() - self._started
         done, before = self._fraction_done(state), self._fraction_done(self._first, state)
         # The first step pays for warming up, and would give a wild estimate.
         if state.stopped or not done or done <= (before or 0) or state.step <= self._first.step + 1:
