@@ -10,7 +10,6 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 # Each process is forked from a server that has imported torch already, which saves seconds.
@@ -18,39 +17,67 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
 
 
-def run_ranks(function, world_size, *args, timeout=120):
-    """Call `function(*args)` on each rank, and return the results by rank.
+class Processes:
+    """`function(*args)` running on `world_size` ranks. One rank has no process group."""
 
-    `function` must be at the top level of its module. If a rank raises, so does this.
-    """
-    with tempfile.TemporaryDirectory() as folder:
-        processes = [
-            CONTEXT.Process(target=_rank_main, args=(function, args, rank, world_size, folder))
+    def __init__(self, function, world_size, *args, distributed=None):
+        self._folder = tempfile.TemporaryDirectory()
+        shared = world_size, world_size > 1 if distributed is None else distributed
+        self.members = [
+            CONTEXT.Process(target=_main, args=(function, args, rank, *shared, self._folder.name))
             for rank in range(world_size)
         ]
-        for process in processes:
-            process.start()
+        for member in self.members:
+            member.start()
+
+    def kill(self):
+        for member in self.members:
+            member.kill()
+        for member in self.members:
+            member.join()
+
+    def results(self, timeout=120):
+        """What each rank returned. If one raised, hung or died, this fails."""
         deadline = time.monotonic() + timeout
-        for process in processes:
-            process.join(max(0, deadline - time.monotonic()))
-        for process in processes:
-            process.kill()
-            process.join()
-        files = [Path(folder, f"result-{rank}") for rank in range(world_size)]
+        for member in self.members:
+            member.join(max(0, deadline - time.monotonic()))
+        self.kill()
+        files = [Path(self._folder.name, f"result-{rank}") for rank in range(len(self.members))]
         outcomes = [
             pickle.loads(file.read_bytes()) if file.exists() else (False, "it hung or died")
             for file in files
         ]
-    failures = [f"rank {rank}: {value}" for rank, (ok, value) in enumerate(outcomes) if not ok]
-    assert not failures, "\n".join(failures)
-    return [value for _, value in outcomes]
+        failures = [f"rank {rank}: {value}" for rank, (ok, value) in enumerate(outcomes) if not ok]
+        assert not failures, "\n".join(failures)
+        return [value for _, value in outcomes]
 
 
-def _rank_main(function, args, rank, world_size, folder):
+def run_ranks(function, world_size, *args, timeout=120):
+    """Call a top-level `function(*args)` on each rank of a group, and return results by rank."""
+    return Processes(function, world_size, *args, distributed=True).results(timeout)
+
+
+def in_process(function, *args, timeout=120):
+    """Call a top-level `function(*args)` in a process of its own."""
+    return Processes(function, 1, *args).results(timeout)[0]
+
+
+def _main(function, args, rank, world_size, distributed, folder):
     import torch
-    import torch.distributed as dist
 
     torch.set_num_threads(1)
+    if distributed:
+        _join_group(rank, world_size, folder)
+    try:
+        outcome = True, function(*args)
+    except BaseException:
+        outcome = False, traceback.format_exc()
+    Path(folder, f"result-{rank}").write_bytes(pickle.dumps(outcome))
+
+
+def _join_group(rank, world_size, folder):
+    import torch.distributed as dist
+
     os.environ.update(
         GLOO_SOCKET_IFNAME=LOOPBACK,
         RANK=str(rank),
@@ -65,8 +92,3 @@ def _rank_main(function, args, rank, world_size, folder):
         world_size=world_size,
         timeout=timedelta(seconds=60),
     )
-    try:
-        outcome = True, function(*args)
-    except BaseException:
-        outcome = False, traceback.format_exc()
-    Path(folder, f"result-{rank}").write_bytes(pickle.dumps(outcome))

@@ -1,0 +1,122 @@
+"""Checkpoints at an fsspec URL: in memory, or on the S3 server that FUNCTRAIN_TEST_S3 names."""
+
+import itertools
+import os
+import uuid
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+import functrain as ft
+from functrain import policies
+from functrain.checkpoint.catalog import Catalog
+from functrain.checkpoint.storage import open_storage
+from functrain.errors import CheckpointError, ConfigError, RunFolderError
+from tests import job
+from tests.toy import Toy
+
+EACH = ft.every(steps=1)
+ENDPOINT = os.environ.get("FUNCTRAIN_TEST_S3")
+
+
+@pytest.fixture(params=["memory", "s3"] if ENDPOINT else ["memory"])
+def remote(request):
+    options = {}
+    if request.param == "s3":
+        options = {"key": "dummy", "secret": "dummy-secret", "endpoint_url": ENDPOINT}
+    url = f"{request.param}://functrain-test/{uuid.uuid4().hex} [1]"
+    return {"storage": url, "storage_options": options}
+
+
+def names(remote):
+    return Catalog(remote["storage"], remote["storage_options"]).names()
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_run_resumes_exactly_from_remote_storage(tmp_path, remote, background):
+    unbroken = job.run(tmp_path / "unbroken")
+    options = remote | {"background": background}
+    job.run(tmp_path / "run", after_step=job.interrupt_at(7), **options)
+    resumed = job.run(tmp_path / "run", **options)
+    assert resumed["kept"] == []
+    assert resumed | {"kept": names(remote)} == unbroken
+
+
+def test_a_new_machine_needs_nothing_but_the_url(tmp_path, remote):
+    Toy(tmp_path / "first", policies.keep_latest(EACH), **remote).run(2)
+    toy = Toy(tmp_path / "second", policies.keep_latest(EACH), **remote)
+    assert (toy.run(1).step, toy.weight) == (3, 3)
+    url, options = remote.values()
+    assert ft.load_weights(url, toy.model, "latest", storage_options=options).step == 3
+    assert ft.read_state(url, storage_options=options).step == 3
+    assert "dummy-secret" not in (tmp_path / "second/journal.jsonl").read_text()
+
+
+def test_remote_damage_falls_back(tmp_path, remote):
+    Toy(tmp_path, policies.keep_latest(EACH, n=2), **remote).run(2, finish=False)
+    store, root = fsspec.url_to_fs(remote["storage"], **remote["storage_options"])
+    store.pipe_file(f"{root}/checkpoints/step-00000002/model.safetensors", b"spoiled")
+    with pytest.warns(UserWarning, match="set-aside"):
+        assert Toy(tmp_path, **remote).run(0).step == 1
+    assert names(remote) == ["step-00000001"]
+    assert store.cat_file(f"{root}/set-aside/step-00000002/model.safetensors") == b"spoiled"
+
+
+def test_a_save_without_its_manifest_is_ignored_and_cleared(tmp_path, remote):
+    Toy(tmp_path, policies.keep_latest(EACH), **remote).run(1, finish=False)
+    catalog = Catalog(*remote.values())
+    catalog.begin("step-00000002")
+    catalog.write("step-00000002", "model.safetensors", [b"half"])
+    assert Toy(tmp_path, **remote).run(0).step == 1
+    assert names(remote) == ["step-00000001"]
+
+
+def test_forgetting_the_url_does_not_start_the_run_over(tmp_path, remote):
+    Toy(tmp_path, policies.keep_latest(EACH), **remote).run(1)
+    with pytest.raises(RunFolderError, match="storage="):
+        Toy(tmp_path).run(1)
+
+
+def test_a_fresh_run_gets_a_fresh_url(tmp_path, remote):
+    Toy(tmp_path / "run", policies.keep_latest(EACH), **remote).run(2, finish=False)
+    assert Toy(tmp_path / "run", policies.keep_latest(EACH), fresh=True, **remote).run(1).step == 1
+    assert names(remote) == ["step-00000002"]
+
+
+@pytest.mark.filterwarnings("ignore:could not delete|.*starts at step 0")
+def test_a_connection_lost_at_any_operation_loses_nothing(tmp_path, monkeypatch):
+    budget = [None]
+
+    def flaky(method):
+        def call(self, *args, **kwargs):
+            if budget[0] is not None:
+                budget[0] -= 1
+                if budget[0] < 0:
+                    raise ConnectionError("the network is down")
+            return method(self, *args, **kwargs)
+
+        return call
+
+    for name in ("_open", "rm_file", "cp_file"):
+        monkeypatch.setattr(MemoryFileSystem, name, flaky(getattr(MemoryFileSystem, name)))
+    chain = policies.keep_latest(EACH), policies.stop_after(steps=3)
+    for operations in itertools.count():
+        folder, url = tmp_path / str(operations), f"memory://{uuid.uuid4().hex}"
+        budget[0] = operations
+        try:
+            Toy(folder, *chain, storage=url).run(3)
+        except CheckpointError as error:
+            assert "the network is down" in str(error)
+        if budget[0] >= 0:
+            break
+        budget[0] = None
+        toy = Toy(folder, *chain, storage=url)
+        state = toy.run(3)
+        assert (toy.weight, Catalog(url).names()) == (3, sorted(state.checkpoints))
+    assert operations > 30
+
+
+def test_an_unknown_protocol_is_refused_without_showing_the_password():
+    with pytest.raises(ConfigError, match=r"nosuch://me@host/run.*not known"):
+        open_storage("nosuch://me:hunter2@host/run")
