@@ -217,12 +217,12 @@ def report_memory():
     for label in ("pure, eager", "pure, compiled", "pure, stacked, compiled"):
         step = (SINGLE | STACKED)[label](*job("mlp"))
         marks = []
-        for count in (500, 10_000):
+        for count in (250, 250, 10_000):  # The first count of objects grows the heap itself.
             for _ in range(count):
                 step()
             gc.collect()
             marks.append((len(gc.get_objects()), resident_mib()))
-        (objects, before), (more_objects, after) = marks
+        (objects, before), (more_objects, after) = marks[1:]
         print(f"{label:30}{after - before:+13.2f}{more_objects - objects:+16d}")
 
 

@@ -168,5 +168,6 @@ def _refuse_reentrant(loss: Tensor) -> None:
 
 
 def _explain_checkpointing(kind: Any, error: BaseException | None, trace: Any) -> None:
-    if isinstance(error, RuntimeError) and _NO_CHECKPOINTING in str(error):
+    signs = (_NO_CHECKPOINTING, "_NoopSaveInputs")  # torch 2.9 stumbles before it sets its hooks.
+    if isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs):
         raise ConfigError(_NO_CHECKPOINTING) from error
