@@ -8,8 +8,9 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -124,11 +125,8 @@ class RemoteStorage:
         return f"{self._shown}/{path}"
 
     def folders(self, path: str) -> list[str]:
-        with suppress(FileNotFoundError):
-            found = self._fs.ls(self._at(path), detail=True)
-            folders = (each["name"].rstrip("/") for each in found if each["type"] == "directory")
-            return sorted(name.rpartition("/")[2] for name in folders)
-        return []
+        # From the files, since some stores go on listing a folder after its last file is gone.
+        return sorted({name.partition("/")[0] for name in self.files(path) if "/" in name})
 
     def files(self, path: str) -> list[str]:
         top = self._at(path) + "/"
@@ -148,21 +146,24 @@ class RemoteStorage:
             self._fs.get_file(self._at(path), str(copy))
             yield copy
 
-    def _make_parent(self, path: str) -> None:
-        self._fs.makedirs(self._at(path).rpartition("/")[0], exist_ok=True)
+    def _into(self, path: str, write: Callable[[str], Any]) -> Any:
+        """Make folders only for stores that need them: on S3 that could create a bucket."""
+        try:
+            return write(self._at(path))
+        except FileNotFoundError:
+            self._fs.makedirs(self._at(path).rpartition("/")[0], exist_ok=True)
+            return write(self._at(path))
 
     @contextmanager
     def create(self, path: str) -> Iterator[IO[bytes]]:
-        self._make_parent(path)
-        with self._fs.open(self._at(path), "wb") as file:
+        with self._into(path, partial(self._fs.open, mode="wb")) as file:
             yield file
 
     def move(self, source: str, target: str) -> None:
         """Copy, then delete. Object stores have no rename."""
         pairs = [(f"{source}/{name}", f"{target}/{name}") for name in self.files(source)]
         for old, new in pairs or [(source, target)]:
-            self._make_parent(new)
-            self._fs.cp_file(self._at(old), self._at(new))
+            self._into(new, partial(self._fs.cp_file, self._at(old)))
         if pairs:
             self.delete_folder(source)
         else:
@@ -180,8 +181,6 @@ class RemoteStorage:
 
     def delete_if_empty(self, path: str) -> None:
         if not self.files(path):
-            for inner in self.folders(path):
-                self.delete_if_empty(f"{path}/{inner}")
             with suppress(OSError, ValueError):
                 self._fs.rmdir(self._at(path))
 
