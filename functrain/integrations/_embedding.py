@@ -30,9 +30,8 @@ from functrain.trackers.values import printable
 class Embedding(ABC):
     """A policy inside a loop that it does not own. Subclass it to support another host.
 
-    A subclass says how the host saves, restores and evaluates. From the host's hooks it calls
-    `start`, `step`, `end_epoch`, and `finish` or `fail`, and it ends the host's loop once
-    `state.stopped` is set. docs/frameworks.md has a whole one.
+    A subclass says how the host saves, restores, evaluates and stops. From the host's hooks it
+    calls `start`, `step`, `end_epoch`, and `finish` or `fail`. docs/frameworks.md has a whole one.
 
     `objects` are checkpointed besides what the host saves, such as a `WeightAverage`. The default
     `trackers` are TensorBoard and a closing summary. The other arguments are as in `Runner`.
@@ -92,6 +91,10 @@ class Embedding(ABC):
         This is no resume: the host's counters and data position must stay as they are.
         """
 
+    @abstractmethod
+    def halt(self) -> None:
+        """Make the host leave its loop before the next update. It may be called again."""
+
     def evaluate(self) -> Mapping[str, Any]:
         """Evaluate the current weights, and return the metrics."""
         raise EffectError(f"a policy asks for an evaluation, and {type(self).__name__} has none")
@@ -127,7 +130,7 @@ class Embedding(ABC):
 
     def dispatch(self, event: Event) -> None:
         """Reduce an event of your own, on every rank."""
-        self._running().dispatch(self.state, event)
+        self._heed(self._running().dispatch(self.state, event))
 
     # What travels inside the host's checkpoints.
 
@@ -165,7 +168,7 @@ class Embedding(ABC):
         with self._closing_on_error():
             if loaded is not None:
                 runner.resume_from(loaded)
-            runner.start()
+            self._heed(runner.start())
             if runner.ledger.epoch_over:
                 self.end_epoch()
 
@@ -179,7 +182,7 @@ class Embedding(ABC):
         runner = self._running()
         runner.ledger.epoch_over = last
         if updated:
-            runner.step(self.state, metrics)
+            self._heed(runner.step(self.state, metrics))
         else:
             runner.add(metrics)
 
@@ -206,6 +209,10 @@ class Embedding(ABC):
     def fail(self, error: BaseException) -> None:
         """Dispatch `Failed` and close the run, if it is open. Raising is left to the caller."""
         self._close(error)
+
+    def _heed(self, state: TrainState) -> None:
+        if state.stopped:
+            self.halt()
 
     @property
     def _policy_evaluates(self) -> bool:

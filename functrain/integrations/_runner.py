@@ -180,6 +180,10 @@ class HostRunner(Runner):
         """Known on the main rank only."""
         return self._checkpointer.newest_resumable()
 
+    def catch_up(self) -> TrainState:
+        """Show the guards every step so far, before the host saves by itself."""
+        return self._catch_up(self._world.state)
+
     def on_main(self, work: Callable[[], T]) -> T:
         return self._ranks.on_main(work)
 

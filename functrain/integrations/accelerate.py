@@ -8,6 +8,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 
+from torch import nn
+
 from functrain.checkpoint.objects import check_objects, holds_weights
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
@@ -49,17 +51,7 @@ class Runner(HostRunner):
         _check(accelerator, options)
         self._accelerator, self._hooks = accelerator, list[Any]()
         named = check_objects({} if objects is None else objects)
-        known = (
-            *accelerator._models,
-            *accelerator._optimizers,
-            *accelerator._schedulers,
-            *accelerator._custom_objects,
-        )
-        # Before it is prepared, a model or optimizer is the inside of what the Accelerator holds.
-        inner = (getattr(each, "optimizer", None) for each in accelerator._optimizers)
-        saved = {id(each) for each in (*known, *inner)}
-        saved |= {id(module) for model in accelerator._models for module in model.modules()}
-        hosted = {name: each for name, each in named.items() if id(each) in saved}
+        hosted = {name: each for name, each in named.items() if _is_saved_by(accelerator, each)}
         advice = "To resume, leave the loading to start()."
         host = Host(hosted, self._save, self._restore, advice)
         extras = {name: each for name, each in named.items() if name not in hosted}
@@ -126,6 +118,18 @@ class Runner(HostRunner):
         }
         with _swapped(accelerator, changes):
             accelerator.load_state(str(folder))
+
+
+def _is_saved_by(accelerator: Accelerator, value: object) -> bool:
+    """Whether `save_state` covers `value`, which may be inside a wrapper or around one."""
+    optimizers = accelerator._optimizers
+    inner = (getattr(each, "optimizer", None) for each in optimizers)
+    known = (*optimizers, *inner, *accelerator._schedulers, *accelerator._custom_objects)
+    if any(value is each for each in (*known, *accelerator._models)):
+        return True
+    prepared = {id(each) for model in accelerator._models for each in model.parameters()}
+    own = {id(each) for each in value.parameters()} if isinstance(value, nn.Module) else set()
+    return bool(own) and own <= prepared
 
 
 @contextmanager

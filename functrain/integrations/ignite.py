@@ -82,7 +82,7 @@ class PolicyHandler(Embedding):
         self._engine, run = engine, engine.run
         engine.add_event_handler(Events.STARTED, self._on_started)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._on_iteration)
-        engine.add_event_handler(Events.EPOCH_COMPLETED, self._on_epoch)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self.end_epoch)
         engine.add_event_handler(Events.TERMINATE | Events.COMPLETED, self._on_end)
 
         # A handler of EXCEPTION_RAISED would take the decision to raise away from the user's own.
@@ -107,7 +107,6 @@ class PolicyHandler(Embedding):
             state.iteration = self._loaded_iteration
             state.epoch = state.iteration // (state.epoch_length or 1)
         self.start(self._objects, resumed=state.iteration > 0)
-        self._heed_stop(engine)
 
     def _on_iteration(self, engine: Engine) -> None:
         length = engine.state.epoch_length
@@ -116,19 +115,13 @@ class PolicyHandler(Embedding):
             updated=self._running().optimizers.stepped,
             last=bool(length and engine.state.iteration % length == 0),
         )
-        self._heed_stop(engine)
-
-    def _on_epoch(self, engine: Engine) -> None:
-        self.end_epoch()
-        self._heed_stop(engine)
 
     def _on_end(self, engine: Engine) -> None:
         if self._runner is not None:
             self.finish()
 
-    def _heed_stop(self, engine: Engine) -> None:
-        if self.state.stopped:
-            engine.terminate()
+    def halt(self) -> None:
+        self.to_save["trainer"].terminate()
 
     def evaluate(self) -> Mapping[str, Any]:
         if self._evaluator is None:

@@ -74,7 +74,6 @@ class PolicyCallback(Embedding, Callback):
         # To Lightning, an epoch that a stop cut short is over.
         if trainer.current_epoch > self.state.epoch:
             self.end_epoch()
-        self._heed_stop()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -86,20 +85,17 @@ class PolicyCallback(Embedding, Callback):
             metrics.setdefault("loss", loss.detach().reshape(()) * trainer.accumulate_grad_batches)
         updated, self._global_step = trainer.global_step > self._global_step, trainer.global_step
         self.step(metrics, updated=updated, last=trainer.is_last_batch)
-        self._heed_stop()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._evaluating:
             self._scores = self._logged()
         elif self._runner is not None and not trainer.sanity_checking:
             self.evaluated(self._logged())
-            self._heed_stop()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         was_cut_short = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         if trainer.is_last_batch or not was_cut_short:
             self.end_epoch()
-            self._heed_stop()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.finish()
@@ -122,9 +118,8 @@ class PolicyCallback(Embedding, Callback):
             self._trainer.check_val_every_n_epoch = self._validation_period
         super()._close(error)
 
-    def _heed_stop(self) -> None:
-        if self.state.stopped:
-            self._trainer.should_stop = True
+    def halt(self) -> None:
+        self._trainer.should_stop = True
 
     def _logged(self) -> dict[str, Any]:
         """What this batch or validation logged. `callback_metrics` has stale values too."""

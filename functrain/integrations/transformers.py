@@ -26,6 +26,7 @@ with requires("transformers", "transformers", "accelerate"):
     from transformers import Trainer, TrainerCallback, TrainerState
     from transformers.trainer import TRAINER_STATE_NAME
     from transformers.trainer_callback import ExportableState
+    from transformers.trainer_utils import has_length
 
 __all__ = ["PolicyCallback"]
 
@@ -76,9 +77,8 @@ class PolicyCallback(Embedding, TrainerCallback):
         if accelerator.scaler is not None:
             metrics[SKIPPED] = float(accelerator.optimizer_step_was_skipped)
         self._running().optimizers.overrule()  # a Trainer always has a scheduler
-        self._ran_out = float(state.epoch).is_integer()
+        self._ran_out = has_length(kwargs["train_dataloader"]) and float(state.epoch).is_integer()
         self.step(metrics, last=self._ran_out)
-        self._heed_stop()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._ran_out or not control.should_training_stop:
@@ -86,17 +86,12 @@ class PolicyCallback(Embedding, TrainerCallback):
             self._epoch_waits = control.should_evaluate
             if not self._epoch_waits:
                 self.end_epoch()
-        self._heed_stop()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.finish()
 
-    def _heed_stop(self) -> None:
-        stop, control = self.state.stopped, self._trainer.control
-        if stop:
-            control.should_training_stop = True
-        if stop and stop.reason == "diverged":
-            control.should_save = control.should_evaluate = False
+    def halt(self) -> None:
+        self._trainer.control.should_training_stop = True
 
     # The Trainer's methods, each given the original first.
 
@@ -142,14 +137,16 @@ class PolicyCallback(Embedding, TrainerCallback):
             if self._epoch_waits:
                 self._epoch_waits = False
                 self.end_epoch()
-        self._heed_stop()
         return metrics
 
     def _scheduled_save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        trainer = self._trainer
+        trainer, runner = self._trainer, self._running()
+        self._heed(runner.catch_up())
+        if self.state.stopped and self.state.stopped.reason == "diverged":
+            return
         trainer.state.stateful_callbacks[_KEY] = self.state_dict()
         # The Trainer would write through a link of this step's name, into a committed checkpoint.
-        self._running().on_main(partial(self._unlink, trainer.state.global_step))
+        runner.on_main(partial(self._unlink, trainer.state.global_step))
         save(*args, **kwargs)
 
     # The effects.

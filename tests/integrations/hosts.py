@@ -5,6 +5,7 @@ batch. The model counts its updates in a buffer: scores are looked up by that co
 which weights a checkpoint or a restore holds.
 """
 
+import os
 import signal
 import warnings
 from dataclasses import dataclass, field
@@ -117,6 +118,11 @@ def rank():
 
 def world_size():
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def join_as_a_launcher_would():
+    """Accelerate asks for this address, though the ranks are connected already."""
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
 
 
 def samples(batches=BATCHES):

@@ -7,7 +7,15 @@ from attrs import evolve
 
 import functrain as ft
 from functrain import policies
-from tests.integrations.hosts import HOSTS, LOOPS, SCORE, CrashError, Job, on_disk
+from tests.integrations.hosts import (
+    HOSTS,
+    LOOPS,
+    SCORE,
+    CrashError,
+    Job,
+    join_as_a_launcher_would,
+    on_disk,
+)
 from tests.ranks import run_ranks
 
 POLICY = ft.chain(
@@ -105,6 +113,7 @@ def test_they_agree_when_restarted_after_every_single_step(name, limits, tmp_pat
 
 def on_each_rank(folder):
     """All five loops, unbroken and then with a signal to one rank and a resume."""
+    join_as_a_launcher_would()
     outcomes = {}
     for name, loop in LOOPS.items():
         whole, first, second = (

@@ -1,0 +1,157 @@
+"""The helper that all hosts share, through the fifth host that the docs show."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from lightning import Fabric
+
+import functrain as ft
+from functrain import errors, policies
+from functrain.integrations import Embedding
+from tests.integrations.hosts import ACCUMULATE, BATCHES, SCORE, CrashError, Job, on_disk
+from tests.integrations.test_one_policy import POLICY, RATES, SCORES, check_outcome
+
+PAGE = (Path(__file__).parents[2] / "docs/frameworks.md").read_text()
+SOURCE = re.search(r"^class FabricPolicy.*?(?=^```)", PAGE, re.S | re.M)[0]
+
+
+def in_fabric(policy, folder, job):
+    namespace = {"Embedding": Embedding}
+    exec(SOURCE, namespace)
+    callback = namespace["FabricPolicy"](policy, folder, **job.options)
+    fabric = Fabric(accelerator="cpu", callbacks=[callback])
+    model, optimizer = fabric.setup(job.model, job.optimizer())
+    objects = {"model": model, "optimizer": optimizer}
+    fabric.call("on_train_start", fabric, objects, lambda: {SCORE.name: job.score()})
+    try:
+        while not callback.should_stop:
+            for number in range(callback.state.batch * ACCUMULATE + 1, BATCHES + 1):
+                loss = model(torch.ones(1))["loss"]
+                fabric.backward(loss)
+                if updated := number % ACCUMULATE == 0 or number == BATCHES:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                fabric.call("on_train_batch_end", loss, updated, number == BATCHES)
+                if callback.should_stop:
+                    break
+            else:
+                fabric.call("on_train_epoch_end")
+    except BaseException as error:
+        fabric.call("on_exception", error)
+        raise
+    fabric.call("on_train_end")
+    return callback.state
+
+
+def test_a_fifth_host_takes_under_thirty_lines_and_agrees_with_the_rest(tmp_path):
+    assert len(SOURCE.splitlines()) <= 30
+    job = Job(SCORES)
+    check_outcome(in_fabric(POLICY, tmp_path, job), job, tmp_path)
+    assert job.rates == RATES
+
+
+@settings(max_examples=12, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.booleans(), st.integers(1, 3)), min_size=1, max_size=3))
+def test_any_mix_of_signals_and_crashes_ends_as_an_unbroken_run(tmp_path_factory, breaks):
+    folder = tmp_path_factory.mktemp("run")
+    for is_signal, steps in breaks:
+        if is_signal:
+            in_fabric(POLICY, folder, Job(SCORES, signal_at=steps))
+        else:
+            with pytest.raises(CrashError):
+                in_fabric(POLICY, folder, Job(SCORES, crash_after=steps))
+    job = Job(SCORES)
+    check_outcome(in_fabric(POLICY, folder, job), job, folder)
+    assert job.rates == RATES[-len(job.rates) :]
+
+
+def test_what_a_killed_save_left_behind_is_cleared_and_never_resumed(tmp_path):
+    in_fabric(POLICY, tmp_path, Job(SCORES, signal_at=5))
+    leftover = tmp_path / "checkpoints/.staging-step-00000007"
+    leftover.mkdir()
+    (leftover / "fabric.ckpt").write_bytes(b"half")
+    job = Job(SCORES)
+    in_fabric(POLICY, tmp_path, job)
+    assert (job.rates, leftover.exists()) == (RATES[5:], False)
+
+
+class Idle(Embedding):
+    def save(self, folder, weights_only):
+        pass
+
+    restore = save
+
+    def halt(self):
+        pass
+
+
+def test_a_save_that_writes_nothing_is_an_error_and_publishes_nothing(tmp_path):
+    embedding = Idle(policies.keep_latest(ft.every(steps=1)), tmp_path, trackers=[])
+    embedding.start({})
+    with pytest.raises(errors.CheckpointError, match="wrote no file") as failure:
+        embedding.step()
+    embedding.fail(failure.value)
+    assert on_disk(tmp_path) == []
+
+
+def test_a_failed_start_frees_the_folder_and_names_what_the_host_lacks(tmp_path):
+    with pytest.raises(errors.EffectError, match="an evaluation, and Idle has none"):
+        Idle(policies.check_monitors(), tmp_path, trackers=[]).start({})
+    with pytest.warns(UserWarning, match="starts at step 0"):
+        embedding = Idle(ft.chain(), tmp_path, trackers=[])
+        embedding.start({})
+    embedding.finish()
+
+
+def test_half_precision_losses_are_averaged_without_overflow(tmp_path):
+    job = Job()
+    embedding = Idle(policies.log_metrics(ft.every(steps=1)), tmp_path, **job.options)
+    embedding.start({})
+    for updated in (False, True):
+        embedding.step({"loss": torch.tensor(60000.0, dtype=torch.float16)}, updated=updated)
+    embedding.finish()
+    assert job.recorder.curve("train/loss") == [(1, 60000.0)]
+
+
+@pytest.mark.parametrize(
+    ("record", "error"),
+    [({"format": 2}, errors.FormatVersionError), ({"format": 1, "run": "x"}, errors.StateError)],
+)
+def test_a_record_that_cannot_be_read_is_refused(record, error, tmp_path):
+    embedding = Idle(ft.chain(), tmp_path)
+    embedding.load_state_dict(record)
+    with pytest.raises(error, match="functrain's part"):
+        embedding.start({})
+
+
+def test_wrong_arguments_and_calls_are_named():
+    with pytest.raises(errors.ConfigError, match="policy must be"):
+        Idle("runs/first", ft.chain())
+    with pytest.raises(errors.ConfigError, match="local path"):
+        Idle(ft.chain(), "memory://runs")
+    with pytest.raises(errors.ConfigError, match="only while the host trains"):
+        Idle(ft.chain(), "runs/first").log({"a": 1})
+
+
+def test_a_missing_host_gives_the_install_command():
+    hosts = ["lightning", "transformers", "ignite", "accelerate", "fitlog"]
+    script = f"""
+import importlib, sys
+sys.modules.update(dict.fromkeys({hosts}))
+import functrain.integrations
+for host in {hosts}:
+    try:
+        importlib.import_module("functrain.integrations." + host)
+    except ImportError as error:
+        print(error)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert re.findall(r'pip install "\.\[(\w+)\]"', done.stdout) == hosts

@@ -1,0 +1,219 @@
+import pickle
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.io import AsyncCheckpointIO
+from torch.utils.data import DataLoader
+
+import functrain as ft
+from functrain import errors, policies
+from functrain.integrations.lightning import PolicyCallback
+from tests.integrations.hosts import (
+    SCORE,
+    CrashError,
+    Job,
+    Module,
+    in_lightning,
+    lightning_trainer,
+    on_disk,
+    samples,
+)
+
+RATE = policies.follow_schedule(lambda step: (step + 1) / 64)
+LOG = policies.log_metrics(ft.every(steps=1))
+RANKING = policies.keep_top_k(SCORE), policies.early_stop(SCORE, patience=2)
+
+
+def test_lightnings_own_validations_are_scored_and_its_sanity_check_is_not(tmp_path):
+    policy = ft.chain(*RANKING, policies.keep_latest(ft.every(epochs=1)))
+    scores = {3: 0.25, 6: 0.5, 9: 0.375, 12: 0.5}
+    with pytest.raises(CrashError):
+        in_lightning(policy, tmp_path, Job(scores, crash_after=10))
+    state = in_lightning(policy, tmp_path, Job(scores))
+    assert (state.stopped.reason, state.step, state.evaluations) == ("early_stop", 12, 4)
+    assert (state.best[SCORE.name].value, state.best[SCORE.name].step) == (0.5, 6)
+
+
+def test_a_policy_that_evaluates_replaces_lightnings_schedule_for_that_fit_only(tmp_path):
+    job = Job(epochs=3)
+    in_lightning(policies.evaluate(ft.every(steps=4)), tmp_path, job)
+    assert job.evaluated == [4, 8, 9]
+    assert job.trainer.check_val_every_n_epoch == 1
+
+
+def test_every_validation_batch_counts_after_a_resume_and_training_mode_comes_back(tmp_path):
+    class Counting(Module):
+        def training_step(self, batch):
+            assert self.training and torch.is_grad_enabled()
+            return super().training_step(batch)
+
+        def validation_step(self, batch):
+            assert not self.training
+            self.log(SCORE.name, 1.0, reduce_fx="sum", batch_size=1)
+
+    policy = ft.chain(
+        policies.evaluate(ft.every(steps=1)), policies.keep_latest(ft.every(steps=1)), LOG
+    )
+    for job in (Job(signal_at=2), Job(epochs=2)):
+        callback = PolicyCallback(policy, tmp_path, **job.options)
+        loaders = DataLoader(samples()), DataLoader(samples(4))
+        trainer = lightning_trainer(callback, job)
+        trainer.fit(Counting(job), *loaders, ckpt_path=callback.latest_checkpoint())
+    assert job.recorder.curve(SCORE.name) == [(step, 4.0) for step in range(2, 7)]
+
+
+def test_what_training_step_logs_is_averaged_over_an_updates_batches(tmp_path):
+    class Logging(Module):
+        def training_step(self, batch, batch_idx):
+            self.log("index", float(batch_idx))
+            return super().training_step(batch)
+
+    job = Job(epochs=1)
+    in_lightning(ft.chain(LOG, policies.evaluate(ft.every(steps=1))), tmp_path, job, Logging)
+    assert job.recorder.curve("train/index") == [(1, 0.5), (2, 2.5), (3, 4.0)]
+    assert job.recorder.curve(f"train/{SCORE.name}") == []
+
+
+def test_a_checkpoint_is_lightnings_own_and_has_the_state_inside(tmp_path):
+    job = Job({3: 0.5}, epochs=2)
+    in_lightning(ft.chain(*RANKING), tmp_path, job)
+    path = job.embedding.best_checkpoint()
+    assert int(Module.load_from_checkpoint(path).net.updates) == 3
+    inside = torch.load(path, weights_only=True)["callbacks"]["functrain"]["state"]
+    assert (inside["step"], inside["best"][SCORE.name]["value"]) == (3, 0.5)
+
+
+def test_the_state_also_travels_in_a_model_checkpoint_of_lightnings(tmp_path):
+    def job(**changes):
+        saver = ModelCheckpoint(tmp_path / "theirs", save_last=True)
+        options = {"callbacks": [saver], "enable_checkpointing": True}
+        return Job({3: 0.5}, host_options=options, **changes)
+
+    policy = ft.chain(RATE, policies.early_stop(SCORE, patience=2))
+    with pytest.raises(CrashError):
+        in_lightning(policy, tmp_path / "run", job(crash_after=7))
+    resumed = job(resume="last")
+    state = in_lightning(policy, tmp_path / "run", resumed)
+    assert resumed.rates == [7 / 64, 8 / 64, 9 / 64]
+    assert (state.stopped.reason, state.step, state.evaluations) == ("early_stop", 9, 3)
+
+
+def test_a_checkpoint_with_no_state_inside_is_refused(tmp_path):
+    job = Job(epochs=1)
+    trainer = lightning_trainer(lightning.Callback(), job)
+    trainer.fit(Module(job), DataLoader(samples()))
+    trainer.save_checkpoint(tmp_path / "plain.ckpt")
+    with pytest.raises(errors.CheckpointError, match="would start at step 0"):
+        in_lightning(RATE, tmp_path / "run", Job(resume=str(tmp_path / "plain.ckpt")))
+
+
+def test_max_steps_in_mid_epoch_ends_no_epoch_and_resumes_there(tmp_path):
+    policy = ft.chain(RATE, policies.keep_latest(ft.every(epochs=1)))
+    positions = []
+    for limit in (4, 5, 6, 8):
+        job = Job(host_options={"max_steps": limit})
+        state = in_lightning(policy, tmp_path, job)
+        positions.append((state.step, state.epoch, state.batch, job.trainer.global_step))
+    assert positions == [(4, 1, 1, 4), (5, 1, 2, 5), (6, 2, 0, 6), (8, 2, 2, 8)]
+
+
+class Scheduled(Module):
+    def configure_optimizers(self):
+        optimizer = self.job.optimizer()
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+def test_with_lightnings_scheduler_the_logged_rate_is_the_applied_one(tmp_path):
+    job = Job(epochs=1)
+    in_lightning(LOG, tmp_path, job, Scheduled)
+    assert job.recorder.curve("train/lr") == [(1, 1.0), (2, 0.5), (3, 0.25)]
+
+
+def test_a_schedule_and_a_scheduler_together_are_an_error(tmp_path):
+    with pytest.raises(errors.EffectError, match="something else changed it"):
+        in_lightning(RATE, tmp_path, Job(), Scheduled)
+
+
+def test_with_two_optimizers_a_batch_is_one_step_and_each_can_have_a_schedule(tmp_path):
+    rates = []
+
+    class Adversarial(lightning.LightningModule):
+        def __init__(self, job):
+            super().__init__()
+            self.automatic_optimization = False
+            self.players = torch.nn.ParameterList([torch.zeros(()), torch.zeros(())])
+
+        def training_step(self, batch):
+            for player, optimizer in zip(self.players, self.optimizers(), strict=True):
+                optimizer.zero_grad()
+                self.manual_backward(player * 1)
+                optimizer.step()
+            rates.append([each.param_groups[0]["lr"] for each in self.trainer.optimizers])
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD([player]) for player in self.players]
+
+    second = policies.follow_schedule(lambda step: 0.5, optimizer="optimizer_1")
+    job = Job(host_options={"accumulate_grad_batches": 1})
+    policy = ft.chain(RATE, second, policies.stop_after(steps=2))
+    state = in_lightning(policy, tmp_path, job, Adversarial)
+    assert (state.step, job.trainer.global_step) == (2, 4)
+    assert rates == [[1 / 64, 0.5], [2 / 64, 0.5]]
+
+
+@pytest.mark.parametrize("bar", [TQDMProgressBar, RichProgressBar])
+def test_it_works_beside_a_progress_bar_a_logger_and_the_default_checkpoints(bar, tmp_path):
+    options = {
+        "callbacks": [bar()],
+        "enable_progress_bar": True,
+        "enable_checkpointing": True,
+        "logger": CSVLogger(tmp_path),
+    }
+    policy = ft.chain(policies.check_monitors(), policies.evaluate(ft.every(steps=2)), *RANKING)
+    job = Job({2: 0.5}, epochs=1, host_options=options)
+    in_lightning(policy, tmp_path / "run", job)
+    assert job.evaluated == [0, 2, 3]
+    assert on_disk(tmp_path / "run") == ["step-00000002"]
+    assert "0.5" in (tmp_path / "lightning_logs/version_0/metrics.csv").read_text()
+
+
+def test_by_default_it_logs_to_tensorboard_and_says_why_it_stopped(tmp_path, capsys):
+    class Noting(Module):
+        def on_train_epoch_end(self):
+            self.job.embedding.log({"note": "hello"})
+
+    job = Job(options={"trackers": None})
+    in_lightning(policies.stop_after(steps=4), tmp_path, job, Noting)
+    assert "Stopped at step 4: reached 4 steps" in capsys.readouterr().err
+    assert b"hello" in next((tmp_path / "tensorboard").iterdir()).read_bytes()
+
+
+def test_validating_after_the_fit_changes_nothing(tmp_path):
+    job = Job(epochs=1)
+    state = in_lightning(ft.chain(*RANKING), tmp_path, job)
+    path = job.embedding.best_checkpoint()
+    job.trainer.validate(Module(job), DataLoader(samples(1)), ckpt_path=path, verbose=False)
+    assert job.embedding.state == state
+
+
+def test_it_pickles_as_a_spawning_strategy_needs(tmp_path):
+    callback = PolicyCallback(ft.chain(*RANKING), tmp_path)
+    assert pickle.loads(pickle.dumps(callback)).folder == tmp_path
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"min_epochs": 3}, "grace_evaluations"),
+        ({"plugins": [AsyncCheckpointIO()]}, "AsyncCheckpointIO"),
+        ({"callbacks": [PolicyCallback(RATE, "other")]}, "(?i)one PolicyCallback|more than one"),
+        ({"limit_val_batches": 0}, "cannot validate"),
+    ],
+)
+def test_a_trainer_that_cannot_obey_is_refused(options, message, tmp_path):
+    with pytest.raises((errors.FunctrainError, RuntimeError), match=message):
+        in_lightning(policies.evaluate(ft.every(steps=1)), tmp_path, Job(host_options=options))
