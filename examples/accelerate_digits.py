@@ -26,12 +26,15 @@ def main():
         dataloader_config=DataLoaderConfiguration(use_seedable_sampler=True),
     )
     model = build_model()
-    model, optimizer, train_loader, val_loader = accelerator.prepare(
-        model, torch.optim.AdamW(model.parameters()), *loaders()[:2]
+    train_loader, val_loader, _ = loaders()
+    model, optimizer, train_loader = accelerator.prepare(
+        model, torch.optim.AdamW(model.parameters()), train_loader
     )
 
     def validate():
-        return {"val": ft.mean_metrics(model, val_loader, per_sample_metrics)}
+        # This loader is not prepared: mean_metrics deals it to the ranks, with no padding.
+        device = accelerator.device
+        return {"val": ft.mean_metrics(model, val_loader, per_sample_metrics, device=device)}
 
     def rest_of_epoch(state):
         train_loader.set_epoch(state.epoch)

@@ -35,6 +35,19 @@ class Embedding(ABC):
 
     `objects` are checkpointed besides what the host saves, such as a `WeightAverage`. The default
     `trackers` are TensorBoard and a closing summary. The other arguments are as in `Runner`.
+
+    >>> import tempfile
+    >>> from functrain import policies
+    >>> class Bare(Embedding):
+    ...     save = restore = lambda self, folder, weights_only: None
+    ...     def halt(self):
+    ...         print("halting at step", self.state.step)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     host = Bare(policies.stop_after(steps=1), folder, trackers=[])
+    ...     host.start({})
+    ...     host.step({"loss": 0.5})
+    ...     host.finish()
+    halting at step 1
     """
 
     #: The file inside a checkpoint's folder that the host loads, if it does not load the folder.

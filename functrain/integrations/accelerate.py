@@ -37,6 +37,14 @@ class Runner(HostRunner):
     Pass `objects` as `accelerator.prepare` returned them, and call `step` after every batch: it
     counts those in which `accelerator.sync_gradients` was true. `start` resumes from the newest
     checkpoint, unless `accelerator.load_state` has loaded another inside the `with` block.
+
+    >>> import tempfile
+    >>> from functrain import policies
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with Runner(Accelerator(), policies.stop_after(steps=1), folder, trackers=[]) as runner:
+    ...         state = runner.finish(runner.step(runner.start(), {"loss": 0.5}))
+    >>> state.stopped.message
+    'reached 1 step'
     """
 
     def __init__(

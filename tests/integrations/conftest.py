@@ -1,15 +1,20 @@
-import logging
+import os
+from unittest import mock
 
 import pytest
 
 
 @pytest.fixture(autouse=True)
-def quiet_and_separate_hosts(tmp_path, monkeypatch):
-    """Hosts write to the working directory, and Accelerate keeps its state in the process."""
+def separate_hosts(tmp_path, monkeypatch):
+    """Hosts write to the working directory and the environment, and Accelerate has singletons."""
     from accelerate.state import AcceleratorState, GradientState
 
+    def reset():
+        AcceleratorState._reset_state(True)
+        GradientState._reset_state()
+
     monkeypatch.chdir(tmp_path)
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
-    yield
-    AcceleratorState._reset_state(True)
-    GradientState._reset_state()
+    reset()
+    with mock.patch.dict(os.environ):
+        yield
+    reset()

@@ -101,6 +101,26 @@ def test_the_state_also_travels_in_a_model_checkpoint_of_lightnings(tmp_path):
     assert (state.stopped.reason, state.step, state.evaluations) == ("early_stop", 9, 3)
 
 
+@pytest.mark.parametrize(("crash_after", "saved"), [(2, 2), (3, 3), (5, 4), (7, 6)])
+def test_a_model_checkpoint_made_inside_the_policys_evaluation_resumes_too(
+    crash_after, saved, tmp_path
+):
+    def job(**changes):
+        saver = ModelCheckpoint(tmp_path / "theirs", save_last=True)
+        options = {"callbacks": [saver], "enable_checkpointing": True}
+        return Job({4: 0.5}, epochs=3, host_options=options, **changes)
+
+    period = ft.every(steps=2) | ft.every(epochs=1)
+    policy = ft.chain(RATE, policies.evaluate(period), policies.keep_top_k(SCORE))
+    with pytest.raises(CrashError):
+        in_lightning(policy, tmp_path / "run", job(crash_after=crash_after))
+    resumed = job(resume="last")
+    state = in_lightning(policy, tmp_path / "run", resumed)
+    assert resumed.rates == [n / 64 for n in range(saved + 1, 10)]
+    assert (state.step, state.epoch, state.evaluations) == (9, 3, 6)
+    assert on_disk(tmp_path / "run") == ["step-00000004"]
+
+
 def test_a_checkpoint_with_no_state_inside_is_refused(tmp_path):
     job = Job(epochs=1)
     trainer = lightning_trainer(lightning.Callback(), job)

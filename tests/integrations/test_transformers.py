@@ -13,6 +13,7 @@ from tests.integrations.hosts import (
     Job,
     in_transformers,
     on_disk,
+    samples,
     transformers_trainer,
 )
 
@@ -148,6 +149,18 @@ def test_the_trainer_does_not_save_a_diverged_model_either(strategy, tmp_path):
     job = Job(nan_loss_at=6, options={"sync_every": 10}, host_options=options)
     in_transformers(policies.stop_on_nonfinite(), tmp_path, job)
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-3"]
+
+
+def test_data_with_no_length_ends_an_epoch_when_it_runs_out(tmp_path):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(samples(4))
+
+    callback = PolicyCallback(RATE, tmp_path, trackers=[])
+    trainer = transformers_trainer(callback, tmp_path, Job(host_options={"max_steps": 5}))
+    trainer.train_dataset = Stream()
+    trainer.train()
+    assert (callback.state.step, callback.state.epoch, callback.state.batch) == (5, 2, 1)
 
 
 def test_the_trainer_is_as_it_was_afterwards(tmp_path):
