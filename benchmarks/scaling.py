@@ -1,0 +1,120 @@
+"""Import time, and what must stay flat as a run grows.
+
+python benchmarks/scaling.py [--steps 1000000]
+"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from ratios import compare
+from torch.utils.data import DataLoader, Dataset
+
+import functrain as ft
+from functrain import policies, schedules
+from functrain.trackers import TensorBoard
+
+IMPORTS = {
+    "torch": "torch",
+    "functrain, schedules and policies": "functrain, functrain.schedules, functrain.policies",
+    "Ignite": "ignite.engine",
+    "Lightning": "lightning.pytorch",
+}
+
+
+def import_time(modules):
+    code = f"import time; t = time.perf_counter(); import {modules}; print(time.perf_counter() - t)"
+    return lambda: float(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def runner_in(folder):
+    """A whole chain and no model, so that any growth of ours has nothing to hide behind."""
+    loss, model = ft.Monitor("loss", mode="min"), torch.nn.Linear(1, 1)
+    policy = ft.chain(
+        policies.follow_schedule(schedules.cosine(start=1, end=0, steps=10**7)),
+        policies.evaluate(ft.every(steps=10_000)),
+        policies.keep_top_k(loss, k=3),
+        policies.keep_latest(ft.every(steps=10_000), n=2),
+        policies.early_stop(loss, patience=10**6),
+        policies.stop_on_nonfinite(),
+        policies.stop_after(steps=10**7),
+        policies.restore_best(loss),
+        policies.log_metrics(ft.every(steps=50)),
+    )
+    objects = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    return ft.Runner(
+        policy, folder, objects=objects, evaluate=lambda: {"loss": 1}, trackers=[TensorBoard()]
+    )
+
+
+def grow(root, steps):
+    print(
+        f"\n{'step':>9}{'µs a step':>12}{'process MiB':>14}{'state bytes':>14}{'journal MiB':>14}"
+    )
+    with runner_in(root / "long") as runner:
+        state = runner.start()
+        for tenth in range(1, 11):
+            start = time.process_time()
+            for _ in range(steps // 10):
+                state = runner.step(state, {"loss": 1 / (1 + state.step)})
+            micros = (time.process_time() - start) / (steps // 10) * 1e6
+            memory = psutil.Process().memory_info().rss / 2**20
+            journal = (root / "long/journal.jsonl").stat().st_size / 2**20
+            size = len(ft.to_json(state))
+            print(f"{state.step:>9}{micros:>12.1f}{memory:>14.1f}{size:>14}{journal:>14.1f}")
+            if tenth == 1:
+                shutil.copytree(root / "long", root / "short")
+
+
+def resume_time(folder):
+    def measure():
+        start = time.perf_counter()
+        with runner_in(folder) as runner:
+            runner.start()
+            return time.perf_counter() - start
+
+    return measure
+
+
+class Counting(Dataset):
+    loaded = 0
+
+    def __len__(self):
+        return 1_000_000
+
+    def __getitem__(self, index):
+        self.loaded += 1
+        return index
+
+
+def resume_late():
+    feed = ft.Feed(DataLoader(dataset := Counting(), 32, shuffle=True))
+    start = time.perf_counter()
+    feed.at(ft.TrainState(batch=feed.steps_per_epoch - 1))
+    seconds = time.perf_counter() - start
+    print(
+        f"\nThe last batch of 32 in a million: {dataset.loaded} samples loaded, in {seconds:.2f} s"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=1_000_000)
+    steps = parser.parse_args().steps
+    compare("Importing", {name: import_time(each) for name, each in IMPORTS.items()}, 7, "ms", 1e3)
+    resume_late()
+    with tempfile.TemporaryDirectory() as folder:
+        grow(root := Path(folder), steps)
+        resumes = {f"after {steps // 10:,} steps": "short", f"after {steps:,} steps": "long"}
+        measures = {title: resume_time(root / name) for title, name in resumes.items()}
+        compare("Resuming", measures, 21, "ms", 1e3)
+
+
+if __name__ == "__main__":
+    main()
