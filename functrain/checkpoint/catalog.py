@@ -120,6 +120,17 @@ class Catalog:
                 size += len(block)
         return FileRecord(size, digest.hexdigest())
 
+    def check_staged(self, name: str, files: Iterable[str]) -> None:
+        """Raise unless this process can see these files, which other ranks have written."""
+        for file in files:
+            try:
+                self.storage.open(f"{self._staging(name)}/{file}").close()
+            except FileNotFoundError:
+                raise CheckpointError(
+                    f"another rank wrote {file} where the main rank cannot see it. All ranks "
+                    "need the same folder on a shared file system, or a storage= URL"
+                ) from None
+
     def publish(self, manifest: Manifest) -> None:
         staging = self._staging(manifest.name)
         self.write(manifest.name, manifests.FILE_NAME, [manifest.to_bytes()])

@@ -47,6 +47,8 @@ class Committer:
             ranks.on_main(lambda: self._catalog.begin(draft.name))
             written = ranks.on_each(lambda: self._write(draft), at_once=self._at_once)
             files = {name: record for records in written for name, record in records.items()}
+            if others := [name for records in written[1:] for name in records]:
+                ranks.on_main(lambda: self._catalog.check_staged(draft.name, others))
             ranks.on_main(lambda: self._publish(draft, files, ranks.size))
         except Exception as error:
             if ranks.is_main:

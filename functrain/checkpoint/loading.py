@@ -10,22 +10,24 @@ from safetensors import safe_open
 from functrain.checkpoint import objects as stateful
 from functrain.checkpoint import tree
 from functrain.checkpoint.catalog import FOLDER, Catalog, cannot_read
-from functrain.checkpoint.manifest import Manifest
+from functrain.checkpoint.manifest import Manifest, layout_for
 from functrain.checkpoint.tensor_file import DTYPES
 from functrain.errors import CheckpointError
 from functrain.support.sharding import is_sharded
 
 
-def load_objects(catalog: Catalog, manifest: Manifest, objects: Mapping[str, Any]) -> None:
+def load_objects(
+    catalog: Catalog, manifest: Manifest, objects: Mapping[str, Any], rank: int = 0
+) -> None:
     """Load these objects. None is touched until all are known to fit."""
     where = catalog.describe(manifest.name)
     # Models are checked first, for the clearest message, and loaded last, in case another fails.
     names = sorted(objects, key=lambda name: not stateful.is_model(name, objects[name]))
     for name in names:
-        layout = manifest.objects[name]
+        layout = layout_for(manifest.objects[name], rank)
         stateful.check_fit(name, objects[name], layout, _outline(layout), where)
     for name in reversed(names):
-        layout = manifest.objects[name]
+        layout = layout_for(manifest.objects[name], rank)
         saved = read_state_dict(catalog, manifest, layout, _sharded_peers(objects[name]))
         try:
             stateful.write(objects[name], saved)
@@ -93,16 +95,17 @@ def read_tensors(
 
         for key, described in layout["tensors"].items():
             shape, dtype = described["shape"], DTYPES[described["dtype"]]
+            file = described.get("file", layout["file"])
             peer = peers.get(key, peers.get(key.rpartition(".")[0]))
             if peer is not None and list(peer.shape) == shape:
                 tensors[key] = torch.empty_like(peer, dtype=dtype, requires_grad=False)
-                entire = {"file": layout["file"], "key": key, "offset": [0] * len(shape)}
+                entire = {"file": file, "key": key, "offset": [0] * len(shape)}
                 chunks[key] = described.get("chunks", [entire | {"shape": shape}])
             elif "chunks" in described:
                 tensors[key], chunks[key] = _empty(described, "cpu"), described["chunks"]
             else:
                 # Cloned: the file is mapped, and an optimizer keeps the tensors it is given.
-                tensors[key] = read(layout["file"], key).clone()
+                tensors[key] = read(file, key).clone()
         if chunks:
             from functrain.checkpoint import sharded
 

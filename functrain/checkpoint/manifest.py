@@ -91,8 +91,16 @@ def parse(data: bytes, where: str) -> Manifest:
 
 def files_of(layout: Mapping[str, Any]) -> list[str]:
     """The files with an object's tensors."""
-    chunks = (chunk for tensor in layout["tensors"].values() for chunk in tensor.get("chunks", ()))
-    return sorted({layout["file"], *(chunk["file"] for chunk in chunks)})
+    parts = (layout, *layout.get("ranks", {}).values())
+    tensors = [tensor for part in parts for tensor in part["tensors"].values()]
+    places = [*tensors, *(chunk for tensor in tensors for chunk in tensor.get("chunks", ()))]
+    return sorted({layout["file"], *(place["file"] for place in places if "file" in place)})
+
+
+def layout_for(layout: Mapping[str, Any], rank: int) -> Mapping[str, Any]:
+    """An object's layout, with what this rank had of its own in place of the main rank's."""
+    own = layout.get("ranks", {}).get(str(rank))
+    return {**layout, **own, "tensors": layout["tensors"] | own["tensors"]} if own else layout
 
 
 def stays_inside(path: str) -> bool:

@@ -7,7 +7,7 @@ import torch
 from attrs import evolve, frozen
 
 from functrain.checkpoint import objects as stateful
-from functrain.checkpoint import tree
+from functrain.checkpoint import replicas, tree
 from functrain.checkpoint.tensor_file import DTYPE_CODES
 from functrain.core.settle import Kind
 from functrain.support import random_streams
@@ -16,6 +16,7 @@ from functrain.support.sharding import is_sharded
 
 # An object's name has no dot, so these cannot collide with an object's file.
 _RANDOM_FILE = "random.streams.safetensors"
+_OWN_FILE = "{name}.own-{rank}.safetensors"
 _SHARD_FILE = "{name}.rank-{rank}.safetensors"
 
 Files = dict[str, dict[str, torch.Tensor]]
@@ -45,14 +46,39 @@ def take(objects: Mapping[str, Any], kind: Kind, ranks: Ranks) -> Snapshot:
     ranks.on_each(read_all)
     files: Files = {}
     layouts = {
-        name: stateful.describe(name, objects[name]) | _lay_out(name, *part, files, ranks)
-        for name, part in parts.items()
+        name: _lay_out_object(name, objects[name], *parts[name], files, ranks) for name in parts
     }
     random = None
     if kind != "weights":
         streams = tree.split(ranks.gather(random_streams.capture()), "the random streams")
         random = _lay_out(_RANDOM_FILE.removesuffix(".safetensors"), *streams, files, ranks)
     return Snapshot(layouts, random, files)
+
+
+def _lay_out_object(
+    name: str,
+    value: Any,
+    skeleton: Any,
+    tensors: dict[str, torch.Tensor],
+    files: Files,
+    ranks: Ranks,
+) -> dict[str, Any]:
+    """The main rank's layout, and under "ranks" whatever the others have of their own."""
+    details = stateful.describe(name, value)
+    layout = details | _lay_out(name, skeleton, tensors, files, ranks)
+    differences = replicas.own_keys(name, value, skeleton, tensors, ranks)
+    if all(keys is None for keys in differences):
+        return layout
+    file, own = _OWN_FILE.format(name=name, rank=ranks.rank), None
+    outline = details | {"values": skeleton}
+    main_outline = ranks.on_main(lambda: outline)
+    if (keys := differences[ranks.rank]) is not None:
+        files[file] = {key: tensors[key] for key in keys}
+        own = {key: each for key, each in outline.items() if each != main_outline.get(key)}
+        own["tensors"] = {key: layout["tensors"][key] | {"file": file} for key in keys}
+    return layout | {
+        "ranks": {str(rank): each for rank, each in enumerate(ranks.gather(own)) if each}
+    }
 
 
 def _lay_out(

@@ -105,7 +105,7 @@ def _save(before: TrainState, state: TrainState, kind: Kind, world: World) -> Tr
     stop, name = state.stopped, state.next_checkpoint
     if stop and stop.reason == "diverged" and kind != "dump":
         return replace(state, best=before.best, top_k=before.top_k, held=before.held)
-    if stop and not stop.normal and name not in state.checkpoints:
+    if stop and not stop.normal and (kind == "dump" or name not in state.checkpoints):
         # An unbroken run has no such checkpoint, so it must leave no mark on the state.
         name = f"{step_name(state.step)}-{stop.reason}"
     else:
@@ -125,6 +125,9 @@ def _wind_up(
         if isinstance(request, RemoveCheckpoints):
             best = [state.best_saved(name) for name in state.best if request.keep_best]
             keep = frozenset(score.checkpoint for score in best if score and score.checkpoint)
+            if request.keep_best and not keep:
+                # No best was ever saved, and the run must not be left with no weights at all.
+                keep = frozenset(sorted(state.checkpoints)[-1:])
             world.remove(keep)
             removed = CheckpointsRemoved(sorted(state.checkpoints - keep))
             state = _react(policy, state, removed, world, [])

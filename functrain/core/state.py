@@ -6,7 +6,8 @@ from typing import Any, Literal
 from attrs import field, frozen
 
 from functrain.core import checks
-from functrain.core.values import EMPTY, FrozenMap, as_metrics, assoc, freeze
+from functrain.core.values import EMPTY, FLOAT_TAG, FrozenMap, as_metrics, assoc, freeze
+from functrain.errors import StateError
 
 Mode = Literal["min", "max"]
 
@@ -130,7 +131,7 @@ class TrainState:
 
     def with_slot(self, name: str, value: Any) -> "TrainState":
         """Store a JSON value under `name`."""
-        frozen_value = freeze(value, f"slot {checks.text('a slot name', name)!r}")
+        frozen_value = freeze(value, f"slot {_key('a slot name', name)!r}")
         return replace(self, slots=assoc(self.slots, name, frozen_value))
 
     def hold(self, owner: str, names: Iterable[str]) -> "TrainState":
@@ -138,7 +139,7 @@ class TrainState:
         # A lone string would be read as its letters, and release the checkpoint it names.
         kept = (names,) if isinstance(names, str) else names
         checked = tuple(checks.text("a checkpoint name", name) for name in kept)
-        return replace(self, held=assoc(self.held, checks.text("owner", owner), checked))
+        return replace(self, held=assoc(self.held, _key("owner", owner), checked))
 
     def stop(self, reason: str, message: str) -> "TrainState":
         """Stop the run. The reason "diverged" also keeps its weights from being saved."""
@@ -146,6 +147,12 @@ class TrainState:
         if self.stopped is not None:
             stop = max(stop, self.stopped, key=_precedence)
         return replace(self, stopped=stop)
+
+
+def _key(what: str, name: str) -> str:
+    if checks.text(what, name) == FLOAT_TAG:
+        raise StateError(f"{what} cannot be {FLOAT_TAG!r}, which marks NaN in a stored state")
+    return name
 
 
 def _precedence(stop: Stop) -> tuple[int, str, str]:

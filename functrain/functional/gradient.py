@@ -14,6 +14,7 @@ from functrain.errors import ConfigError, MetricError
 from functrain.functional.binding import Binding, Bound
 from functrain.functional.forward import forward, over_members, plain_attention
 from functrain.functional.tensors import Tensors, widened
+from functrain.support.autograd import graph_nodes
 
 LossFn: TypeAlias = Callable[[Any, Any], Any]
 
@@ -154,17 +155,11 @@ def _as_metrics(result: Any) -> Tensors:
 
 def _refuse_reentrant(loss: Tensor) -> None:
     """`autograd.grad` cannot see into a reentrant checkpoint, and may skip it without a word."""
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            if node.name() == "CheckpointFunctionBackward":
-                raise ConfigError(
-                    "reentrant activation checkpointing hides gradients from a pure step. "
-                    "Pass use_reentrant=False to checkpoint()."
-                )
-            seen.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
+    if any(node.name() == "CheckpointFunctionBackward" for node in graph_nodes(loss)):
+        raise ConfigError(
+            "reentrant activation checkpointing hides gradients from a pure step. "
+            "Pass use_reentrant=False to checkpoint()."
+        )
 
 
 def _explain_checkpointing(kind: Any, error: BaseException | None, trace: Any) -> None:

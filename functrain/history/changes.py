@@ -81,11 +81,6 @@ class ChangeFinder:
             )
         )
         self.looks_like_the_runs = bool(recorded) and sorted(own) == sorted(recorded[-1])
-        self.is_the_runs = (
-            self.looks_like_the_runs
-            and not any(map(_is_opaque, own))
-            and all(each == recorded[-1] for each in recorded)
-        )
 
     def observe(self, event: Event, state: TrainState, effects: Sequence[Effect]) -> None:
         if self._rate is not None and not self._has_targeted_rates:

@@ -70,8 +70,7 @@ def replay(policy: Policy, source: Source, *, monitor: Monitor | str | None = No
     names = [*monitored_names(policy), *([] if extra is None else [checks.text("monitor", extra)])]
     final = recording.final_state if finder.looks_like_the_runs else None
     world = Playback(recording.events(names), recording.start, observe, final)
-    # A loop may go on after its policy has stopped, and the run's own policy saw those steps too.
-    state = _play(finder.policy, world, heed_stop=not finder.is_the_runs)
+    state = _play(finder.policy, world)
     changes = finder.changes(ends_as_the_run=state == final)
     return conclude(recording, state, world, changes, requests.notes())
 
@@ -80,7 +79,7 @@ def as_recording(source: Source) -> Recording:
     return source if isinstance(source, Recording) else read(source)
 
 
-def _play(policy: Policy, world: Playback, *, heed_stop: bool) -> TrainState:
+def _play(policy: Policy, world: Playback) -> TrainState:
     state, is_ending, is_cut = world.state, False, False
     while (event := world.take()) is not None:
         if type(event) is StepsSkipped:
@@ -95,7 +94,7 @@ def _play(policy: Policy, world: Playback, *, heed_stop: bool) -> TrainState:
         is_ending &= type(event) is not RunStarted
         if state.stopped and not is_ending and state.stopped.reason not in _ACCIDENTS:
             is_ending = True
-            if is_cut := heed_stop and world.trains_on():
+            if is_cut := world.trains_on():
                 world.cut(state.step)
     return state
 

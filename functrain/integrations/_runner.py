@@ -6,22 +6,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
 
 from functrain.checkpoint.objects import check_objects
 from functrain.core.effects import Effect, SetRate, StepObject
 from functrain.core.events import EpochEnded, Evaluated, Event
 from functrain.core.reducer import Policy
-from functrain.core.settle import Kind
 from functrain.core.state import TrainState
 from functrain.core.values import flatten
-from functrain.errors import CheckpointError, ConfigError, EffectError
+from functrain.errors import ConfigError, EffectError
 from functrain.integrations._checkpoints import Host, HostCatalog, HostCheckpointer
 from functrain.integrations._record import Ledger, Record
 from functrain.runtime.optimizers import Optimizers
 from functrain.runtime.runner import Runner
 from functrain.runtime.world import RunWorld
-from functrain.support.sharding import local
 
 T = TypeVar("T")
 
@@ -49,6 +46,10 @@ class SharedOptimizers(Optimizers):
     def unwatch(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+
+    def after_resume(self, built_then: Mapping[str, list[dict[str, str]]]) -> None:
+        # The host has loaded the optimizer already, so how it was built can no longer be seen.
+        super().after_resume({})
 
     def _before_update(self, *arguments: object) -> None:
         rate = super().applied_rate()
@@ -91,13 +92,12 @@ class HostWorld(RunWorld):
     def __init__(
         self,
         state: TrainState,
-        models: Mapping[str, nn.Module],
         optimizers: SharedOptimizers,
         ledger: Ledger,
         **parts: Any,
     ) -> None:
         super().__init__(state, **parts)
-        self._models, self._optimizers, self._ledger = models, optimizers, ledger
+        self._optimizers, self._ledger = optimizers, ledger
 
     def record(self, event: Event, state: TrainState, effects: Sequence[Effect]) -> None:
         if isinstance(event, EpochEnded):
@@ -109,21 +109,6 @@ class HostWorld(RunWorld):
     def perform(self, effect: Effect, state: TrainState) -> None:
         super().perform(effect, state)
         self._optimizers.note(effect)
-
-    def save(self, state: TrainState, name: str, kind: Kind) -> None:
-        if kind != "dump":
-            self._ranks.on_each(lambda: self._refuse_nan(state))
-        super().save(state, name, kind)
-
-    def _refuse_nan(self, state: TrainState) -> None:
-        """A host reports the loss from before the update, so no guard saw a NaN gradient."""
-        for owner, model in self._models.items():
-            for name, parameter in model.named_parameters():
-                if not nn.parameter.is_lazy(parameter) and local(parameter.detach()).isnan().any():
-                    raise CheckpointError(
-                        f"{name!r} of {owner!r} holds NaN at step {state.step}, so the run has "
-                        "diverged and was not saved. Earlier checkpoints are intact."
-                    )
 
     def bookmarks(self) -> dict[str, Any]:
         return self._bookmarks()
@@ -161,8 +146,7 @@ class HostRunner(Runner):
 
     def _new_world(self, state: TrainState, **parts: Any) -> HostWorld:
         self.optimizers.watch()
-        models = {name: each for name, each in self._objects.items() if isinstance(each, nn.Module)}
-        return HostWorld(state, models, self.optimizers, self.ledger, **parts)
+        return HostWorld(state, self.optimizers, self.ledger, **parts)
 
     @property
     def state(self) -> TrainState | None:

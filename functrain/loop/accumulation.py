@@ -1,18 +1,23 @@
 """Weighs micro-batches, across ranks, so that their gradients add up to the full batch's."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch import nn
 
-from functrain.errors import DataError
+from functrain.errors import DataError, MetricError
+from functrain.support.autograd import graph_nodes
 from functrain.support.batches import MicroBatches
+from functrain.support.modules import reshard
 from functrain.support.sharding import is_sharded
 
 Share = float | torch.Tensor
+
+_MOST_METRICS = 256
 
 
 def data_parallel_group(model: nn.Module) -> Any:
@@ -20,6 +25,7 @@ def data_parallel_group(model: nn.Module) -> Any:
     for module in model.modules():
         if isinstance(module, nn.parallel.DistributedDataParallel):
             return module.process_group
+    reshard(model)
     sharded: Any = next((each for each in model.parameters() if is_sharded(each)), None)
     if sharded is None:
         return None
@@ -34,8 +40,8 @@ def without_gradient_sync(model: nn.Module) -> AbstractContextManager[Any]:
 
 def shares(
     group: MicroBatches, count: Callable[[Any], Any], ranks: Any, device: torch.device
-) -> tuple[list[Share], list[Share]]:
-    """Each micro-batch's count, and that as a fraction of the total over all ranks.
+) -> tuple[list[Share], list[Share], Share]:
+    """Each micro-batch's count, that as a fraction of the total over all ranks, and the total.
 
     They are floats where the host knows them, and tensors where asking would wait for the device.
     """
@@ -47,8 +53,8 @@ def shares(
         dist.all_reduce(total, group=ranks)
         total = total.item() if total.is_cpu else total
     if isinstance(total, torch.Tensor):
-        return counts, [torch.where(total > 0, each / total, 0.0) for each in counts]
-    return counts, [each / total if total else 0.0 for each in counts]
+        return counts, [torch.where(total > 0, each / total, 0.0) for each in counts], total
+    return counts, [each / total if total else 0.0 for each in counts], total
 
 
 def _checked(count: Any) -> Share:
@@ -70,48 +76,49 @@ def weighted(value: Any, share: Share) -> Any:
     return torch.zeros_like(value, dtype=torch.float32) if torch.is_tensor(value) else 0.0
 
 
-@contextmanager
-def silenced_if_empty(loss: torch.Tensor, count: Share) -> Iterator[None]:
-    """Make the backward pass of a micro-batch that counts for nothing add exactly nothing.
+def backward_unless_empty(loss: torch.Tensor, count: Share, model: nn.Module) -> None:
+    """The backward pass, which adds exactly nothing for a micro-batch that counts for nothing.
 
     Its mean loss is 0/0, and a weight of 0 does not cancel a NaN. Skipping the pass would leave
     the other ranks waiting, so each gradient is replaced just before it is accumulated.
     """
     if not isinstance(count, torch.Tensor) and count:
-        yield
+        loss.backward()
         return
 
-    def silence(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
-        (gradient,) = gradients
-        if gradient is None:
-            return gradients
+    def silence(gradient: torch.Tensor) -> torch.Tensor:
         if isinstance(count, torch.Tensor) and not gradient.is_sparse:
-            return (torch.where(count > 0, gradient, 0),)
-        return gradients if count else (torch.zeros_like(gradient),)
+            return torch.where(count > 0, gradient, 0)
+        return gradient if count else torch.zeros_like(gradient)
 
-    hooks = [node.register_prehook(silence) for node in _accumulators(loss)]
+    # FSDP's gathered weights are only in the graph, and those of a reentrant checkpoint never are.
+    leaves = {node.variable for node in graph_nodes(loss) if hasattr(node, "variable")}
+    leaves.update(each for each in model.parameters() if each.requires_grad)
+    hooks = [leaf.register_hook(silence) for leaf in leaves]
     try:
-        yield
+        loss.backward()
     finally:
         for hook in hooks:
             hook.remove()
 
 
-def _accumulators(loss: torch.Tensor) -> list[Any]:
-    seen: set[Any] = set()
-    unvisited: list[Any] = [loss.grad_fn]
-    while unvisited:
-        node = unvisited.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            unvisited += [source for source, _ in node.next_functions]
-    return [node for node in seen if hasattr(node, "variable")]
-
-
 def sum_over_ranks(metrics: Mapping[str, Any], ranks: Any, device: torch.device) -> dict[str, Any]:
+    """The message has a fixed size and a mark of its names, so other names cannot get mixed in."""
     names = sorted(metrics)
-    values = [torch.zeros((), dtype=torch.float64, device=device) + metrics[name] for name in names]
-    totals = torch.stack(values)
-    dist.all_reduce(totals, group=ranks)
+    if len(names) > _MOST_METRICS:
+        raise MetricError(f"a step on several ranks can have {_MOST_METRICS} metrics, not more")
+    mark = xxhash.xxh32_intdigest(repr(names).encode()) >> 16
+    message = torch.zeros(_MOST_METRICS + 2, dtype=torch.float64, device=device)
+    for index, value in enumerate([mark, mark * mark, *(metrics[name] for name in names)]):
+        message[index].fill_(value)
+    dist.all_reduce(message, group=ranks)
+    # The marks are all equal exactly when their variance is zero.
+    agreed = message[0] * message[0] == message[1] * dist.get_world_size(ranks)
+    if agreed.is_cpu and not agreed:
+        raise MetricError(
+            f"loss_fn gave the metrics {names} on this rank, and others on another. "
+            "Return the same names on every rank."
+        )
+    totals = torch.where(agreed, message[2 : 2 + len(names)], torch.nan)
     by_name = dict(zip(names, totals.unbind(), strict=True))
     return {name: by_name[name] for name in metrics}

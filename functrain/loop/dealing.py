@@ -41,6 +41,11 @@ class Dealer:
                 f"expected a DataLoader, or a list or iterable of batches, got a "
                 f"{type(loader).__name__}. Wrap a dataset in a DataLoader."
             )
+        if ranks.size > 1 and type(loader).__module__.startswith("accelerate."):
+            raise DataError(
+                "this loader was prepared by Accelerate, which splits and pads it, so samples "
+                "would be lost or counted twice. Pass the plain DataLoader."
+            )
         self._loader, self._accumulate, self._ranks = loader, accumulate, ranks
         self._indexed = loading.IndexedLoader(loader) if loading.is_indexed(loader) else None
         has_sampler = loading.distributed_sampler(loader) is not None
@@ -72,6 +77,8 @@ class Dealer:
         if self._indexed is not None:
             order = loading.index_batches(self._loader, seed)
             yield from self._load(self._indexed, my_steps(enumerate(order)), seed)
+        elif type(self._loader) in (list, tuple):
+            yield from itertools.starmap(MicroBatches, my_steps(self._loader))
         elif loading.is_sequence(self._loader):
             seeded = Seeded()
             for positions, fillers in my_steps(range(len(self._loader))):

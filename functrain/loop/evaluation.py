@@ -16,7 +16,7 @@ from functrain.loop.dealing import Dealer
 from functrain.runtime.meter import to_host, widest_float
 from functrain.support.batches import Device, autocast_dtype, to_device
 from functrain.support.interruption import EvaluationCutShort, signalled_here
-from functrain.support.modules import modes_restored
+from functrain.support.modules import modes_restored, reshard
 from functrain.support.ranks import Ranks
 
 PerSample = Callable[[Any, Any], Mapping[str, Any]]
@@ -128,6 +128,7 @@ def _visit(
             if not is_filler:
                 accept({name: _per_sample(name, value) for name, value in flatten(values).items()})
             seen += 1
+    reshard(model)
     if not seen:
         raise DataError("the evaluation loader gave no batch. It is empty, or a spent iterator.")
 

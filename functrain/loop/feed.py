@@ -8,8 +8,8 @@ from functrain.core.state import TrainState
 from functrain.errors import DataError
 from functrain.loop import loading
 from functrain.loop.dealing import Dealer
-from functrain.support.batches import Device, MicroBatches, mark_lone_filler, to_device
-from functrain.support.random_streams import derive_seed
+from functrain.support.batches import Device, MicroBatches, note_lone_batch, to_device
+from functrain.support.random_streams import derive_seed, forget_spare_gaussian
 from functrain.support.ranks import Ranks
 
 
@@ -70,6 +70,7 @@ class Feed:
             return self._batch
         is_next = self._position == (state.epoch, state.batch - 1)
         self._position = None  # if loading fails, asking again starts cleanly
+        forget_spare_gaussian()  # loading does so only at times, which a resume would shift
         if not is_next:
             self._open(state)
         group = next(self._groups, None)
@@ -96,8 +97,9 @@ class Feed:
             device = self._device
             group = group.map(lambda batch: to_device(batch, device))
         if self._accumulate > 1:
+            note_lone_batch(is_filler=False)
             return group
         if group[0] is None:
             raise DataError("the loader gave None as a batch, which would read as the epoch's end")
-        mark_lone_filler(group[0], bool(group.fillers))
+        note_lone_batch(is_filler=bool(group.fillers))
         return group[0]

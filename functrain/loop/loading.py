@@ -1,9 +1,6 @@
 """Loads chosen batches of a DataLoader, each under random streams seeded for it alone."""
 
 import itertools
-import os
-import signal
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, ge
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from functrain.support.random_streams import Seeded, derive_seed, seed_host
+from functrain.support.workers import obey_only_the_parent
 
 # Samplers run under their own streams too. Swapping those for each batch would be slow.
 _SAMPLER_CHUNK = 256
@@ -153,26 +151,9 @@ class _WorkerSetup:
     def __call__(self, worker: int) -> None:
         # Users' code expects to find its own dataset here, not our wrapper.
         object.__setattr__(get_worker_info(), "dataset", self.dataset)
-        _obey_only_the_parent()
+        obey_only_the_parent()
         if self.users_setup is not None:
             self.users_setup(worker)
-
-
-def _obey_only_the_parent() -> None:
-    """Schedulers signal every process of a job, and a dead worker would spoil the last save."""
-    if not hasattr(signal, "sigwaitinfo"):
-        return
-    numbers = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2}
-    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-
-    def wait() -> None:
-        while (received := signal.sigwaitinfo(numbers)).si_pid != os.getppid() or (
-            received.si_signo != signal.SIGTERM
-        ):
-            pass
-        os._exit(0)
-
-    threading.Thread(target=wait, daemon=True).start()
 
 
 def _unchanged(batch: Any) -> Any:

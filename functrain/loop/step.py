@@ -12,7 +12,8 @@ from torch import nn
 from functrain.core import checks
 from functrain.core.values import as_float, flatten
 from functrain.errors import ConfigError, MetricError
-from functrain.loop import accumulation
+from functrain.loop import accumulation, gradients
+from functrain.loop.accumulation import Share
 from functrain.loop.scaler import scaler_of
 from functrain.policies.guards import SKIPPED
 from functrain.support.batches import (
@@ -21,7 +22,7 @@ from functrain.support.batches import (
     autocast_dtype,
     sample_count,
 )
-from functrain.support.sharding import local, whole
+from functrain.support.sharding import whole
 
 LossFunction = Callable[[Any, Any], Any]
 
@@ -48,6 +49,7 @@ def train_step(
     Args:
         loss_fn: `(model, batch)` to the mean loss, or to `(loss, dict of mean metrics)`.
         count: What those means are over, for example a batch's tokens. By default its samples.
+            An update with nothing to count is skipped, unless only the device knows that.
         clip_norm: The most that the gradients' total norm may be.
         clip_value: The most that any one gradient element may be.
         clip_parameters: The parameters to clip, if not all of the optimizer's.
@@ -117,47 +119,46 @@ class _Step:
         parameters = self._parameters()
         for parameter in parameters:
             parameter.grad = None
+        may_skip = self.skip_nonfinite or self.scaler is not None
         # A NaN in the forward pass gets into BatchNorm's statistics, update or no update.
-        buffers = list(self.model.buffers()) if self.skip_nonfinite or self.scaler else []
-        kept = [buffer.clone() for buffer in buffers]
+        kept = [(each, each.clone()) for each in self.model.buffers()] if may_skip else ()
 
-        metrics = self._accumulate(as_micro_batches(batch), parameters[0].device)
+        metrics, total = self._accumulate(as_micro_batches(batch), parameters[0].device)
         if self.scaler:
             self.scaler.unscale_(self.optimizer)
         if self.on_gradients:
             self.on_gradients(self.model)
-        norm = metrics["grad_norm"] = _gradient_norm(parameters)
+        norm = metrics["grad_norm"] = gradients.total_norm(parameters)
         self._clip(parameters, norm)
 
-        if not (self.skip_nonfinite or self.scaler):
-            self.optimizer.step()
-            return metrics
-        finite = bool(norm.isfinite() & metrics["loss"].to(norm.device).isfinite())
-        if finite:
-            self.optimizer.step()
-        else:
-            for buffer, before in zip(buffers, kept, strict=True):
+        skip = isinstance(total, float) and not total
+        if may_skip or skip:
+            skip = skip or not (norm.isfinite() & metrics["loss"].to(norm.device).isfinite())
+            metrics[SKIPPED] = float(skip)
+        if skip:
+            for buffer, before in kept:
                 buffer.copy_(before)
+        else:
+            self.optimizer.step()
         if self.scaler:
             self.scaler.update()
-        return metrics | {SKIPPED: float(not finite)}
+        return metrics
 
-    def _accumulate(self, group: MicroBatches, device: torch.device) -> dict[str, Any]:
-        counts: list[accumulation.Share] = [1.0]
-        shares = counts
-        if len(group) > 1 or self.count or self.ranks is not None:
-            counts, shares = accumulation.shares(
-                group, self.count or sample_count, self.ranks, device
-            )
+    def _accumulate(
+        self, group: MicroBatches, device: torch.device
+    ) -> tuple[dict[str, Any], Share]:
+        """Fill in the gradients, and return the weighted metrics and the total count."""
+        if len(group) == 1 and self.count is None and self.ranks is None:
+            return self._pass(group[0], 1.0, 1.0, device), 1.0
+        counter = self.count or sample_count
+        counts, shares, total = accumulation.shares(group, counter, self.ranks, device)
         # DDP and FSDP average the ranks' gradients, where the shares need their sum.
         rank_count = 1 if self.ranks is None else dist.get_world_size(self.ranks)
         totals: dict[str, Any] = {}
         for index, (batch, count, share) in enumerate(zip(group, counts, shares, strict=True)):
             is_last = index == len(group) - 1
             with nullcontext() if is_last else accumulation.without_gradient_sync(self.model):
-                with torch.autocast(device.type, self.dtype) if self.dtype else nullcontext():
-                    loss, metrics = _unpack(self.loss_fn(self.model, batch))
-                self._backward(loss, count, share * rank_count)
+                metrics = self._pass(batch, count, share * rank_count, device)
             if totals and totals.keys() != metrics.keys():
                 raise MetricError(
                     f"loss_fn gave the metrics {sorted(totals)} for one micro-batch and "
@@ -166,34 +167,39 @@ class _Step:
             for name, value in metrics.items():
                 part = accumulation.weighted(value, share)
                 totals[name] = totals[name] + part if index else part
-        return (
-            totals
-            if self.ranks is None
-            else accumulation.sum_over_ranks(totals, self.ranks, device)
-        )
+        if self.ranks is not None:
+            totals = accumulation.sum_over_ranks(totals, self.ranks, device)
+        return totals, total
 
-    def _backward(self, loss: torch.Tensor, count: accumulation.Share, weight: Any) -> None:
-        if isinstance(weight, torch.Tensor) or weight != 1:
+    def _pass(
+        self, batch: Any, count: Share, weight: Share, device: torch.device
+    ) -> dict[str, Any]:
+        """Forward and backward, for one micro-batch."""
+        with torch.autocast(device.type, self.dtype) if self.dtype else nullcontext():
+            loss, metrics = _unpack(self.loss_fn(self.model, batch))
+        if type(weight) is not float or weight != 1:
             loss = loss * weight
-        with accumulation.silenced_if_empty(loss, count):
-            (self.scaler.scale(loss) if self.scaler else loss).backward()
+        loss = self.scaler.scale(loss) if self.scaler else loss
+        accumulation.backward_unless_empty(loss, count, self.model)
+        return metrics
 
     def _clip(self, parameters: list[torch.Tensor], norm: torch.Tensor) -> None:
         chosen = parameters if self.clip_parameters is None else self.clip_parameters
         if self.clip_norm is not None:
-            norm = norm if self.clip_parameters is None else _gradient_norm(chosen)
-            factor = (self.clip_norm / (norm + 1e-6)).clamp(max=1.0)
-            for gradients in _by_device([local(each) for each in _gradients(chosen)]):
-                torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+            norm = norm if self.clip_parameters is None else gradients.total_norm(chosen)
+            gradients.clip_by_norm(chosen, norm, self.clip_norm)
         if self.clip_value is not None:
-            for gradient in _gradients(chosen):
-                local(gradient).clamp_(-self.clip_value, self.clip_value)
+            gradients.clip_by_value(chosen, self.clip_value)
 
 
 def _unpack(result: Any) -> tuple[torch.Tensor, dict[str, Any]]:
     """The loss, and it with the other metrics, detached."""
     loss, others = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-    if not isinstance(loss, torch.Tensor) or loss.ndim or not isinstance(others, Mapping | None):
+    if (
+        not isinstance(loss, torch.Tensor)
+        or loss.ndim
+        or not (others is None or isinstance(others, Mapping))
+    ):
         found = f"a tensor of shape {tuple(loss.shape)}" if torch.is_tensor(result) else result
         raise ConfigError(
             f"loss_fn must return a 0-d mean loss, or (loss, dict), got {found!s:.100}"
@@ -212,26 +218,3 @@ def _metric(name: str, value: Any) -> Any:
     value = whole(value.detach())
     # Half precision is too coarse to add up micro-batches in.
     return value if value.dtype in (torch.float32, torch.float64) else value.float()
-
-
-def _gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    gradients = []
-    for parameter in parameters:
-        if parameter.grad is not None and parameter.grad.is_sparse:
-            parameter.grad = parameter.grad.coalesce()
-            gradients.append(parameter.grad.values())
-        elif parameter.grad is not None:
-            gradients.append(parameter.grad)
-    return gradients
-
-
-def _by_device(tensors: Iterable[torch.Tensor]) -> Iterable[list[torch.Tensor]]:
-    groups: dict[torch.device, list[torch.Tensor]] = {}
-    for tensor in tensors:
-        groups.setdefault(tensor.device, []).append(tensor)
-    return groups.values()
-
-
-def _gradient_norm(parameters: Iterable[torch.Tensor]) -> torch.Tensor:
-    norm: torch.Tensor = whole(nn.utils.get_total_norm(_gradients(parameters)))
-    return norm

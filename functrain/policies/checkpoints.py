@@ -184,6 +184,7 @@ class RemoveAtEnd:
 def remove_checkpoints(*, keep_best: bool = True) -> Policy:
     """At a normal end, delete the run's checkpoints, except each monitor's best if `keep_best`.
 
-    `restore_best` acts first. The run cannot be continued afterwards.
+    If no best was saved, the newest stays in its place. `restore_best` acts first.
+    The run cannot be continued afterwards.
     """
     return RemoveAtEnd(checks.flag("keep_best", keep_best))

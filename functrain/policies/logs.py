@@ -1,6 +1,5 @@
 """Policies that report."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,11 +71,11 @@ class LogMetrics:
 
 def _add(sums: Mapping[str, Any], metrics: Mapping[str, float]) -> Mapping[str, Any]:
     new = dict(sums)
-    for name, value in metrics.items():
-        if math.isfinite(value) or not metrics.get(SKIPPED):
-            total, count = new.get(name, (0.0, 0))
-            total += value
-            new[name] = (total if total == total else NAN, count + 1)
+    # What a skipped update measured is infinite, or the mean of nothing.
+    for name in (SKIPPED,) if metrics.get(SKIPPED) else metrics:
+        total, count = new.get(name, (0.0, 0))
+        total += metrics[name]
+        new[name] = (total if total == total else NAN, count + 1)
     return FrozenMap(new)
 
 
@@ -88,7 +87,8 @@ def _is_final(state: TrainState) -> bool:
 def log_metrics(trigger: Condition, *, prefix: str = "train/") -> Policy:
     """On `trigger`, log the mean of each training metric since the last log, and the applied rate.
 
-    Those names get `prefix`. Every evaluation is logged too, under its own names.
+    Those names get `prefix`, and skipped updates count only towards "skipped". Every evaluation
+    is logged too, under its own names.
     """
     check_trigger(trigger)
     if not isinstance(prefix, str):

@@ -95,10 +95,19 @@ class Checkpointer:
                     )
                 warnings.warn(f"{where} has no {name!r}, which starts anew", stacklevel=2)
         present = {name: each for name, each in self._objects.items() if name in manifest.objects}
-        load_objects(self.catalog, manifest, present)
+        self._load(manifest, present)
         streams = read_state_dict(self.catalog, manifest, manifest.random or {})
         # Ranks that the saved run did not have keep the streams that they started with.
         self._streams = streams[self._ranks.rank] if self._ranks.rank < len(streams) else None
+
+    def _load(self, manifest: Manifest, objects: Mapping[str, Any]) -> None:
+        same_ranks = manifest.ranks == self._ranks.size
+        for name, value in objects.items():
+            differed = "ranks" in manifest.objects[name] and not stateful.holds_weights(name, value)
+            if differed and not same_ranks:
+                message = f"{name!r} differed between {manifest.ranks} ranks. All now get rank 0's."
+                warnings.warn(message, stacklevel=2)
+        load_objects(self.catalog, manifest, objects, self._ranks.rank if same_ranks else 0)
 
     def restore_streams(self) -> None:
         if self._streams is not None:
@@ -175,9 +184,7 @@ class Checkpointer:
             for name, value in self._objects.items()
             if name in manifest.objects and _is_restored(effect, value, manifest.objects[name])
         }
-        self._ranks.on_each(
-            lambda: load_objects(self.catalog, manifest, objects), at_once=self._io_ranks
-        )
+        self._ranks.on_each(lambda: self._load(manifest, objects), at_once=self._io_ranks)
 
     def _verified(self, effect: Restore) -> Manifest:
         manifest = find(self.catalog, effect.checkpoint, None)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+import warnings
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
@@ -46,6 +47,16 @@ def lock(folder: Path) -> BaseFileLock:
     except OSError as error:
         raise unwritable(folder, error) from error
     return held
+
+
+def warn_unless_shared(folder: Path) -> None:
+    """On another rank, once the main one holds the lock."""
+    if not (folder / LOCK_NAME).exists():
+        warnings.warn(
+            f"this rank's {folder} is not the main rank's, so it could not resume. All ranks need "
+            "the same folder on a shared file system, or a storage= URL.",
+            stacklevel=3,
+        )
 
 
 def unwritable(folder: Path, error: OSError) -> RunFolderError:

@@ -82,7 +82,7 @@ class Journal:
             self.flush()
 
     def note(self, record: str, **fields: Any) -> None:
-        """Write a line that is not an event: "start", "saved", "removed" or "end"."""
+        """Write a line that is not an event: "start", "saved", "restored", "removed" or "end"."""
         time = datetime.now(UTC).isoformat(timespec="seconds")
         self.flush(_to_line({"record": record, "format": FORMAT, "time": time, **fields}))
 

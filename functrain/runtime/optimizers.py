@@ -1,5 +1,6 @@
 """Applies `SetRate` to parameter groups."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,14 +45,32 @@ class Optimizers:
                     in_place = torch.is_tensor(value) and torch.is_tensor(group.get(key))
                     group[key] = group[key].copy_(value) if in_place else value
 
-    def after_resume(self) -> None:
+    def as_built(self) -> dict[str, list[dict[str, str]]]:
+        """The settings that this program gave, as text for a checkpoint."""
+        return {
+            name: [
+                {
+                    key: repr(group.get(_INITIAL + key, value))
+                    for key, value in group.items()
+                    if type(value) in (bool, int, float, tuple) and not key.startswith(_INITIAL)
+                }
+                for group in groups
+            ]
+            for name, groups in self._as_built.items()
+        }
+
+    def after_resume(self, built_then: Mapping[str, list[dict[str, str]]]) -> None:
         """Take the groups' ratios from this program, and not from the one that saved."""
-        for name, groups in self._as_built.items():
-            for group, built in zip(self._all[name].param_groups, groups, strict=True):
+        built_now = self.as_built()
+        for name, optimizer in self._all.items():
+            for index, built in enumerate(self._as_built[name]):
+                group = optimizer.param_groups[index]
                 for key in [key for key in group if key.startswith(_INITIAL)]:
                     setting = key.removeprefix(_INITIAL)
                     if key in built or _has(built, setting):
                         group[key] = built[key] if key in built else float(_get(built, setting))
+                if name in built_then:
+                    _warn_of_changes(name, group, built_then[name][index], built_now[name][index])
 
     def apply(self, effect: SetRate) -> None:
         groups = self._select(effect)
@@ -113,6 +132,19 @@ class Optimizers:
         narrowest_first = [(name, index), ("", index), (name, None), ("", None)]
         narrower = narrowest_first[: narrowest_first.index((effect.optimizer or "", effect.group))]
         return any((effect.setting, *target) in self._claimed for target in narrower)
+
+
+def _warn_of_changes(
+    name: str, group: Mapping[str, Any], then: Mapping[str, str], now: Mapping[str, str]
+) -> None:
+    """A checkpoint's settings override the program's, as in torch, unless a schedule sets them."""
+    for key, value in now.items():
+        if then.get(key, value) != value and _INITIAL + key not in group:
+            warnings.warn(
+                f"{name!r} is now built with {key}={value}, but resumes with the checkpoint's "
+                f"{group.get(key)}. To change it, use follow_schedule.",
+                stacklevel=2,
+            )
 
 
 def _copy(value: Any) -> Any:

@@ -54,7 +54,7 @@ class Performer:
         trackers: Broadcast,
         ranks: Ranks,
     ) -> None:
-        self._objects, self._handlers = objects, handlers
+        self.objects, self._handlers = objects, handlers
         self._trackers, self._ranks = trackers, ranks
         self.optimizers = Optimizers(objects)
 
@@ -82,12 +82,12 @@ class Performer:
                 self._hand_over(effect, state, alone)
 
     def _object(self, name: str, effect: Effect) -> Any:
-        if name not in self._objects:
+        if name not in self.objects:
             raise EffectError(
                 f"a policy asks for {effect}, but objects has no {name!r}. "
-                + checks.alternatives(name, self._objects)
+                + checks.alternatives(name, self.objects)
             )
-        return self._objects[name]
+        return self.objects[name]
 
     def _hand_over(self, effect: Effect, state: TrainState, alone: bool) -> None:
         kinds = type(effect).__mro__

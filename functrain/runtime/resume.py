@@ -6,6 +6,8 @@ from pathlib import Path
 
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.manifest import Manifest
+from functrain.core.events import RunStarted
+from functrain.core.reducer import Policy, reduce
 from functrain.core.serialize import from_plain
 from functrain.errors import DamagedCheckpointError, RunFolderError
 from functrain.runtime.journal import notes_backwards
@@ -41,6 +43,28 @@ def choose(catalog: Catalog, folder: Path) -> tuple[Manifest | None, list[Manife
                 _warn(f"moved weights of an earlier attempt to {catalog.set_aside(manifest.name)}")
         remaining = [manifest for manifest in remaining if manifest.kind == "dump"]
     return chosen, remaining
+
+
+def refuse_to_repeat(folder: Path, resumed: Manifest, policy: Policy) -> None:
+    """Without `keep_latest`, a finished run's newest checkpoint may be from long before its end."""
+    notes = notes_backwards(folder)
+    last = next(notes, {})
+    if not last.get("finished") or not (final := from_plain(last["state"])).healthy:
+        return
+    if final.step <= resumed.state.step:
+        return
+    saved = (note["checkpoint"] for note in notes if note.get("kind") == "resumable")
+    if next(saved, None) != resumed.name:
+        return  # a later checkpoint was damaged, and repeating those steps is the repair
+    ended = (
+        f"the run in {folder} ended at step {final.step}, but can resume only from {resumed.name}"
+    )
+    if reduce(policy, final, RunStarted())[0].stopped:
+        raise RunFolderError(
+            f"{ended}, so it would train again. keep_latest saves a run's end. Use load_weights "
+            f"for its results. {_START_AFRESH}"
+        )
+    _warn(ended)
 
 
 def _refuse_if_removed(folder: Path) -> None:

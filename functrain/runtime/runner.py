@@ -2,10 +2,8 @@
 
 import os
 import signal
-import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from time import perf_counter
 from types import TracebackType
@@ -19,6 +17,7 @@ from functrain.core import checks
 from functrain.core.effects import Log
 from functrain.core.events import (
     CheckpointsRemoved,
+    EpochEnded,
     Evaluated,
     Event,
     Failed,
@@ -32,14 +31,15 @@ from functrain.core.serialize import to_plain
 from functrain.core.settle import settle
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
+from functrain.runtime import ending, report, resume
 from functrain.runtime import folder as folders
-from functrain.runtime import report
 from functrain.runtime.checkpointer import Checkpointer, Export
 from functrain.runtime.journal import Journal
 from functrain.runtime.meter import measured_now
 from functrain.runtime.performer import Handler, Performer, check_handlers
 from functrain.runtime.signals import Signals, exit_for
 from functrain.runtime.world import Evaluator, RunWorld
+from functrain.support.batches import note_lone_batch
 from functrain.support.ranks import Ranks
 from functrain.trackers.broadcast import Broadcast
 from functrain.trackers.protocol import RunInfo, Tracker
@@ -47,8 +47,6 @@ from functrain.trackers.values import plain_config
 
 _DEFAULT_SYNC_EVERY = 10
 _PROGRESS_SECONDS = 0.1
-# How long an exception waits for a background save, which may be stuck on a dead rank.
-_SAVE_GRACE_SECONDS = 5.0
 
 
 class Runner:
@@ -63,6 +61,7 @@ class Runner:
         fresh: Start in a new folder beside `folder`, named with the time. See `runner.folder`.
         sync_every: Steps between fetching metrics. By default 1 for one CPU process, else 10.
         export: A function `(folder, state)` whose files join each checkpoint, under `export/`.
+            It runs on the main rank alone, so it must make no collective.
         background: Copy the tensors and write them on a thread, while training goes on.
         storage: An fsspec URL or a path that holds the checkpoints in place of `folder`.
         storage_options: Passed to fsspec, for example credentials. They are never recorded.
@@ -117,6 +116,7 @@ class Runner:
         self._storage, self._storage_options = storage, storage_options
         self._signals = Signals(signals)
         self._ranks = Ranks.of(group)
+        self._polls_signals = sync_every is None and self._ranks.size > 1
         self._trackers = Broadcast(trackers, active=self._ranks.is_main)
         self._performer = Performer(
             self._objects, check_handlers(handlers), self._trackers, self._ranks
@@ -135,14 +135,14 @@ class Runner:
         self._require("new", "a Runner can be entered once. Make a new one to resume")
         storage = self._storage
         if self._fresh:
-            old, self.folder = (
-                self.folder,
-                self._ranks.on_main(lambda: folders.make_fresh(self.folder)),
-            )
+            old = self.folder
+            self.folder = self._ranks.on_main(lambda: folders.make_fresh(old))
             storage = storage and folders.stamp_like(storage, old, self.folder)
         self._checkpointer = self._new_checkpointer(storage or self.folder)
         self._root = self.folder.absolute()
         self._ranks.on_main(self._take_lock)
+        if storage is None:
+            folders.warn_unless_shared(self.folder)
         self._signals.install()
         self._phase = "entered"
         return self
@@ -169,7 +169,8 @@ class Runner:
         resumed = self._checkpointer.resume(self._root)
         state = resumed.state if resumed else TrainState()
         if resumed:
-            self._performer.optimizers.after_resume()
+            self._ranks.on_main(lambda: resume.refuse_to_repeat(self._root, resumed, self._policy))
+            self._performer.optimizers.after_resume(resumed.bookmarks.get("optimizers", {}))
         self._ranks.on_main(lambda: self._open_logs(state, resumed))
         self._world = self._new_world(
             state,
@@ -198,8 +199,14 @@ class Runner:
             self._journal = Journal(self._root)
         except OSError as error:
             raise folders.unwritable(self.folder, error) from error
-        details = {"resumed_from": name, "ranks": self._ranks.size, "config": self._config}
-        self._journal.start(state, bookmarks.get("journal"), details | {"policy": policies})
+        details = {
+            "resumed_from": name,
+            "ranks": self._ranks.size,
+            "storage": self._storage and self._checkpointer.catalog.storage.describe(""),
+            "config": self._config,
+            "policy": policies,
+        }
+        self._journal.start(state, bookmarks.get("journal"), details)
         limits = report.limits_of(self._policy)
         run = RunInfo(self.folder, state, self._config, policies, limits, name)
         self._trackers.start(run, bookmarks.get("trackers", {}))
@@ -207,6 +214,11 @@ class Runner:
     def step(self, state: TrainState, metrics: Mapping[str, Any] | None = None) -> TrainState:
         """Report one optimizer update and its metrics, which may be tensors on any device."""
         world = self._running(state)
+        if state.stopped:
+            raise ConfigError(
+                f"the run has stopped ({state.stopped.message}), and the loop took another step. "
+                "Check state.stopped before each step, the first included."
+            )
         meter, step = world.meter, state.step + 1
         metrics = {} if metrics is None else metrics
         rate = self._performer.optimizers.applied_rate()
@@ -219,6 +231,8 @@ class Runner:
                 self._sync_every = _DEFAULT_SYNC_EVERY if is_costly else 1
             if step % self._sync_every == 0:
                 world.sync()
+            elif self._polls_signals:
+                world.poll_signals(step)
         latest = meter.ready[-1] if meter.ready else None
         state = self._settle(state, StepEnded(world.take_seconds()))
         while meter.ready:
@@ -248,7 +262,8 @@ class Runner:
         state = self._catch_up(state)
         if isinstance(event, Evaluated) and world.rollbacks > rollbacks:
             warnings.warn("ignoring an evaluation of weights since rolled back", stacklevel=2)
-        else:
+        elif state.healthy or not isinstance(event, EpochEnded):
+            # A loop that breaks on a signal reports the epoch's end, though most of it is to come.
             state = self._settle(state, world.agree(event))
         return self._heed_signal(state)
 
@@ -267,7 +282,9 @@ class Runner:
         state = self._settle(state, RunEnded())
         self._checkpointer.background.wait()
         world.sync()
+        report.warn_if_best_is_unsaved(self._policy, state)
         self._signals.uninstall()
+        note_lone_batch(is_filler=False)
         self._phase = "finished"
         return state
 
@@ -314,7 +331,7 @@ class Runner:
             if self._journal is not None:
                 self._journal.close()
             if self._lock is not None:
-                self._unlock()
+                ending.release_when_idle(self._checkpointer.background, self._lock.release)
         if error is None and hasattr(self, "_world") and self._world.signal:
             if callable(self._on_signal):
                 self._on_signal(self._world.state)
@@ -325,45 +342,20 @@ class Runner:
         """Close the run. There is no collective here: the other ranks may be dead or elsewhere."""
         world, background = self._world, self._checkpointer.background
         world.alone = True
-        if not isinstance(error, KeyboardInterrupt):
-            background.join(_SAVE_GRACE_SECONDS if error and self._ranks.size > 1 else None)
+        ending.let_the_save_end(background, error, self._ranks.size)
         if error is not None and self._phase == "running":
             failed = Failed.from_exception(error)
-            with _as_warning("could not handle the failure"):
+            with ending.as_warning("could not handle the failure"):
                 self._settle(world.state, failed)
             world.state = world.state.stop("failed", failed.message)
-        with _as_warning("could not complete the journal"):
+        with ending.as_warning("could not complete the journal"):
             world.note_commits()
             if self._journal is not None:
-                ending = {"finished": self._phase == "finished", "removed": world.removed}
-                self._journal.note("end", **ending, state=to_plain(world.state))
+                how = {"finished": self._phase == "finished", "removed": world.removed}
+                self._journal.note("end", **how, state=to_plain(world.state))
                 self._journal.flush(durable=True)
-        locate, resumable = (
-            self._checkpointer.catalog.describe,
-            self._checkpointer.newest_resumable(),
-        )
+        locate = self._checkpointer.catalog.describe
+        resumable = self._checkpointer.newest_resumable()
         self._trackers.close(world.state, report.summary(world.state, locate, resumable))
         if error is None:
             background.wait()
-
-    def _unlock(self) -> None:
-        """The folder stays locked for as long as an abandoned background save still writes."""
-        background = self._checkpointer.background
-
-        def release() -> None:
-            background.join()
-            self._lock.release()
-
-        if background.busy:
-            threading.Thread(target=release, daemon=True).start()
-        else:
-            release()
-
-
-@contextmanager
-def _as_warning(what: str) -> Iterator[None]:
-    """On the way out, a second failure must not hide the first."""
-    try:
-        yield
-    except Exception as error:
-        warnings.warn(f"{what}: {error}", stacklevel=3)

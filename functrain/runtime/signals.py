@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from functrain.errors import ConfigError
+from functrain.support.workers import obey_only_the_parent, was_forked_by_a_loader
 
 
 class Signals:
@@ -50,6 +51,17 @@ class Signals:
             if self._interrupts > 1:
                 raise KeyboardInterrupt
         self.received = self.received or number
+
+
+def _shield_loader_worker() -> None:
+    owner = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    if isinstance(owner, Signals) and was_forked_by_a_loader():
+        obey_only_the_parent()
+
+
+# Users' own loaders get no setup from us, so their workers are caught as they are forked.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_shield_loader_worker)
 
 
 def exit_for(number: int) -> NoReturn:

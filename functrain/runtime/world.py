@@ -8,6 +8,7 @@ from typing import Any
 
 from attrs import evolve
 
+from functrain.checkpoint.objects import refuse_ruined
 from functrain.core.effects import Effect, Evaluate, Log, Restore
 from functrain.core.events import Evaluated, Event, Interrupted, Measured, TrialEvaluated
 from functrain.core.settle import Kind
@@ -15,6 +16,7 @@ from functrain.core.state import TrainState
 from functrain.core.values import as_metrics
 from functrain.errors import EffectError, MetricError, RankError
 from functrain.runtime.checkpointer import Checkpointer
+from functrain.runtime.ending import as_warning
 from functrain.runtime.journal import Journal
 from functrain.runtime.meter import Meter, mean_over_ranks
 from functrain.runtime.performer import Performer
@@ -26,6 +28,8 @@ from functrain.support.ranks import Ranks
 from functrain.trackers.broadcast import Broadcast
 
 Evaluator = Callable[[], Mapping[str, Any] | None]
+
+_SIGNAL_SECONDS = 2.0
 
 
 class RunWorld:
@@ -48,6 +52,7 @@ class RunWorld:
         self._clock, self._unreported_seconds = perf_counter(), 0.0
         self._event: Event = None
         self._agreed_signal: int | None = None
+        self._next_poll, self._last_poll = 0, (state.step, self._clock)
         self.meter = Meter()
         self.state = state
         self.rollbacks = 0
@@ -75,6 +80,19 @@ class RunWorld:
         self._clock += mine[1]
         self._unreported_seconds += seconds[0]
         self._agreed_signal = self._agreed_signal or next(filter(None, signals), None)
+
+    def poll_signals(self, step: int) -> None:
+        """Between syncs, agree on signals if steps are so slow that waiting could cost the save.
+
+        It fetches no metrics, so it changes no event and no result.
+        """
+        if step >= self._next_poll:
+            last_step, last_time = self._last_poll
+            self._last_poll = step, perf_counter()
+            mine = (self._last_poll[1] - last_time) / (step - last_step), self._signals.received
+            paces, signals = zip(*self._ranks.gather(mine), strict=True)
+            self._agreed_signal = self._agreed_signal or next(filter(None, signals), None)
+            self._next_poll = step + max(1, int(_SIGNAL_SECONDS / max(*paces, 1e-3)))
 
     def take_seconds(self) -> float:
         """The time since the last call. Several ranks learn it only when they sync."""
@@ -111,7 +129,12 @@ class RunWorld:
             return
         if isinstance(effect, Log) and not isinstance(self._event, Evaluated):
             effect = Log(effect.step, {**self._throughput.read(state.step), **effect.values})
-        self._performer.perform(effect, state, alone=self.alone)
+        if not self.alone:
+            self._performer.perform(effect, state)
+            return
+        # One failing handler must not cost the others, or the dump, their turn.
+        with as_warning(f"could not carry out {effect!r:.80}"):
+            self._performer.perform(effect, state, alone=True)
 
     def measurements(self) -> Iterator[Measured]:
         if self.alone:
@@ -150,6 +173,8 @@ class RunWorld:
             if kind == "dump":
                 self._checkpointer.dump(state, name)
             else:
+                # A loss is from before its update, so a NaN gradient can pass every guard unseen.
+                self._ranks.on_each(lambda: refuse_ruined(self._performer.objects, state.step))
                 self._checkpointer.save(state, name, kind, self._bookmarks)
         self.note_commits()
 
@@ -173,7 +198,11 @@ class RunWorld:
 
     def _bookmarks(self) -> dict[str, Any]:
         journal = self._journal.position() if self._journal else None
-        return {"journal": journal, "trackers": self._trackers.flush()}
+        return {
+            "journal": journal,
+            "trackers": self._trackers.flush(),
+            "optimizers": self._performer.optimizers.as_built(),
+        }
 
     def _restore(self, effect: Restore) -> None:
         settings = self._performer.optimizers.settings()
@@ -182,6 +211,10 @@ class RunWorld:
         if not effect.weights_only:
             self._performer.optimizers.put_back(settings)
         self.rollbacks += 1
+        if self._journal is not None:
+            self._journal.note(
+                "restored", checkpoint=effect.checkpoint, weights_only=effect.weights_only
+            )
 
     @contextmanager
     def _aside(self) -> Iterator[None]:

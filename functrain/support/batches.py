@@ -24,7 +24,7 @@ class MicroBatches(tuple[Any, ...]):
     fillers: int
 
     def __new__(cls, batches: Iterable[Any], fillers: int = 0) -> "MicroBatches":
-        group = super().__new__(cls, batches)
+        group = tuple.__new__(cls, batches)
         if not group:
             raise DataError("MicroBatches needs at least one batch")
         group.fillers = fillers
@@ -35,19 +35,21 @@ class MicroBatches(tuple[Any, ...]):
         return MicroBatches(map(function, self), self.fillers)
 
 
-# A lone batch cannot carry a mark, so the one filler in use is known by identity.
-_lone_filler: list[Any] = []
+# A lone batch cannot carry a mark, least of all through a user's function around the step.
+_lone_batch_is_filler = False
 
 
-def mark_lone_filler(batch: Any, is_filler: bool) -> None:
-    _lone_filler[:] = [batch] if is_filler else []
+def note_lone_batch(*, is_filler: bool) -> None:
+    """Say whether the batch just dealt, and whatever is made of it, is a filler."""
+    global _lone_batch_is_filler
+    _lone_batch_is_filler = is_filler
 
 
 def as_micro_batches(batch: Any) -> MicroBatches:
     """What a step was given, as a group of one or more batches."""
     if isinstance(batch, MicroBatches):
         return batch
-    return MicroBatches((batch,), fillers=int(any(batch is filler for filler in _lone_filler)))
+    return MicroBatches((batch,), fillers=int(_lone_batch_is_filler))
 
 
 def sample_count(batch: Any) -> int:

@@ -75,11 +75,16 @@ def seed_host(seed: int) -> None:
     random.seed(seed)
 
 
+def forget_spare_gaussian() -> None:
+    """NumPy draws Gaussians in pairs, and caches the second until its generator is set."""
+    mtrand.set_bit_generator(mtrand.get_bit_generator())
+
+
 class Seeded:
     """`with seeded(n):` gives the block CPU streams of its own. It is cheap enough for each batch.
 
-    NumPy's state is slow to copy, so its generator is swapped instead. That makes the outer
-    stream forget the spare Gaussian it may have cached, in a resumed and an unbroken run alike.
+    NumPy's state is slow to copy, so its generator is swapped instead, with the side effect of
+    `forget_spare_gaussian`.
     """
 
     def __init__(self) -> None:

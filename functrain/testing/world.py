@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 from attrs import define, field
 
 from functrain.core.effects import Effect, Evaluate, Restore, SetRate
-from functrain.core.events import Evaluated, Event, Failed, Measured, StepEnded, TrialEvaluated
+from functrain.core.events import (
+    EpochEnded,
+    Evaluated,
+    Event,
+    Failed,
+    Measured,
+    StepEnded,
+    TrialEvaluated,
+)
 from functrain.core.reducer import Policy
 from functrain.core.settle import Kind, Stored, expendable, settle
 from functrain.core.state import TrainState
@@ -53,7 +61,8 @@ class MemoryRun:
         if isinstance(event, Failed):
             self._waiting.clear()  # after an exception the runner fetches nothing from the device
         self.flush()
-        self._settle(event)
+        if self.state.healthy or not isinstance(event, EpochEnded):
+            self._settle(event)
 
     def flush(self) -> None:
         while self._waiting:

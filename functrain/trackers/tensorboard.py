@@ -25,17 +25,16 @@ _OUR_FILE = re.compile(r"(?:events\.out\.tfevents|undone)\.(\d+)\.functrain")
 
 
 class TensorBoard(Tracker):
-    """Writes to `folder`, which defaults to `tensorboard/` in the run's folder."""
+    """Writes to `tensorboard/` in the run's folder."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
-        self._folder = None if folder is None else Path(folder)
+    def __init__(self) -> None:
         self._file: IO[bytes] | None = None
         self._number = 0
 
     def start(self, run: RunInfo) -> None:
         from tensorboard.compat.proto.event_pb2 import SessionLog
 
-        folder = self._folder or run.folder / "tensorboard"
+        folder = run.folder / "tensorboard"
         folder.mkdir(parents=True, exist_ok=True)
         last = {"file": 0, "bytes": 0} if run.resumed_from is None else run.bookmark
         self._number = _rewind(folder, last) + 1

@@ -136,16 +136,6 @@ def test_a_finished_run_that_went_on_with_a_higher_limit_replays_exactly(tmp_pat
     assert history.replay(full_policy(steps=12), tmp_path).steps_saved == 11
 
 
-def test_a_loop_that_steps_on_after_the_stop_replays_exactly(tmp_path):
-    policy = policies.stop_after(steps=2)
-    with ft.Runner(policy, tmp_path, trackers=[]) as runner:
-        state = runner.start()
-        for _ in range(4):
-            state = runner.step(state, {"loss": 1.0})
-        state = runner.finish(state)
-    assert_replays_exactly(policy, tmp_path, state)
-
-
 def test_only_a_policy_that_removes_checkpoints_sees_them_removed(tmp_path):
     policy = full_policy(policies.remove_checkpoints())
     result = assert_replays_exactly(policy, tmp_path, train(policy, tmp_path))

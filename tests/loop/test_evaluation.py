@@ -92,3 +92,16 @@ def count_once():
 def test_each_sample_counts_exactly_once_on_two_ranks():
     expected = [({1 / 3}, True), ({5}, True), ({4}, True)], {"x": 3}, {"x": 4}
     assert run_ranks(count_once, 2) == [expected] * 2
+
+
+def evaluate_a_prepared_loader():
+    from accelerate.data_loader import prepare_data_loader
+
+    prepared = prepare_data_loader(DataLoader(range(7)), None, 2, dist.get_rank())
+    with pytest.raises(DataError) as refusal:
+        ft.mean_metrics(nn.Identity(), prepared, itself)
+    return "Pass the plain DataLoader" in str(refusal.value)
+
+
+def test_a_loader_that_accelerate_has_split_and_padded_is_refused():
+    assert run_ranks(evaluate_a_prepared_loader, 2) == [True, True]

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import functrain as ft
 from functrain import policies
@@ -52,9 +53,22 @@ def test_token_weighting_gives_the_full_batchs_gradient_despite_a_masked_micro_b
     assert (metrics["loss"], model.weight.grad) == (1, 1)
 
 
-def test_a_step_with_nothing_to_count_has_no_gradient():
+def test_a_step_with_nothing_to_count_is_skipped():
     model = one_weight()
-    assert (sgd_step(model, token_loss, count=count_tokens)(MASKED)["loss"], model.weight) == (0, 1)
+    optimizer = torch.optim.AdamW(model.parameters())
+    step = ft.train_step(model, token_loss, optimizer, count=count_tokens)
+    assert (step(MASKED)["skipped"], model.weight, optimizer.state) == (1, 1, {})
+
+
+def test_a_masked_micro_batch_is_silent_under_reentrant_checkpointing():
+    def loss_fn(model, batch):
+        def checkpointed(inputs):
+            return checkpoint(model, inputs.clone().requires_grad_(), use_reentrant=True)
+
+        return token_loss(checkpointed, batch)
+
+    step = sgd_step(one_weight(), loss_fn, count=count_tokens)
+    assert step(ft.MicroBatches([FOUR, MASKED]))["grad_norm"] == 4
 
 
 def test_an_uneven_last_group_is_a_whole_update():
@@ -154,13 +168,12 @@ def test_a_step_never_reads_a_value_from_the_device():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_count_of_zero_known_only_to_the_device_silences_nans(device):
-    from functrain.loop.accumulation import silenced_if_empty
+    from functrain.loop.accumulation import backward_unless_empty
 
     model = one_weight().to(device)
     for batch in (FOUR, MASKED):
         batch = tuple(each.to(device) for each in batch)
-        with silenced_if_empty(loss := token_loss(model, batch), count_tokens(batch)):
-            loss.backward()
+        backward_unless_empty(token_loss(model, batch), count_tokens(batch), model)
     assert model.weight.grad == 4
 
 
@@ -199,7 +212,9 @@ def across_ranks():
 
     rank, results = dist.get_rank(), {}
     for name, wrap in (("ddp", DistributedDataParallel), ("fsdp", fully_shard)):
-        step = sgd_step(wrap(one_weight()), token_loss, count=count_tokens)
+        model = wrap(one_weight())
+        ft.mean_metrics(model, [torch.ones(1, 1)], lambda model, batch: {"x": model(batch)})
+        step = sgd_step(model, token_loss, count=count_tokens)
         results[name] = [each.item() for each in step([FOUR, ZEROS, MASKED][rank]).values()]
 
     model, exchanges = DistributedDataParallel(one_weight()), []
@@ -211,7 +226,13 @@ def across_ranks():
     results["skip"] = skipped, model.module.weight.item(), len(exchanges)
 
     feed = ft.Feed([torch.tensor([[2.0]]), torch.tensor([[6.0]])])
-    results["filler"] = step(feed.at(ft.TrainState()))["grad_norm"].item()
+    results["filler"] = step(feed.at(ft.TrainState()).clone())["grad_norm"].item()
+
+    def loss_fn(model, batch):
+        return mean_output(model, batch), {"a": 1} if rank else {}
+
+    with pytest.raises(MetricError, match="same names on every rank"):
+        sgd_step(DistributedDataParallel(one_weight()), loss_fn)(torch.ones(1, 1))
     return results
 
 

@@ -89,3 +89,16 @@ def test_a_run_on_a_gpu_resumes_exactly(tmp_path, background):
     options = {"device": "cuda", "background": background}
     job.run(tmp_path / "broken", after_step=job.interrupt_at(7), **options)
     assert job.run(tmp_path / "broken", **options) == job.run(tmp_path / "whole", **options)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_odd_number_of_numpy_gaussians_a_step_resumes_exactly(tmp_path, unbroken, workers):
+    def draw(runner, state):
+        job.np.random.randn()
+        return job.interrupt_at(stop)(runner, state)
+
+    stop = None
+    whole = job.run(tmp_path / "whole", after_step=draw)
+    for stop in (1, 2, None):  # noqa: B007
+        resumed = job.run(tmp_path / "broken", workers=workers, after_step=draw)
+    assert resumed == whole != unbroken

@@ -130,3 +130,11 @@ def test_torchs_plateau_scheduler_gets_the_monitored_score(tmp_path):
         for loss in (2, 1, 3):
             state = runner.dispatch(state, ft.Evaluated({"loss": loss}))
     assert rates_of(sgd) == [0.1]
+
+
+def test_a_changed_setting_that_the_checkpoint_overrides_is_a_warning(tmp_path):
+    run(tmp_path, {"optimizer": optimizer(0.1)}, policies.keep_latest(EACH))
+    with pytest.warns(
+        UserWarning, match=r"built with lr=0.5, but resumes with the checkpoint's 0.1"
+    ):
+        run(tmp_path, {"optimizer": optimizer(0.5)})

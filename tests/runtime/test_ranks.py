@@ -2,6 +2,7 @@
 
 import signal
 import time
+import warnings
 from math import nan
 
 import attrs
@@ -17,6 +18,7 @@ import functrain as ft
 from functrain import policies, schedules
 from functrain.checkpoint.catalog import Catalog
 from functrain.errors import CheckpointError, RankError, RunFolderError
+from functrain.runtime import world
 from functrain.support.ranks import Ranks
 from tests import job
 from tests.ranks import Processes, run_ranks
@@ -235,3 +237,68 @@ def test_a_wrapped_model_loads_strictly_into_the_plain_one(tmp_path):
     assert run_ranks(save_wrapped, 2, tmp_path) == [1, 1]
     weights = load_file(tmp_path / "checkpoints/step-00000001/model.safetensors")
     assert str(Parent().load_state_dict(weights, strict=True)) == "<All keys matched successfully>"
+
+
+class Cursor(dict):
+    def state_dict(self):
+        return dict(self)
+
+    def load_state_dict(self, state):
+        self.update(state)
+
+
+def resume_own_state(folder):
+    def objects(value):
+        rank = dist.get_rank()
+        model, stage = nn.BatchNorm1d(1), nn.Linear(1 + rank, 1)
+        model.running_mean.fill_(value)
+        nn.init.constant_(stage.weight, value)
+        return {
+            "model": model,
+            "stage": stage,
+            "cursor": Cursor(at=value, seen=torch.tensor(value)),
+        }
+
+    Toy(folder, policies.keep_latest(EACH), objects=objects(100 + dist.get_rank())).run(1)
+    Toy(folder, objects=(resumed := objects(0))).run(0)
+    model, stage, cursor = resumed.values()
+    return model.running_mean.item(), stage.weight.tolist(), cursor["at"], cursor["seen"].item()
+
+
+def test_what_differs_between_ranks_resumes_as_each_ranks_own(tmp_path):
+    expected = [(100, [[100]], 100, 100), (101, [[101, 101]], 101, 101)]
+    assert run_ranks(resume_own_state, 2, tmp_path) == expected
+    with pytest.warns(UserWarning, match="'cursor' differed between 2 ranks|not in objects"):
+        Toy(tmp_path, objects={"cursor": (alone := Cursor())}).run(0)
+    assert alone["at"] == 100
+
+
+def save_to_own_folders(root):
+    from torch.distributed.fsdp import fully_shard
+
+    objects = {"model": fully_shard(nn.Linear(2, 2))}
+    with (
+        warnings.catch_warnings(record=True) as warned,
+        pytest.raises(CheckpointError, match="shared file"),
+    ):
+        Toy(root / str(dist.get_rank()), policies.keep_latest(EACH), objects=objects).run(1)
+    return any("is not the main rank's" in str(each.message) for each in warned)
+
+
+def test_shards_that_the_main_rank_cannot_see_are_not_published(tmp_path):
+    assert run_ranks(save_to_own_folders, 2, tmp_path) == [False, True]
+    assert job.kept(tmp_path / "0") == []
+
+
+def signal_during_slow_steps(folder):
+    def after_step(state):
+        time.sleep(0.02)
+        if dist.get_rank() == 1 and state.step == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+    world._SIGNAL_SECONDS = 1e-4
+    return Toy(folder, on_signal="continue").run(50, after_step=after_step).step
+
+
+def test_slow_steps_do_not_wait_for_the_window_to_heed_a_signal(tmp_path):
+    assert run_ranks(signal_during_slow_steps, 2, tmp_path) == [3, 3]

@@ -1,10 +1,11 @@
+import shutil
 from math import nan
 
 import pytest
 
 import functrain as ft
 from functrain import policies
-from functrain.errors import EffectError, RunFolderError
+from functrain.errors import CheckpointError, EffectError, RunFolderError
 from tests.job import kept
 from tests.toy import Toy, steps_on_disk
 
@@ -43,6 +44,7 @@ def test_a_monitors_name_never_reaches_a_path(tmp_path, name):
     ]
 
 
+@pytest.mark.filterwarnings("error")
 def test_the_table_survives_a_restart(tmp_path):
     chain = EVALUATE, policies.keep_top_k(HIGH, k=2)
     Toy(tmp_path, *chain, scores=[0.9, 0.8]).run(2)
@@ -129,8 +131,6 @@ def test_a_crashed_weights_only_run_starts_over_and_loses_no_weights(tmp_path):
 
 
 def test_files_that_functrain_did_not_write_are_never_deleted(tmp_path):
-    import shutil
-
     chain = [policies.keep_latest(EACH)]
     Toy(tmp_path, *chain).run(1, finish=False)
     first = tmp_path / "checkpoints/step-00000001"
@@ -204,3 +204,56 @@ def test_holding_a_checkpoint_without_saving_it_is_an_error(tmp_path):
 
     with pytest.raises(EffectError, match="none asked to write it"), pytest.warns(UserWarning):
         Toy(tmp_path, hoarder).run(1)
+
+
+@pytest.mark.parametrize("ruin", [nan, float("inf")])
+def test_weights_ruined_behind_a_finite_loss_never_replace_a_checkpoint(tmp_path, ruin):
+    toy = Toy(tmp_path, policies.keep_latest(ft.every(steps=2)), policies.stop_on_nonfinite())
+
+    def after_step(state):
+        if state.step == 3:
+            toy.model.weight.data.fill_(ruin)
+
+    with pytest.raises(
+        CheckpointError, match="'weight' of 'model' holds NaN or infinity at step 4"
+    ):
+        toy.run(9, after_step=after_step)
+    assert steps_on_disk(tmp_path) == [2]
+
+
+def test_a_finished_run_that_did_not_save_its_end_is_not_trained_again(tmp_path):
+    def toy(patience, scores):
+        stop = policies.early_stop(LOW, patience=patience)
+        return Toy(tmp_path, EVALUATE, policies.keep_top_k(LOW), stop, scores=scores)
+
+    assert toy(2, [1, 2, 3]).run(9).step == 3
+    with pytest.raises(RunFolderError, match=r"ended at step 3, but can resume only from step-0+1"):
+        toy(2, []).run(9)
+    with pytest.warns(UserWarning, match="ended at step 3"):
+        assert toy(3, [2, 3, 4]).run(9).step == 4
+
+
+def test_removing_all_but_the_best_keeps_the_newest_if_no_best_was_saved(tmp_path):
+    Toy(tmp_path, policies.keep_latest(EACH, n=3), policies.remove_checkpoints()).run(3)
+    assert steps_on_disk(tmp_path) == [3]
+
+
+def test_a_dump_from_a_failed_evaluation_outlives_the_resumed_run(tmp_path):
+    chain = EVALUATE, policies.keep_latest(EACH), policies.save_on_error()
+    with pytest.raises(StopIteration):
+        Toy(tmp_path, *chain, scores=[1]).run(2)
+    Toy(tmp_path, *chain, scores=[1, 1]).run(2, finish=False)
+    assert kept(tmp_path) == ["step-00000002-failed", "step-00000003"]
+
+
+def test_having_no_best_to_restore_is_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="no checkpoint has the best score"):
+        Toy(tmp_path, EVALUATE, policies.restore_best(LOW), scores=[nan]).run(1)
+
+
+def test_a_handler_that_fails_on_the_failure_does_not_cost_the_dump(tmp_path):
+    page = policies.request(lambda state, event: isinstance(event, ft.Failed), "page me")
+    toy = Toy(tmp_path, page, policies.save_on_error(), handlers={str: lambda *_: [][0]})
+    with pytest.raises(ZeroDivisionError), pytest.warns(UserWarning, match="'page me'"):
+        toy.run(1, after_step=lambda state: 1 / 0)
+    assert kept(tmp_path) == ["step-00000001-failed"]

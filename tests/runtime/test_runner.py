@@ -262,3 +262,17 @@ def test_a_trace_prints_each_event_as_text(tmp_path, capsys):
         "step 0 epoch 0: RunStarted()",
         "step 0 epoch 0: Interrupted(cause='\\x1b[2J')",
     ]
+
+
+def test_a_plain_loop_cannot_train_on_past_a_stop(tmp_path):
+    with Toy(tmp_path, policies.stop_after(steps=1)).runner as runner:
+        state = runner.step(runner.start())
+        with pytest.raises(ConfigError, match=r"reached 1 step.*Check state.stopped"):
+            runner.step(state)
+
+
+def test_breaking_out_of_a_plain_loop_on_an_interruption_does_not_complete_the_epoch(tmp_path):
+    with Toy(tmp_path, policies.keep_latest(ft.every(epochs=1))).runner as runner:
+        state = runner.dispatch(runner.step(runner.start()), ft.Interrupted())
+        runner.finish(runner.dispatch(state, ft.EpochEnded()))
+    assert (ft.read_state(tmp_path).epoch, ft.read_state(tmp_path).batch) == (0, 1)

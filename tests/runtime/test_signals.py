@@ -93,7 +93,7 @@ def test_an_evaluation_cut_short_is_not_scored_and_runs_on_resume(tmp_path, own_
     assert (score.value, score.step, score.checkpoint) == (2, 2, "step-00000002")
 
 
-def _train_in_own_group(folder, ready):
+def _train_with_a_feed(folder, ready):
     def after_step(runner, state):
         if state.step == 1:
             ready.set()
@@ -103,9 +103,22 @@ def _train_in_own_group(folder, ready):
     job.run(folder, steps=10_000, workers=2, after_step=after_step)
 
 
-def test_sigterm_to_the_whole_job_does_not_kill_the_loader_workers_first(tmp_path):
+def _train_with_a_plain_loader(folder, ready):
+    os.setpgrp()
+    with Toy(folder, policies.keep_latest(ft.every(epochs=1))).runner as runner:
+        state = runner.start()
+        for _ in DataLoader(range(10_000), num_workers=2, multiprocessing_context="fork"):
+            if state.step == 3:
+                ready.set()
+                time.sleep(1)
+            if (state := runner.step(state)).stopped:
+                break
+
+
+@pytest.mark.parametrize("train", [_train_with_a_feed, _train_with_a_plain_loader])
+def test_sigterm_to_the_whole_job_does_not_kill_the_loader_workers_first(tmp_path, train):
     ready = CONTEXT.Event()
-    process = CONTEXT.Process(target=_train_in_own_group, args=(tmp_path, ready))
+    process = CONTEXT.Process(target=train, args=(tmp_path, ready))
     process.start()
     try:
         assert ready.wait(60)
