@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint format
+.PHONY: demo test lint format bench kills
 
 demo: .venv/.examples  ## Train a small net on the digits
 	$(BIN)/python examples/digits.py
@@ -19,6 +19,16 @@ lint: .venv/.dev
 format: .venv/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+bench: .venv/.dev .venv/.bench  ## The figures in docs/performance.md. Run it on an idle machine
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/saving.py
+	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/functional.py
+	$(BIN)/python benchmarks/replay.py
+
+kills: .venv/.dev  ## 230 random SIGKILLs of a run that saves every step
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.kills
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

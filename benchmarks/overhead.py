@@ -1,6 +1,6 @@
 """CPU time per step, over a hand-written loop that does the same, and `Feed` over its DataLoader.
 
-    python benchmarks/overhead.py [--rounds 40] [--no-peers]
+    python benchmarks/overhead.py [--rounds 300] [--no-peers]
 
 The job is a 64-64-10 MLP, batch 32, AdamW, on one thread. Every contender sets a cosine rate and
 checks the loss each step, and logs the mean loss and the rate to TensorBoard every 50 steps.
@@ -8,12 +8,13 @@ checks the loss each step, and logs the mean loss and the rate to TensorBoard ev
 
 import argparse
 import io
-import itertools
 import logging
 import math
 import tempfile
 import time
 import warnings
+from queue import SimpleQueue
+from threading import Thread
 
 import torch
 from ratios import compare
@@ -25,23 +26,43 @@ import functrain as ft
 from functrain import policies, schedules
 from functrain.trackers import ProgressBar, TensorBoard
 
-WARM_UP, TIMED, LOG_EVERY, PEAK = 50, 500, 50, 1e-3
-STEPS = WARM_UP + TIMED + 1
+BLOCK, BLOCKS, LOG_EVERY, PEAK = 100, 21, 50, 1e-3
+STEPS = BLOCK * BLOCKS + 1
 
 
 class Job:
-    """The clock is read inside the loss, so that no contender's start-up or ending counts."""
+    """A loop on a thread of its own, which runs only when asked, for one block of steps.
 
-    def __init__(self):
+    A machine's speed drifts within a second, so contenders must take turns faster than that. The
+    clock is read inside the loss, so that no contender's start-up or ending counts.
+    """
+
+    def __init__(self, loop):
         torch.manual_seed(0)
         self.model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=PEAK)
         self.batches = [(torch.randn(32, 64), torch.randint(10, (32,))) for _ in range(STEPS)]
-        self.calls, self.readings = itertools.count(), []
+        self._calls, self._turn, self._times, self._start = 0, SimpleQueue(), SimpleQueue(), 0.0
+        Thread(target=self._run, args=(loop,), daemon=True).start()
+        self._times.get()
+
+    def _run(self, loop):
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                loop(self, folder)
+        finally:
+            self._times.put(None)
+
+    def time_a_block(self):
+        self._turn.put(True)
+        return self._times.get()
 
     def loss(self, model, batch):
-        if next(self.calls) % TIMED == WARM_UP:
-            self.readings.append(time.process_time())
+        if self._calls % BLOCK == 0:
+            self._times.put((time.process_time() - self._start) / BLOCK)
+            self._turn.get()
+            self._start = time.process_time()
+        self._calls += 1
         return nn.functional.cross_entropy(model(batch[0]), batch[1])
 
     def step(self, batch):
@@ -161,17 +182,22 @@ def with_lightning(job, folder):
 
 
 def per_step(loop):
-    def measure():
-        with tempfile.TemporaryDirectory() as folder:
-            loop(job := Job(), folder)
-        start, end = job.readings
-        return (end - start) / TIMED
+    def blocks():
+        while True:
+            job = Job(loop)
+            job.time_a_block()  # warming up
+            while seconds := job.time_a_block():
+                yield seconds
 
-    return measure
+    return blocks().__next__
 
 
-def feed_contenders(workers):
-    dataset = TensorDataset(torch.randn(32 * 500, 64), torch.randint(10, (32 * 500,)))
+class OwnDataset(TensorDataset):
+    """As cheap, but `Feed` cannot know that it draws no random numbers, and seeds each batch."""
+
+
+def feed_contenders(kind, shape, workers):
+    dataset = kind(torch.randn(32 * 200, *shape), torch.randint(10, (32 * 200,)))
     loader = DataLoader(dataset, 32, shuffle=True, num_workers=workers)
     states = [ft.TrainState(batch=batch) for batch in range(len(loader) + 1)]
     clock = time.perf_counter if workers else time.process_time
@@ -193,7 +219,7 @@ def feed_contenders(workers):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=300)
     parser.add_argument("--no-peers", action="store_true")
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -206,8 +232,13 @@ def main():
     if not args.no_peers:
         loops |= {"Ignite": with_ignite, "Accelerate": with_accelerate, "Lightning": with_lightning}
     compare("CPU time a step", {name: per_step(each) for name, each in loops.items()}, args.rounds)
-    compare("CPU time a batch of 32 rows, no workers", feed_contenders(0), args.rounds)
-    compare("Wall time a batch of 32 rows, one worker", feed_contenders(1), args.rounds // 2)
+    for title, *job in (
+        ("CPU time a batch: TensorDataset, rows of 64", TensorDataset, (64,), 0),
+        ("CPU time a batch: own dataset, rows of 64", OwnDataset, (64,), 0),
+        ("CPU time a batch: own dataset, 3x32x32 images", OwnDataset, (3, 32, 32), 0),
+        ("Wall time a batch: own dataset, rows of 64, one worker", OwnDataset, (64,), 1),
+    ):
+        compare(title, feed_contenders(*job), args.rounds // (10 if job[-1] else 3))
 
 
 if __name__ == "__main__":

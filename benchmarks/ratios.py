@@ -1,6 +1,5 @@
 """Contenders take turns, and each is reported as the median of its ratios to the first."""
 
-import gc
 import random
 import statistics
 
@@ -14,7 +13,6 @@ def compare(title, contenders, rounds, unit="µs", scale=1e6):
     for _ in range(rounds):
         chance.shuffle(order)
         for name in order:
-            gc.collect()
             seconds[name].append(contenders[name]())
     baseline = next(iter(seconds.values()))
     print(f"\n{title}\n{'':<44}{'ratio':>7}{'quartiles':>16}{unit:>10}")

@@ -9,6 +9,7 @@ import resource
 import shutil
 import tempfile
 import time
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -103,6 +104,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--folder", help="a folder on the disk to measure")
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
     size = MIB * 2**20 // 4 // TENSORS
     durable, pauses = contenders(nn.ParameterList(torch.rand(size) for _ in range(TENSORS)))
     with tempfile.TemporaryDirectory(dir=args.folder) as root:

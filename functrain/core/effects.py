@@ -14,7 +14,7 @@ def _frozen_values(values: Mapping[str, Any]) -> Mapping[str, Any]:
     return FrozenMap({name: share_nan(value) for name, value in dict(values).items()})
 
 
-@frozen
+@frozen(slots=False)  # made every step, and quicker to build this way
 class SetRate:
     """Set the learning rate, or another `setting`, for the next update.
 

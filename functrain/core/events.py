@@ -19,14 +19,14 @@ class RunStarted:
     """The run starts or resumes. Policies derive the stop and the rate again."""
 
 
-@frozen
+@frozen(slots=False)  # made every step, and quicker to build this way
 class StepEnded:
     """An optimizer update was made, `seconds` after the previous reading of the clock."""
 
     seconds: float = 0.0
 
 
-@frozen
+@frozen(slots=False)  # made every step, and quicker to build this way
 class Measured:
     """The training metrics of update number `step`, and the rate it was made with.
 

@@ -7,7 +7,7 @@ first moves the counters, so every policy in a chain sees the same position, wha
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
 from functrain.core import checks
 from functrain.core.effects import Effect
@@ -18,6 +18,7 @@ from functrain.core.events import (
     Event,
     Failed,
     Interrupted,
+    Measured,
     RunStarted,
     StepEnded,
 )
@@ -39,21 +40,17 @@ def reduce(
     >>> state.step, state.batch, effects
     (1, 1, ())
     """
-    if not isinstance(policy, Chain):
-        policy = Chain((policy,))
-    return policy(_advance(state, event), event)
+    if isinstance(event, StepEnded):
+        step, batch, elapsed = state.step + 1, state.batch + 1, state.elapsed + event.seconds
+        state = replace(state, step=step, batch=batch, elapsed=elapsed, saves=0)
+    elif not isinstance(event, Measured):
+        state = _advance(state, event)
+    return (policy if type(policy) is Chain else Chain((policy,))).apply(state, event)
 
 
 def _advance(state: TrainState, event: Event) -> TrainState:
+    """The counters after any event but the two that come every step."""
     match event:
-        case StepEnded():
-            return replace(
-                state,
-                step=state.step + 1,
-                batch=state.batch + 1,
-                elapsed=state.elapsed + event.seconds,
-                saves=0,
-            )
         case EpochEnded():
             return replace(state, epoch=state.epoch + 1, batch=0)
         case Evaluated():
@@ -88,10 +85,19 @@ def _forget(state: TrainState, gone: frozenset[str]) -> TrainState:
 @frozen
 class Chain:
     policies: tuple[Policy, ...]
+    # Who to call for the two events of every step. Built-ins list in `_ignores` those they skip.
+    _listeners: Mapping[type, Sequence[Policy]] = field(init=False, eq=False, repr=False)
 
-    def __call__(self, state: TrainState, event: Event) -> tuple[TrainState, tuple[Effect, ...]]:
+    @_listeners.default
+    def _find_listeners(self) -> Mapping[type, Sequence[Policy]]:
+        return {
+            kind: [each for each in self.policies if kind not in getattr(each, "_ignores", ())]
+            for kind in (StepEnded, Measured)
+        }
+
+    def apply(self, state: TrainState, event: Event) -> tuple[TrainState, tuple[Effect, ...]]:
         effects: tuple[Effect, ...] = ()
-        for policy in self.policies:
+        for policy in self._listeners.get(type(event), self.policies):
             result = policy(state, event)
             try:
                 state, requested = result
@@ -102,6 +108,8 @@ class Chain:
             if type(state) is not TrainState:
                 raise _not_a_transition(policy, event, result)
         return state, effects
+
+    __call__ = apply
 
 
 def _not_a_transition(policy: Policy, event: Event, result: object) -> ConfigError:

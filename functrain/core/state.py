@@ -44,7 +44,7 @@ class Score:
     checkpoint: str | None = None
 
 
-@frozen
+@frozen(slots=False)  # made every step, and quicker to build this way
 class ScheduleState:
     """Where the rate schedule stands. Plateaus and recoveries lower `scale`.
 
@@ -175,7 +175,8 @@ def replace(state: TrainState, **changes: Any) -> TrainState:
     It runs several times a step, and is about ten times as fast.
     """
     copy = object.__new__(TrainState)
-    fields = copy.__dict__
-    fields.update(state.__dict__)
-    fields.update(changes)
+    _set_fields(copy, state.__dict__ | changes)
     return copy
+
+
+_set_fields = vars(TrainState)["__dict__"].__set__

@@ -8,6 +8,7 @@ short, a rank repeats a batch as a filler, because DDP and FSDP need everyone in
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from torch.utils.data import Dataset, IterableDataset
@@ -15,7 +16,7 @@ from torch.utils.data import Dataset, IterableDataset
 from functrain.errors import ConfigError, DataError
 from functrain.loop import loading
 from functrain.support.batches import MicroBatches
-from functrain.support.random_streams import Seeded, derive_seed
+from functrain.support.random_streams import Seeded, derive_seed, nth_seed
 from functrain.support.ranks import Ranks
 
 T = TypeVar("T")
@@ -28,6 +29,26 @@ def _deal(items: Iterable[T], size: int, rank: int, ranks: int) -> Iterator[tupl
         mine = everyone[rank::ranks]
         fillers = -(-len(everyone) // ranks) - len(mine)
         yield mine + everyone[:fillers], fillers
+
+
+def _load(
+    loader: loading.IndexedLoader, steps: Iterable[tuple[list[loading.Job], int]]
+) -> Iterator[MicroBatches]:
+    if not loader.has_workers:
+        for jobs, fillers in steps:
+            yield MicroBatches(map(loader.load_here, jobs), fillers)
+        return
+    shapes: deque[tuple[int, int]] = deque()  # workers run ahead of the steps
+
+    def all_jobs() -> Iterator[loading.Job]:
+        for jobs, fillers in steps:
+            shapes.append((len(jobs), fillers))
+            yield from jobs
+
+    batches = loader.load_in_workers(all_jobs())
+    for first in batches:
+        size, fillers = shapes.popleft()
+        yield MicroBatches((first, *itertools.islice(batches, size - 1)), fillers)
 
 
 class Dealer:
@@ -74,9 +95,11 @@ class Dealer:
         def my_steps(items: Iterable[T]) -> Iterator[tuple[list[T], int]]:
             return itertools.islice(_deal(items, self._accumulate, *self._place), first_step, None)
 
+        first_seed = derive_seed(seed, self._stream)
         if self._indexed is not None:
             order = loading.index_batches(self._loader, seed)
-            yield from self._load(self._indexed, my_steps(enumerate(order)), seed)
+            jobs = zip(map(partial(nth_seed, first_seed), itertools.count()), order, strict=False)
+            yield from _load(self._indexed, my_steps(jobs))
         elif type(self._loader) in (list, tuple):
             yield from itertools.starmap(MicroBatches, my_steps(self._loader))
         elif loading.is_sequence(self._loader):
@@ -84,28 +107,12 @@ class Dealer:
             for positions, fillers in my_steps(range(len(self._loader))):
                 batches = []
                 for position in positions:
-                    with seeded(derive_seed(seed, self._stream, position)):
+                    with seeded(nth_seed(first_seed, position)):
                         batches.append(self._loader[position])
                 yield MicroBatches(batches, fillers)
         else:
             streamed = loading.streamed_batches(self._loader, seed, self._stream)
             yield from itertools.starmap(MicroBatches, my_steps(streamed))
-
-    def _load(
-        self, loader: loading.IndexedLoader, steps: Iterable[tuple[list[Any], int]], seed: int
-    ) -> Iterator[MicroBatches]:
-        shapes: deque[tuple[int, int]] = deque()  # workers run ahead of the steps
-
-        def jobs() -> Iterator[loading.Job]:
-            for mine, fillers in steps:
-                shapes.append((len(mine), fillers))
-                for position, indices in mine:
-                    yield derive_seed(seed, self._stream, position), indices
-
-        batches = loader.load(jobs())
-        for first in batches:
-            size, fillers = shapes.popleft()
-            yield MicroBatches((first, *itertools.islice(batches, size - 1)), fillers)
 
     def _evened(self, groups: Iterator[MicroBatches], seed: int) -> Iterator[MicroBatches]:
         spare: tuple[Any, ...] = ()

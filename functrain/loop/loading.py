@@ -7,9 +7,18 @@ from typing import Any
 
 import torch
 from attrs import frozen
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from functrain.errors import DataError
 from functrain.support.random_streams import Seeded, derive_seed, seed_host
 from functrain.support.workers import obey_only_the_parent
 
@@ -169,6 +178,15 @@ class _Jobs:
         return iter(self.jobs)
 
 
+def _tables(loader: Any) -> TensorDataset | None:
+    """Rows of tensors involve no chance, so they need no seeding and can be taken all at once."""
+    is_plain = type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate
+    if not is_plain or type(loader.batch_sampler) is not BatchSampler:
+        return None
+    is_dense = all(each.layout == torch.strided for each in loader.dataset.tensors)
+    return loader.dataset if is_dense else None
+
+
 class IndexedLoader:
     """Does jobs with the dataset, collate function and workers of a map-style DataLoader."""
 
@@ -178,9 +196,10 @@ class IndexedLoader:
         )
         self._pin = loader.pin_memory and torch.accelerator.is_available()
         self._jobs = _Jobs()
-        self._workers: DataLoader[Any] | None = None
-        if loader.num_workers:
-            self._workers = DataLoader(
+        self._seeded, self._tables = Seeded(), _tables(loader)
+        self.has_workers = loader.num_workers > 0
+        if self.has_workers:
+            self._workers: DataLoader[Any] = DataLoader(
                 self._batches,  # type: ignore[arg-type]
                 batch_size=None,
                 sampler=self._jobs,
@@ -193,16 +212,21 @@ class IndexedLoader:
                 **_worker_options(loader),
             )
 
-    def load(self, jobs: Iterable[Job]) -> Iterator[Any]:
-        if self._workers is not None:
-            self._jobs.jobs = jobs
-            yield from self._workers
-            return
-        seeded, fetch = Seeded(), self._batches.fetch
-        for seed, indices in jobs:
-            with seeded(seed):
-                batch = fetch(indices)
-            yield pin_memory(batch) if self._pin else batch
+    def load_here(self, job: Job) -> Any:
+        if self._tables is not None:
+            rows = torch.tensor(job[1], dtype=torch.long)
+            batch = [table[rows].contiguous() for table in self._tables.tensors]
+            return pin_memory(batch) if self._pin else batch
+        with self._seeded(job[0]):
+            try:
+                batch = self._batches.fetch(job[1])
+            except StopIteration as error:  # which would pass for the end of the group
+                raise DataError("the dataset or collate function raised StopIteration") from error
+        return pin_memory(batch) if self._pin else batch
+
+    def load_in_workers(self, jobs: Iterable[Job]) -> Iterator[Any]:
+        self._jobs.jobs = jobs
+        return iter(self._workers)
 
 
 def is_sequence(loader: Any) -> bool:

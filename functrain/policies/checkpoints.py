@@ -13,7 +13,7 @@ from functrain.core.state import Score, TrainState, replace, step_name
 from functrain.core.triggers import Condition, check_trigger
 from functrain.core.values import assoc
 from functrain.errors import ConfigError
-from functrain.policies.scores import is_best, observe, with_checkpoint
+from functrain.policies.scores import EVERY_STEP, is_best, observe, with_checkpoint
 
 
 @frozen
@@ -21,6 +21,8 @@ class KeepTopK:
     monitor: Monitor
     k: int | None
     weights_only: bool
+
+    _ignores = EVERY_STEP
 
     @property
     def _memory(self) -> str:
@@ -132,6 +134,7 @@ class RestoreBestAtEnd:
     monitor: Monitor
 
     _memory = "restore_best"
+    _ignores = EVERY_STEP
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         state, score = observe(self.monitor, state, event)

@@ -8,7 +8,7 @@ from attrs import frozen
 
 from functrain.core import checks
 from functrain.core.effects import Log, Restore, Save
-from functrain.core.events import Event, Measured, RunStarted
+from functrain.core.events import Event, Measured, RunStarted, StepEnded
 from functrain.core.reducer import Policy, Transition
 from functrain.core.state import TrainState, step_of
 from functrain.core.triggers import Condition, check_trigger
@@ -38,10 +38,14 @@ class StopOnNonfinite:
 
     _memory = _GUARD
     _slot = "stop_on_nonfinite"
+    _ignores = (StepEnded,)
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         if isinstance(event, Measured):
             memory = state.slots.get(self._slot)
+            is_quiet = memory is None and not self.names and SKIPPED not in event.metrics
+            if is_quiet and math.isfinite(sum(event.metrics.values())):
+                return state, ()
             if not isinstance(memory, str) and (found := self._judge(event, memory or 0)) != memory:
                 state = state.with_slot(self._slot, found)
         elif not isinstance(event, RunStarted):

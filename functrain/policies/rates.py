@@ -7,14 +7,14 @@ from attrs import evolve, frozen
 
 from functrain.core import checks
 from functrain.core.effects import SetRate, StepObject
-from functrain.core.events import Event, RunStarted, StepEnded
+from functrain.core.events import Event, Measured, RunStarted, StepEnded
 from functrain.core.monitor import Monitor
 from functrain.core.reducer import Policy, Transition
 from functrain.core.state import ScheduleState, TrainState, replace
 from functrain.core.triggers import Condition, check_trigger
 from functrain.core.values import assoc
 from functrain.errors import ConfigError
-from functrain.policies.scores import Patience, observe, patience_for
+from functrain.policies.scores import EVERY_STEP, Patience, observe, patience_for
 
 
 @frozen
@@ -23,6 +23,8 @@ class FollowSchedule:
     setting: str
     group: int | None
     optimizer: str | None
+
+    _ignores = (Measured,)
 
     @property
     def _target(self) -> str:
@@ -110,6 +112,7 @@ class ReduceOnPlateau:
 
     # Two plateaus would race for the floor, so a run has one, whatever it monitors.
     _memory = "reduce_on_plateau"
+    _ignores = EVERY_STEP
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         state, score = observe(self.progress.monitor, state, event)

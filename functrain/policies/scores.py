@@ -6,11 +6,13 @@ from typing import Any
 from attrs import evolve, frozen
 
 from functrain.core import checks
-from functrain.core.events import Evaluated, Event, RunStarted, TrialEvaluated
+from functrain.core.events import Evaluated, Event, Measured, RunStarted, StepEnded, TrialEvaluated
 from functrain.core.monitor import Monitor, check_monitor
 from functrain.core.state import Score, TrainState, replace
 from functrain.core.values import assoc
 from functrain.errors import MonitorError
+
+EVERY_STEP = (StepEnded, Measured)
 
 
 def observe(monitor: Monitor, state: TrainState, event: Event) -> tuple[TrainState, Score | None]:

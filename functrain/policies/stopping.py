@@ -3,12 +3,12 @@
 from attrs import frozen
 
 from functrain.core import checks
-from functrain.core.events import EpochEnded, Event, RunStarted, StepEnded
+from functrain.core.events import EpochEnded, Event, Measured, RunStarted, StepEnded
 from functrain.core.monitor import Monitor
 from functrain.core.reducer import Policy, Transition
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
-from functrain.policies.scores import Patience, observe, patience_for
+from functrain.policies.scores import EVERY_STEP, Patience, observe, patience_for
 
 
 @frozen
@@ -16,6 +16,8 @@ class StopAfter:
     steps: int | None
     epochs: int | None
     seconds: float | None
+
+    _ignores = (Measured,)
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         if isinstance(event, (StepEnded, EpochEnded, RunStarted)):
@@ -51,6 +53,8 @@ class EarlyStop:
     progress: Patience
     patience: int | None
     target: float | None
+
+    _ignores = EVERY_STEP
 
     @property
     def _memory(self) -> str:

@@ -8,6 +8,7 @@ undone by a crash, and stay in the file for people to read.
 
 import dataclasses
 import json
+import math
 import os
 import secrets
 from collections.abc import Iterator, Mapping
@@ -46,7 +47,10 @@ BUILT_IN_EVENTS: Mapping[str, type] = {
 
 _BLOCK = 1 << 16
 _MOST_WAITING = 512
+_ROUTINE = (StepEnded, Measured)
 _to_line = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+_quoted = json.encoder.encode_basestring_ascii
 
 
 class Journal:
@@ -74,11 +78,9 @@ class Journal:
         )
 
     def append(self, event: Event) -> None:
-        # A user's event may be mutable, so it cannot wait to be encoded.
-        is_routine = type(event) is StepEnded or type(event) is Measured
         self._waiting.append(event)
-        self._events += 1
-        if not is_routine or len(self._waiting) >= _MOST_WAITING:
+        # A user's event may be mutable, so it cannot wait to be encoded.
+        if type(event) not in _ROUTINE or len(self._waiting) >= _MOST_WAITING:
             self.flush()
 
     def note(self, record: str, **fields: Any) -> None:
@@ -99,6 +101,7 @@ class Journal:
             while written < len(data):
                 written += self._file.write(data[written:])
             self._size += written
+            self._events += len(self._waiting)
             self._waiting.clear()
             if durable:
                 os.fsync(self._file.fileno())
@@ -117,6 +120,12 @@ def _event_line(event: Any) -> str:
     kind = type(event)
     if kind is StepEnded:
         return f'{{"event":"StepEnded","seconds":{event.seconds!r}}}'
+    if kind is Measured and type(event.lr) is float and type(event.step) is int:
+        # Half of all lines. By hand it takes a quarter of the time, if no value needs tagging.
+        pairs = ",".join([f"{_quoted(name)}:{value!r}" for name, value in event.metrics.items()])
+        if math.isfinite(sum(event.metrics.values(), event.lr)):
+            fields = f'"step":{event.step},"metrics":{{{pairs}}},"lr":{event.lr!r}'
+            return f'{{"event":"Measured",{fields}}}'
     if BUILT_IN_EVENTS.get(kind.__name__) is kind:
         return _to_line({"event": kind.__name__, **encode(event)})
     name = events.class_name(kind)

@@ -50,14 +50,16 @@ class Meter:
 def measured_now(step: int, metrics: Mapping[str, Any], rate: Any) -> Measured:
     """The event for a step that need not wait, as in a single process that syncs every step."""
     if type(metrics) is dict:
-        metrics = {
-            name: value.item() if type(value) is torch.Tensor and not value.ndim else value
-            for name, value in metrics.items()
-        }
+        metrics = metrics.copy()
+        for name, value in metrics.items():
+            if type(value) is torch.Tensor and not value.ndim:
+                metrics[name] = value.item()
     return Measured(step, metrics, None if rate is None else float(rate))
 
 
 def _keep(name: str, value: Any) -> Any:
+    if type(value) is float:
+        return value
     value = whole(value)
     if isinstance(value, torch.Tensor) and not (value.is_cpu or value.ndim or value.is_complex()):
         return value.detach().clone()  # the caller may reuse its tensor, as CUDA graphs do

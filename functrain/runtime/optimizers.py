@@ -20,7 +20,7 @@ class Optimizers:
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._all = {name: each for name, each in objects.items() if hasattr(each, "param_groups")}
-        self._first = next(iter(self._all.values()), None)
+        self._first: Any = next(iter(self._all.values()), None)
         self._claimed: set[tuple[str, str, int | None]] = set()
         self._as_built = self.settings()
 
@@ -73,6 +73,14 @@ class Optimizers:
                     _warn_of_changes(name, group, built_then[name][index], built_now[name][index])
 
     def apply(self, effect: SetRate) -> None:
+        is_wide = effect.group is None and effect.optimizer is None
+        if is_wide and len(self._all) == 1 and not self._claimed:
+            # The usual case, in brief: one group, with a plain number that was set before.
+            first, *others = self._first.param_groups
+            setting = effect.setting
+            if not others and type(first.get(setting)) is float and _INITIAL + setting in first:
+                first[setting] = effect.value
+                return
         groups = self._select(effect)
         setting, initial = effect.setting, _INITIAL + effect.setting
         for _, _, group in groups:
@@ -86,14 +94,14 @@ class Optimizers:
                         )
                     )
                 group[initial] = float(_get(group, setting))
-        first = groups[0][2][initial]
+        base = groups[0][2][initial]
         for name, index, group in groups:
             if self._claimed and self._has_own_schedule(effect, name, index):
                 continue
-            if group[initial] == first:
+            if group[initial] == base:
                 _set(group, setting, effect.value)
-            elif first:
-                _set(group, setting, effect.value * float(group[initial] / first))
+            elif base:
+                _set(group, setting, effect.value * float(group[initial] / base))
             else:
                 raise EffectError(
                     f"the first parameter group was built with {setting}=0, so group {index} of "

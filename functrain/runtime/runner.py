@@ -46,7 +46,7 @@ from functrain.trackers.protocol import RunInfo, Tracker
 from functrain.trackers.values import plain_config
 
 _DEFAULT_SYNC_EVERY = 10
-_PROGRESS_SECONDS = 0.1
+_PROGRESS_SECONDS = 0.2
 
 
 class Runner:
@@ -214,7 +214,7 @@ class Runner:
     def step(self, state: TrainState, metrics: Mapping[str, Any] | None = None) -> TrainState:
         """Report one optimizer update and its metrics, which may be tensors on any device."""
         world = self._running(state)
-        if state.stopped:
+        if state.stopped is not None:
             raise ConfigError(
                 f"the run has stopped ({state.stopped.message}), and the loop took another step. "
                 "Check state.stopped before each step, the first included."
@@ -234,12 +234,13 @@ class Runner:
             elif self._polls_signals:
                 world.poll_signals(step)
         latest = meter.ready[-1] if meter.ready else None
-        state = self._settle(state, StepEnded(world.take_seconds()))
+        state = settle(self._policy, state, StepEnded(world.take_seconds()), world)
         while meter.ready:
-            state = self._settle(state, meter.ready.popleft())
+            state = settle(self._policy, state, meter.ready.popleft(), world)
+        world.state = state
         if latest is not None and (state.stopped or perf_counter() >= self._next_progress):
             self._show_progress(state, latest)
-        return self._heed_signal(state)
+        return state if world.signal is None else self._heed_signal(state)
 
     def _show_progress(self, state: TrainState, latest: Measured) -> None:
         self._next_progress = perf_counter() + _PROGRESS_SECONDS
@@ -307,7 +308,8 @@ class Runner:
             raise ConfigError(f"{advice} (this runner is {self._phase})")
 
     def _running(self, state: TrainState) -> RunWorld:
-        self._require("running", "this works between start() and finish()")
+        if self._phase != "running":
+            self._require("running", "this works between start() and finish()")
         world = self._world
         if state is not world.state and getattr(state, "step", None) != world.state.step:
             raise ConfigError(

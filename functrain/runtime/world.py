@@ -9,7 +9,7 @@ from typing import Any
 from attrs import evolve
 
 from functrain.checkpoint.objects import refuse_ruined
-from functrain.core.effects import Effect, Evaluate, Log, Restore
+from functrain.core.effects import Effect, Evaluate, Log, Restore, SetRate
 from functrain.core.events import Evaluated, Event, Interrupted, Measured, TrialEvaluated
 from functrain.core.settle import Kind
 from functrain.core.state import TrainState
@@ -100,7 +100,7 @@ class RunWorld:
         if self._ranks.size == 1:
             now = perf_counter()
             seconds, self._clock = seconds + now - self._clock, now
-        return seconds
+        return int(seconds * 1e6) / 1e6  # whole microseconds are short, and quick to write
 
     @property
     def signal(self) -> int | None:
@@ -124,6 +124,9 @@ class RunWorld:
             self._journal.append(event)
 
     def perform(self, effect: Effect, state: TrainState) -> None:
+        if type(effect) is SetRate:
+            self._performer.optimizers.apply(effect)
+            return
         if isinstance(effect, Restore):
             self._restore(effect)
             return

@@ -68,6 +68,11 @@ def derive_seed(*parts: object) -> int:
     return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
 
 
+def nth_seed(seed: int, position: int) -> int:
+    """A series of seeds that is cheap to compute. The stride changes low and high bits alike."""
+    return (seed + position * 0x1E3779B97F4A7C15) & (2**63 - 1)
+
+
 def seed_host(seed: int) -> None:
     """Seed the three CPU streams, each differently: all are Mersenne Twisters and would agree."""
     torch.default_generator.manual_seed(seed)

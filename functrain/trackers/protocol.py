@@ -57,7 +57,7 @@ class Tracker(Protocol):
         return
 
     def progress(self, state: TrainState, metrics: Mapping[str, float]) -> None:
-        """The latest step's metrics and rate, for a live display. At most ten calls a second."""
+        """The latest step's metrics and rate, for a live display. At most five calls a second."""
         return
 
     def flush(self) -> Any:

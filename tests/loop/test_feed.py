@@ -209,3 +209,13 @@ def test_ranks_get_equal_step_counts_and_together_the_batches_of_one_process():
         (3, alone[::2]),
         (3, [*alone[1::2], alone[4]]),
     )
+
+
+def test_rows_of_tensors_taken_at_once_are_what_the_loader_gives():
+    tables = data.TensorDataset(
+        torch.arange(30.0).reshape(2, 3, 5).permute(2, 1, 0), torch.arange(5)
+    )
+    plain = DataLoader(tables, batch_size=2, sampler=[4, 0, -1, np.int64(2), 1])
+    batches = epoch(ft.Feed(plain))
+    assert repr(batches) == repr(list(plain))
+    assert all(tensor.is_contiguous() for batch in batches for tensor in batch)

@@ -2,6 +2,7 @@
 
 import pickle
 from collections import Counter
+from functools import partial
 from math import nan
 from random import Random
 
@@ -152,3 +153,15 @@ def test_a_policy_is_a_frozen_value_that_prints_without_an_address(name):
 def test_a_bad_argument_fails_when_the_policy_is_built(call, message):
     with pytest.raises(ConfigError, match=message):
         eval(call, {**vars(p), "LOSS": LOSS, "EACH": every(steps=1), "nan": nan})
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_sparing_policies_the_events_that_they_ignore_changes_nothing(seed):
+    policy = shuffled(Random(seed), ("recover", "stop_on_nonfinite")[seed % 2])
+    shown_all = ft.chain(*(partial(member) for member in policy.policies))
+    scores, losses = results(seed)
+    first, second = (
+        simulate(each, scores, losses=losses, steps_per_epoch=3, auto_evaluate=False)
+        for each in (policy, shown_all)
+    )
+    assert (first.states, first.effects) == (second.states, second.effects)
