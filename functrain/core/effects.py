@@ -85,7 +85,7 @@ class StepObject:
     """Call `.step()`, or `.step(value)`, on the object called `name`."""
 
     name: str
-    value: float | None = None
+    value: float | None = field(default=None, eq=repr)  # so that NaN equals NaN
 
 
 @frozen
