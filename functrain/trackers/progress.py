@@ -21,6 +21,7 @@ class ProgressBar(Tracker):
         self._stream = stream
         self._line_seconds = checks.number("line_seconds", line_seconds, minimum=0)
         self._bar: Any = None
+        self._rooms: dict[int, int] = {}
         self._metrics: Mapping[str, float] = {}
 
     def start(self, run: RunInfo) -> None:
@@ -60,7 +61,9 @@ class ProgressBar(Tracker):
         done = self._fraction_done(state)
         width = self._bar.format_dict["ncols"] or 80
         # The numbers matter more than the picture, which shrinks and then goes to make room.
-        room = min(30, width - len("  ".join([position, *details])) - 3)
+        # It does not grow back, or it would jitter. Two columns stay free for a typed ^C.
+        spare = width - len("  ".join([position, *details])) - 5
+        room = self._rooms[width] = min(self._rooms.get(width, 30), spare)
         picture = "" if done is None or room < 5 else f" |{{bar:{room}}}|"
         self._bar.n = done or 0.0
         self._bar.bar_format = f"{position}{picture}  {{desc}}"
