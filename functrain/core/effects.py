@@ -14,6 +14,10 @@ def _frozen_values(values: Mapping[str, Any]) -> Mapping[str, Any]:
     return FrozenMap({name: share_nan(value) for name, value in dict(values).items()})
 
 
+def _nan_as_text(value: float | None) -> object:
+    return value if value == value else "nan"  # which, unlike NaN, equals itself
+
+
 @frozen(slots=False)  # made every step, and quicker to build this way
 class SetRate:
     """Set the learning rate, or another `setting`, for the next update.
@@ -85,7 +89,7 @@ class StepObject:
     """Call `.step()`, or `.step(value)`, on the object called `name`."""
 
     name: str
-    value: float | None = field(default=None, eq=repr)  # so that NaN equals NaN
+    value: float | None = field(default=None, eq=_nan_as_text)
 
 
 @frozen
