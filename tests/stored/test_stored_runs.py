@@ -1,0 +1,57 @@
+"""Runs that earlier releases wrote. They are never regenerated."""
+
+import shutil
+
+import pytest
+
+import functrain as ft
+from functrain import history
+from functrain.checkpoint import manifest
+from functrain.core import serialize
+from functrain.runtime import journal
+from tests import job
+from tests.stored import runs
+
+STORED = sorted(runs.HERE.glob("format-*/*"))
+
+
+def test_the_current_formats_have_a_stored_run():
+    assert (manifest.FORMAT, serialize.FORMAT, journal.FORMAT) == (1, 1, 1)
+    assert [f"{path.parent.name}/{path.name}" for path in STORED] == [
+        "format-1/plain",
+        "format-1/sharded",
+    ]
+
+
+@pytest.fixture(params=STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+def folder(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "run")
+
+
+def weight(folder, which, name="model"):
+    model = runs.build()
+    ft.load_weights(folder, model, which, name=name)
+    return model.weight.flatten().tolist()
+
+
+def test_a_stored_run_opens_and_replays(folder):
+    state = ft.read_state(folder)
+    assert (state.step, state.stopped.reason, state.best["val/loss"].step) == (5, "interrupted", 2)
+    # With a gradient of 1 and momentum 0.5, the updates are 1, 1.5, 1.75, 1.875 and so on.
+    assert weight(folder, "best") == [-2.5] * 2
+    assert weight(folder, "latest") == [-8.0625] * 2
+    assert weight(folder, "latest", "average") == [(-2.5 - 6.125) / 2] * 2
+    assert history.replay(runs.POLICY, folder).state == state
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_stored_run_resumes_with_its_momentum_patience_streams_and_log_window(folder):
+    state, draw = runs.train(folder)
+    assert (state.step, state.stopped.reason, state.lr) == (8, "early_stop", 0.5)
+    assert weight(folder, "latest") == [-8.0625 - 1.96875 - (1.984375 + 1.9921875) / 2] * 2
+    assert draw == 933  # seed 0 gives 44, 239, 933, and the model's two weights took a draw each
+    assert job.curves(folder)["train/loss"][:2] == [
+        (3, pytest.approx(-2 * (0 + 1 + 2.5) / 3)),
+        (6, pytest.approx(-2 * (4.25 + 6.125 + 8.0625) / 3)),
+    ]
+    assert history.replay(runs.POLICY, folder).state == state

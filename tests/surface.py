@@ -1,0 +1,92 @@
+"""Writes docs/api.md, the list of all that is public: `python -m tests.surface`."""
+
+import enum
+import importlib
+import inspect
+from pathlib import Path
+
+PAGE = Path(__file__).parent.parent / "docs/api.md"
+HOSTS = ["lightning", "transformers", "ignite", "accelerate", "fitlog"]
+MODULES = [
+    "functrain",
+    *(f"functrain.{name}" for name in ["policies", "schedules", "core", "testing", "trackers"]),
+    *(f"functrain.{name}" for name in ["functional", "history", "errors", "integrations"]),
+    *(f"functrain.integrations.{host}" for host in HOSTS),
+]
+ALIASES = {
+    "Policy": "The type of a policy: a callable `(state, event) -> (state, effects)`.",
+    "Transition": "The type of what a policy returns.",
+}
+INTRODUCTION = """\
+# API
+
+Every public name. These keep working in later releases, and anything not listed here is private.
+`help()` on a name gives its details and an example. A record's arguments are also its attributes.
+"""
+
+
+class Text(str):
+    __repr__ = str.__str__
+
+
+def shown(default):
+    if isinstance(default, tuple) and any(isinstance(each, enum.Enum) for each in default):
+        return Text(f"({', '.join(each.name for each in default)})")
+    is_plain = default is inspect.Parameter.empty or "<" not in repr(default)
+    return default if is_plain and len(repr(default)) < 45 else Text("...")
+
+
+def signature(value):
+    if inspect.isclass(value) and not _ours(value.__init__) and not _ours(value.__new__):
+        return ""
+    found = inspect.signature(value)
+    parameters = [
+        each.replace(annotation=each.empty, default=shown(each.default))
+        for each in found.parameters.values()
+        if each.name != "self"
+    ]
+    return str(found.replace(parameters=parameters, return_annotation=found.empty))
+
+
+def _ours(function):
+    module = getattr(function, "__module__", None) or ""
+    return module.startswith(("functrain", "namedtuple"))
+
+
+def summary(value):
+    is_own = not inspect.isclass(value) or vars(value).get("__doc__")
+    return " ".join((inspect.getdoc(value) or "").split("\n\n")[0].split()) if is_own else ""
+
+
+def members(kind):
+    for name, member in vars(kind).items():
+        if not name.startswith("_"):
+            if isinstance(member, property):
+                yield f"  - `.{name}` {summary(member)}".rstrip()
+            elif inspect.isfunction(member) or isinstance(member, classmethod):
+                method = getattr(kind, name)
+                yield f"  - `.{name}{signature(method)}` {summary(method)}".rstrip()
+
+
+def render():
+    lines = [INTRODUCTION]
+    for path in MODULES:
+        module = importlib.import_module(path)
+        lines += [f"## {path}", ""]
+        for name in sorted(module.__all__):
+            value = getattr(module, name)
+            if name in ALIASES:
+                lines.append(f"- `{name}` {ALIASES[name]}")
+                continue
+            # Schedules come from the functions beside it, so its constructor is not for users.
+            arguments = "" if name in ("Schedule", "Simulation", "Recording") else signature(value)
+            lines.append(f"- `{name}{arguments}` {summary(value)}".rstrip())
+            # An adapter's methods are hooks that its host defines.
+            if inspect.isclass(value) and path.rpartition(".")[2] not in HOSTS:
+                lines += members(value)
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())
