@@ -23,6 +23,7 @@ from functrain.integrations._runner import HostRunner
 from functrain.policies.evaluation import EvaluateOn
 from functrain.runtime.checkpointer import Export
 from functrain.runtime.performer import Handler
+from functrain.support import random_streams
 from functrain.trackers import TensorBoard, Tracker
 from functrain.trackers.values import printable
 
@@ -121,7 +122,7 @@ class Embedding(ABC):
     @property
     def state(self) -> TrainState:
         """The policy's state, as of now."""
-        return (self._runner and self._runner.state) or self._state
+        return (self._runner and self._runner._latest_state) or self._state
 
     def latest_checkpoint(self) -> str | None:
         """What the host should load to resume: the newest sound checkpoint, or None."""
@@ -150,7 +151,7 @@ class Embedding(ABC):
     def state_dict(self) -> dict[str, Any]:
         """The `TrainState` and the positions of the logs, as JSON values."""
         runner = self._runner
-        return runner.record() if runner and runner.state else self._last_record
+        return runner._record() if runner and runner._latest_state else self._last_record
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `start` continue from what `state_dict` returned."""
@@ -180,37 +181,48 @@ class Embedding(ABC):
         self.folder = runner.folder
         with self._closing_on_error():
             if loaded is not None:
-                runner.resume_from(loaded)
+                runner._resume_from(loaded)
             self._heed(runner.start())
-            if runner.ledger.epoch_over:
+            if runner._ledger.due_at == self.state.step and self._wants_hosts_score:
+                with random_streams.shielded():
+                    scores = self.evaluate()
+                self.evaluated(scores)
+            if runner._ledger.epoch_over:
                 self.end_epoch()
 
     def step(
-        self, metrics: Mapping[str, Any] | None = None, *, updated: bool = True, last: bool = False
+        self,
+        metrics: Mapping[str, Any] | None = None,
+        *,
+        updated: bool = True,
+        last: bool = False,
+        evaluation_due: bool = False,
     ) -> None:
         """Report a batch, whether the optimizer stepped, and whether it is the epoch's `last`.
 
-        An update's metrics are the means over its batches.
+        An update's metrics are the means over its batches. `evaluation_due` says that the host is
+        about to evaluate by itself, so that a resume from this step's checkpoint makes up for it.
         """
         runner = self._running()
-        runner.ledger.epoch_over = last
+        runner._ledger.epoch_over = last
         if updated:
+            if evaluation_due:
+                runner._ledger.due_at = self.state.step + 1
             self._heed(runner.step(self.state, metrics))
         else:
-            runner.add(metrics)
+            runner._add_batch(metrics)
 
     def evaluated(self, metrics: Mapping[str, Any]) -> None:
         """Report an evaluation that the host made on a schedule of its own.
 
         It counts unless `policies.evaluate` decides when to evaluate, or this step has a score.
         """
-        is_scored = self._running().ledger.scored_at == self.state.step
-        if self.state.healthy and not (self._policy_evaluates or is_scored):
+        if self._wants_hosts_score:
             self.dispatch(Evaluated(_numbers(metrics)))
 
     def end_epoch(self) -> None:
         """Report that the data ran out. As in a plain loop, a stopped run hears nothing of it."""
-        if self._running().mid_epoch and not self.state.stopped:
+        if self._running()._mid_epoch and not self.state.stopped:
             self.dispatch(EpochEnded())
 
     def finish(self) -> None:
@@ -230,6 +242,11 @@ class Embedding(ABC):
     @property
     def _policy_evaluates(self) -> bool:
         return any(isinstance(each, EvaluateOn) for each in members(self._policy))
+
+    @property
+    def _wants_hosts_score(self) -> bool:
+        is_scored = self._running()._ledger.scored_at == self.state.step
+        return self.state.healthy and not (self._policy_evaluates or is_scored)
 
     def _evaluate(self) -> Any:
         return _numbers(self.evaluate())

@@ -21,10 +21,12 @@ class Ledger:
 
     `epoch_over`: the data has run out, and `EpochEnded` is still to come.
     `scored_at`: the step of the last evaluation.
+    `due_at`: the last step after which the host was about to evaluate on its own schedule.
     """
 
     epoch_over: bool = False
     scored_at: int | None = None
+    due_at: int | None = None
 
 
 @frozen

@@ -115,7 +115,10 @@ class HostWorld(RunWorld):
 
 
 class HostRunner(Runner):
-    """`objects` are the user's extras. The other options are those of `Runner`."""
+    """`objects` are the user's extras. The other options are those of `Runner`.
+
+    Accelerate's runner is one of these, so what only the adapters need has a private name.
+    """
 
     _checkpointer: HostCheckpointer
     _world: HostWorld
@@ -137,7 +140,7 @@ class HostRunner(Runner):
                     "something else. Hand it to the host, or give it another name."
                 )
         super().__init__(policy, folder, objects={**host.objects, **self._extras}, **options)
-        self.optimizers = self._performer.optimizers = SharedOptimizers(self._objects)
+        self._shared_optimizers = self._performer.optimizers = SharedOptimizers(self._objects)
         self._micro_batches: list[dict[str, Any]] = []
 
     def _new_checkpointer(self, location: str | os.PathLike[str]) -> HostCheckpointer:
@@ -145,56 +148,56 @@ class HostRunner(Runner):
         return HostCheckpointer(catalog, self._host, self._extras, self._ranks, self._export)
 
     def _new_world(self, state: TrainState, **parts: Any) -> HostWorld:
-        self.optimizers.watch()
-        return HostWorld(state, self.optimizers, self.ledger, **parts)
+        self._shared_optimizers.watch()
+        return HostWorld(state, self._shared_optimizers, self._ledger, **parts)
 
     @property
-    def state(self) -> TrainState | None:
+    def _latest_state(self) -> TrainState | None:
         return self._world.state if hasattr(self, "_world") else None
 
     @property
-    def ledger(self) -> Ledger:
+    def _ledger(self) -> Ledger:
         return self._checkpointer.ledger
 
     @property
-    def mid_epoch(self) -> bool:
-        return bool(self._world.state.batch or self._micro_batches or self.ledger.epoch_over)
+    def _mid_epoch(self) -> bool:
+        return bool(self._world.state.batch or self._micro_batches or self._ledger.epoch_over)
 
-    def newest_resumable(self) -> str | None:
+    def _newest_resumable(self) -> str | None:
         """Known on the main rank only."""
         return self._checkpointer.newest_resumable()
 
-    def catch_up(self) -> TrainState:
+    def _show_guards(self) -> TrainState:
         """Show the guards every step so far, before the host saves by itself."""
         return self._catch_up(self._world.state)
 
-    def on_main(self, work: Callable[[], T]) -> T:
+    def _on_main(self, work: Callable[[], T]) -> T:
         return self._ranks.on_main(work)
 
-    def record(self) -> dict[str, Any]:
+    def _record(self) -> dict[str, Any]:
         """What goes inside a host's checkpoint. No collective: a host may ask one rank alone."""
         return self._checkpointer.record(self._world.state, self._world.bookmarks).to_plain()
 
-    def resume_from(self, record: Mapping[str, Any]) -> None:
+    def _resume_from(self, record: Mapping[str, Any]) -> None:
         self._checkpointer.loaded = Record.from_plain(record)
 
-    def add(self, metrics: Mapping[str, Any] | None) -> None:
+    def _add_batch(self, metrics: Mapping[str, Any] | None) -> None:
         """Keep the metrics of a micro-batch that made no update."""
         found = flatten({} if metrics is None else metrics)
         self._micro_batches.append({name: _kept(value) for name, value in found.items()})
 
     def step(self, state: TrainState, metrics: Mapping[str, Any] | None = None) -> TrainState:
         self._running(state)
-        self.optimizers.refuse_rival()
+        self._shared_optimizers.refuse_rival()
         if self._micro_batches:
-            self.add(metrics)
+            self._add_batch(metrics)
             group, self._micro_batches = self._micro_batches, []
             names = dict.fromkeys(name for each in group for name in each)
             metrics = {n: _mean([each[n] for each in group if n in each]) for n in names}
         return super().step(state, metrics)
 
     def __exit__(self, *exception: Any) -> None:
-        self.optimizers.unwatch()
+        self._shared_optimizers.unwatch()
         super().__exit__(*exception)
 
 

@@ -82,7 +82,7 @@ class Runner(HostRunner):
         """Load the newest sound checkpoint, if any, dispatch `RunStarted`, and return the state."""
         if self._phase == "entered" and self._checkpointer.loaded is None:
             catalog = self._checkpointer.catalog
-            if name := self.on_main(catalog.newest_sound):
+            if name := self._on_main(catalog.newest_sound):
                 self._accelerator.load_state(str(catalog.path(name)))
         return super().start()
 
@@ -91,19 +91,19 @@ class Runner(HostRunner):
         accelerator = self._accelerator
         if not accelerator.sync_gradients:
             self._running(state)
-            self.add(metrics)
+            self._add_batch(metrics)
             return state
         if accelerator.scaler is not None:
             metrics = {SKIPPED: float(accelerator.optimizer_step_was_skipped), **(metrics or {})}
         return super().step(state, metrics)
 
     def _write_record(self, models: object, weights: object, folder: str) -> None:
-        if self.is_main and self.state is not None:
-            Path(folder, _FILE).write_text(json.dumps(self.record(), indent=2), encoding="utf-8")
+        if self.is_main and self._latest_state is not None:
+            Path(folder, _FILE).write_text(json.dumps(self._record(), indent=2), encoding="utf-8")
 
     def _read_record(self, models: object, folder: str) -> None:
         if self._phase == "entered" and (path := Path(folder, _FILE)).exists():
-            self.resume_from(json.loads(path.read_bytes()))
+            self._resume_from(json.loads(path.read_bytes()))
 
     def _save(self, folder: Path, weights_only: bool) -> None:
         left_out = ("_optimizers", "_schedulers", "_dataloaders") if weights_only else ()

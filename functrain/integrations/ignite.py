@@ -106,13 +106,17 @@ class PolicyHandler(Embedding):
             # An engine that was loaded at its limit begins again from iteration 0.
             state.iteration = self._loaded_iteration
             state.epoch = state.iteration // (state.epoch_length or 1)
+        if not self._policy_evaluates:
+            # Last, so that an epoch's checkpoint has what the user's handlers pass to evaluated().
+            engine.remove_event_handler(self.end_epoch, Events.EPOCH_COMPLETED)
+            engine.add_event_handler(Events.EPOCH_COMPLETED, self.end_epoch)
         self.start(self._objects, resumed=state.iteration > 0)
 
     def _on_iteration(self, engine: Engine) -> None:
         length = engine.state.epoch_length
         self.step(
             _as_metrics(self._output_transform(engine.state.output)),
-            updated=self._running().optimizers.stepped,
+            updated=self._running()._shared_optimizers.stepped,
             last=bool(length and engine.state.iteration % length == 0),
         )
 

@@ -1,7 +1,7 @@
 """Policies inside Lightning's `Trainer`, and Lightning's loggers as trackers."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,17 @@ from functrain.integrations._extras import requires
 
 with requires("lightning", "lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.callbacks import Checkpoint
     from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
 from functrain.integrations._lightning_logger import as_tracker
 
 __all__ = ["PolicyCallback", "as_tracker"]
+
+# Where Lightning's WeightAveraging puts the live weights, as "state_dict" then has the average.
+_LIVE_WEIGHTS = "current_model_state"
+_ONLY_FOR_RESUMING = ("optimizer_states", "lr_schedulers", "callbacks", _LIVE_WEIGHTS)
+_LAST_IN_EPOCH = "update_train_epoch_metrics"
 
 
 class PolicyCallback(Embedding, Callback):
@@ -50,6 +56,10 @@ class PolicyCallback(Embedding, Callback):
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if sum(isinstance(each, PolicyCallback) for each in callbacks) > 1:
             raise ConfigError("a Trainer takes one PolicyCallback. Join the policies with chain.")
+        # Like Lightning's own checkpoints, ours must see what the other callbacks did to the model.
+        trainer.callbacks = sorted(  # type: ignore[attr-defined]
+            callbacks, key=lambda each: (isinstance(each, Checkpoint), each is self)
+        )
         if trainer.min_epochs or trainer.min_steps:
             raise ConfigError(
                 "with min_epochs or min_steps, Lightning would train on after the policy has "
@@ -63,6 +73,7 @@ class PolicyCallback(Embedding, Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._has_started, self._global_step = True, trainer.global_step
+        self._seen: dict[str, Any] = {}
         self._validation_period = trainer.check_val_every_n_epoch
         if self._policy_evaluates:
             trainer.check_val_every_n_epoch = sys.maxsize
@@ -78,24 +89,31 @@ class PolicyCallback(Embedding, Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        metrics = self._logged()
+        metrics = self._logged_by_batch()
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if loss is not None:
             # Lightning has divided it by the number of batches in an update.
             metrics.setdefault("loss", loss.detach().reshape(()) * trainer.accumulate_grad_batches)
         updated, self._global_step = trainer.global_step > self._global_step, trainer.global_step
-        self.step(metrics, updated=updated, last=trainer.is_last_batch)
+        loop: Any = trainer.fit_loop
+        is_due = loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
+        self.step(metrics, updated=updated, last=trainer.is_last_batch, evaluation_due=is_due)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._evaluating:
-            self._scores = self._logged()
+            self._scores = self._logged_by_validation()
         elif self._runner is not None and not trainer.sanity_checking:
-            self.evaluated(self._logged())
+            self.evaluated(self._logged_by_validation())
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         was_cut_short = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-        if trainer.is_last_batch or not was_cut_short:
-            self.end_epoch()
+        if was_cut_short and not trainer.is_last_batch:
+            return
+        if self._policy_evaluates and pl_module.automatic_optimization:
+            self.end_epoch()  # now, as a plateau scheduler is about to look for the score
+        else:
+            # No hook comes after the module's own, and after the schedulers that it may step.
+            _after_next_call(trainer._logger_connector, _LAST_IN_EPOCH, self.end_epoch)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.finish()
@@ -116,14 +134,37 @@ class PolicyCallback(Embedding, Callback):
     def _close(self, error: BaseException | None) -> None:
         if self._has_started:
             self._trainer.check_val_every_n_epoch = self._validation_period
+            vars(self._trainer._logger_connector).pop(_LAST_IN_EPOCH, None)
         super()._close(error)
 
     def halt(self) -> None:
         self._trainer.should_stop = True
 
-    def _logged(self) -> dict[str, Any]:
-        """What this batch or validation logged. `callback_metrics` has stale values too."""
-        return dict(self._trainer._logger_connector.metrics["callback"])
+    # `trainer.callback_metrics` would be simpler than these two, but it has stale values too.
+
+    def _logged_by_batch(self) -> dict[str, Any]:
+        results: Any = self._trainer._results
+        before, self._seen = self._seen, {key: each._forward_cache for key, each in results.items()}
+        fresh = {
+            name
+            for key, each in results.items()
+            if self._seen[key] is not before.get(key)
+            for name in results._forked_name(each, True)
+        }
+        logged = results.metrics(on_step=True)["callback"]
+        return {name: value for name, value in logged.items() if name in fresh}
+
+    def _logged_by_validation(self) -> dict[str, Any]:
+        results: Any = self._trainer._results
+        current, logged = results.dataloader_idx, dict[str, Any]()
+        try:
+            # The results show one loader's metrics at a time.
+            for index in dict.fromkeys(each.meta.dataloader_idx for each in results.values()):
+                results.dataloader_idx = index
+                logged |= results.metrics(on_step=False)["callback"]
+        finally:
+            results.dataloader_idx = current
+        return logged
 
     def evaluate(self) -> Mapping[str, Any]:
         trainer = self._trainer
@@ -148,7 +189,10 @@ class PolicyCallback(Embedding, Callback):
 
     def save(self, folder: Path, weights_only: bool) -> None:
         # As trainer.save_checkpoint, without a barrier that a failed write would never reach.
-        checkpoint = self._trainer._checkpoint_connector.dump_checkpoint(weights_only)
+        # Its weights-only form passes over callbacks, so it would lack the average that scored.
+        checkpoint = self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        for key in _ONLY_FOR_RESUMING if weights_only else ():
+            checkpoint.pop(key, None)
         record = self.state_dict()
         checkpoint.setdefault("callbacks", {})[self.state_key] = record
         _set_position(checkpoint, record)
@@ -158,10 +202,21 @@ class PolicyCallback(Embedding, Callback):
         strategy, module = self._trainer.strategy, self._trainer.lightning_module
         # Verified against its manifest just now, and it may hold any hyperparameter of the user's.
         checkpoint = strategy.load_checkpoint(folder / self.checkpoint_file, weights_only=False)
+        if not weights_only and _LIVE_WEIGHTS in checkpoint:
+            checkpoint["state_dict"] = checkpoint[_LIVE_WEIGHTS]
         module.on_load_checkpoint(checkpoint)
         strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
         if not weights_only:
             strategy.load_optimizer_state_dict(checkpoint)
+
+
+def _after_next_call(owner: object, method: str, then: Callable[[], None]) -> None:
+    def once() -> None:
+        del vars(owner)[method]
+        getattr(owner, method)()
+        then()
+
+    vars(owner)[method] = once
 
 
 def _set_position(checkpoint: dict[str, Any], record: Mapping[str, Any]) -> None:

@@ -9,7 +9,8 @@ import inspect
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from functrain.policies.guards import SKIPPED
 
 with requires("transformers", "transformers", "accelerate"):
     import accelerate  # noqa: F401  (the Trainer would miss it only later)
-    from transformers import Trainer, TrainerCallback, TrainerState
+    from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerState
     from transformers.trainer import TRAINER_STATE_NAME
     from transformers.trainer_callback import ExportableState
     from transformers.trainer_utils import has_length
@@ -55,10 +56,11 @@ class PolicyCallback(Embedding, TrainerCallback):
     _replaced: Mapping[str, Any] = {}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer = _calling_trainer(state)
+        trainer, self._ignored_keys = _calling_trainer(state)
         _check(trainer)
         self.fail(ConfigError("the Trainer started again without finishing"))
         self._trainer, self._loss, self._epoch_waits = trainer, 0.0, False
+        self._has_begun_an_epoch = False
         self._wrap(
             _run_epoch=self._run_epoch,
             training_step=self._training_step,
@@ -76,9 +78,11 @@ class PolicyCallback(Embedding, TrainerCallback):
         metrics, self._loss = {"loss": self._loss}, 0.0
         if accelerator.scaler is not None:
             metrics[SKIPPED] = float(accelerator.optimizer_step_was_skipped)
-        self._running().optimizers.overrule()  # a Trainer always has a scheduler
+        self._running()._shared_optimizers.overrule()  # a Trainer always has a scheduler
         self._ran_out = has_length(kwargs["train_dataloader"]) and float(state.epoch).is_integer()
-        self.step(metrics, last=self._ran_out)
+        by_epoch = args.eval_strategy == "epoch" and args.eval_delay <= state.epoch
+        is_due = control.should_evaluate or (self._ran_out and by_epoch)
+        self.step(metrics, last=self._ran_out, evaluation_due=is_due)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._ran_out or not control.should_training_stop:
@@ -112,7 +116,7 @@ class PolicyCallback(Embedding, TrainerCallback):
                     setattr(self._trainer, name, earlier)
 
     def _run_epoch(self, run: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        trainer, self._ran_out = self._trainer, False
+        trainer, self._ran_out, self._has_begun_an_epoch = self._trainer, False, True
         # The Trainer takes one step before it looks at either of these.
         if self.state.stopped or trainer.state.global_step >= trainer.state.max_steps:
             trainer.control.should_training_stop = True
@@ -133,7 +137,8 @@ class PolicyCallback(Embedding, TrainerCallback):
     def _scheduled_evaluation(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._closing_on_error():
             metrics = evaluate(*args, **kwargs)
-            self.evaluated(metrics)
+            if self._has_begun_an_epoch:  # eval_on_start comes again with every resume
+                self.evaluated(metrics)
             if self._epoch_waits:
                 self._epoch_waits = False
                 self.end_epoch()
@@ -141,12 +146,12 @@ class PolicyCallback(Embedding, TrainerCallback):
 
     def _scheduled_save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         trainer, runner = self._trainer, self._running()
-        self._heed(runner.catch_up())
+        self._heed(runner._show_guards())
         if self.state.stopped and self.state.stopped.reason == "diverged":
             return
         trainer.state.stateful_callbacks[_KEY] = self.state_dict()
         # The Trainer would write through a link of this step's name, into a committed checkpoint.
-        runner.on_main(partial(self._unlink, trainer.state.global_step))
+        runner._on_main(partial(self._unlink, trainer.state.global_step))
         save(*args, **kwargs)
 
     # The effects.
@@ -158,14 +163,15 @@ class PolicyCallback(Embedding, TrainerCallback):
                 "a policy asks for an evaluation, and the Trainer has no eval_dataset"
             )
         planned = trainer.control.should_log, trainer.control.should_evaluate
-        metrics: Mapping[str, Any] = trainer.evaluate()
+        metrics: Mapping[str, Any] = trainer.evaluate(ignore_keys=self._ignored_keys)
         trainer.control.should_log, trainer.control.should_evaluate = planned
         return metrics
 
     def save(self, folder: Path, weights_only: bool) -> None:
         trainer = self._trainer
         trainer.store_flos()
-        trainer.save_model(str(folder), _internal_call=True)
+        with _under_own_names(trainer):
+            trainer.save_model(str(folder), _internal_call=True)
         if not weights_only:
             trainer._save_optimizer_and_scheduler(str(folder))
             trainer._save_scaler(str(folder))
@@ -188,7 +194,7 @@ class PolicyCallback(Embedding, TrainerCallback):
     # resume_from_checkpoint=True looks for output_dir/checkpoint-<step>, so that is made a link.
 
     def _committed(self) -> None:
-        name = self._running().newest_resumable()
+        name = self._running()._newest_resumable()
         if name is None:
             return
         self._unlink()
@@ -209,12 +215,27 @@ class PolicyCallback(Embedding, TrainerCallback):
                 path.unlink()
 
 
-def _calling_trainer(state: object) -> Trainer:
+@contextmanager
+def _under_own_names(trainer: Any) -> Iterator[None]:
+    """`save_pretrained` renames some models' weights, and the Trainer then loads none of those."""
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    if not isinstance(model, PreTrainedModel) or "save_pretrained" in vars(model):
+        yield
+        return
+    vars(model)["save_pretrained"] = partial(model.save_pretrained, save_original_format=False)
+    try:
+        yield
+    finally:
+        del vars(model)["save_pretrained"]
+
+
+def _calling_trainer(state: object) -> tuple[Trainer, list[str] | None]:
+    """The Trainer, and the `ignore_keys_for_eval` that its `train` was given."""
     frame = inspect.currentframe()
     while frame is not None:
         owner = frame.f_locals.get("self")
         if isinstance(owner, Trainer) and owner.state is state:
-            return owner
+            return owner, frame.f_locals.get("ignore_keys_for_eval")
         frame = frame.f_back
     raise ConfigError("PolicyCallback works in transformers.Trainer and its subclasses only")
 

@@ -106,3 +106,11 @@ def test_what_accelerate_cannot_do_is_refused(tmp_path):
     naming = ProjectConfiguration(str(tmp_path), automatic_checkpoint_naming=True)
     with pytest.raises(errors.ConfigError, match="automatic_checkpoint_naming"):
         Runner(Accelerator(cpu=True, project_config=naming), RATE, tmp_path)
+
+
+def test_it_has_no_public_name_that_a_plain_runner_lacks(tmp_path):
+    def public(runner):
+        return {name for name in dir(runner) if not name.startswith("_")}
+
+    ours = Runner(Accelerator(cpu=True), ft.chain(), tmp_path)
+    assert public(ours) == public(ft.Runner(ft.chain(), tmp_path))

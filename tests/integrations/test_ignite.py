@@ -33,6 +33,21 @@ def test_ignites_own_accumulation_runs_across_epochs_and_is_counted_so(tmp_path)
     assert (seen, handler.state.epoch) == ([2, 5], 2)
 
 
+def test_an_epochs_checkpoint_has_the_evaluation_that_a_later_handler_reports(tmp_path):
+    policy = ft.chain(policies.restore_best(SCORE), policies.keep_latest(ft.every(epochs=1)))
+    engine, handler = attached(policy, tmp_path)
+    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: handler.evaluated({SCORE.name: 0.5}))
+    engine.add_event_handler(Events.ITERATION_STARTED(once=7), lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        engine.run(DATA, max_epochs=2)
+
+    engine, handler = attached(policy, tmp_path)
+    Checkpoint.load_objects(handler.to_save, handler.latest_checkpoint())
+    engine.run(DATA)
+    assert (handler.state.evaluations, handler.state.epoch) == (1, 2)
+    assert handler.best_checkpoint().endswith("step-00000005/ignite.pt")
+
+
 def test_a_checkpoint_is_ignites_own_and_has_the_state_inside(tmp_path):
     job = Job({3: 0.5}, epochs=2)
     policy = ft.chain(policies.evaluate(ft.every(epochs=1)), policies.keep_top_k(SCORE))

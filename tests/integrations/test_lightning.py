@@ -3,7 +3,12 @@ import pickle
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import (
+    ModelCheckpoint,
+    RichProgressBar,
+    TQDMProgressBar,
+    WeightAveraging,
+)
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from torch.utils.data import DataLoader
@@ -75,6 +80,78 @@ def test_what_training_step_logs_is_averaged_over_an_updates_batches(tmp_path):
     in_lightning(ft.chain(LOG, policies.evaluate(ft.every(steps=1))), tmp_path, job, Logging)
     assert job.recorder.curve("train/index") == [(1, 0.5), (2, 2.5), (3, 4.0)]
     assert job.recorder.curve(f"train/{SCORE.name}") == []
+
+
+def test_what_training_step_logs_now_and_then_is_not_repeated_in_between(tmp_path):
+    class Sparing(Module):
+        def training_step(self, batch, batch_idx):
+            if batch_idx in (0, 4):
+                self.log("index", float(batch_idx))
+            return super().training_step(batch)
+
+    job = Job(epochs=1)
+    in_lightning(LOG, tmp_path, job, Sparing)
+    assert job.recorder.curve("train/index") == [(1, 0.0), (3, 4.0)]
+
+
+@pytest.mark.parametrize("asking", [(), (policies.evaluate(ft.every(epochs=1)),)])
+def test_each_of_several_validation_loaders_can_be_monitored(asking, tmp_path):
+    class Data(lightning.LightningDataModule):
+        def train_dataloader(self):
+            return DataLoader(samples())
+
+        def val_dataloader(self):
+            return [DataLoader(samples(2)), DataLoader(samples(3))]
+
+    class Several(Module):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.log("index", float(batch_idx), batch_size=1)
+            self.log(f"own_{dataloader_idx}", 7.0, batch_size=1, add_dataloader_idx=False)
+
+        def on_validation_epoch_end(self):
+            self.log("overall", 9.0)
+
+    monitor, job = ft.Monitor("index/dataloader_idx_1", mode="max"), Job(epochs=1)
+    policy = ft.chain(policies.keep_top_k(monitor), *asking)
+    callback = PolicyCallback(policy, tmp_path, **job.options)
+    lightning_trainer(callback, job).fit(Several(job), datamodule=Data())
+    assert dict(callback.state.best[monitor.name].metrics) == {
+        "index/dataloader_idx_0": 0.5,
+        "index/dataloader_idx_1": 1.0,
+        "own_0": 7.0,
+        "own_1": 7.0,
+        "overall": 9.0,
+    }
+
+
+def test_beside_weight_averaging_the_best_is_the_average_that_was_scored(tmp_path):
+    scored = []
+
+    class Averaged(Module):
+        def validation_step(self, batch):
+            scored.append(self.net.weight.item())
+            self.log(SCORE.name, -float(self.current_epoch), batch_size=1)
+
+    class Averaging(WeightAveraging):
+        def should_update(self, step_idx=None, epoch_idx=None):
+            return step_idx is not None
+
+    options = {"callbacks": [Averaging(use_buffers=False)], "num_sanity_val_steps": 0}
+    job = Job(epochs=2, host_options=options)
+    in_lightning(policies.restore_best(SCORE), tmp_path, job, Averaged)
+    saved = torch.load(job.embedding.best_checkpoint(), weights_only=True)["state_dict"]
+    # The weight goes to -1, -2.5 and -3.75 in the first epoch.
+    assert scored[0] == pytest.approx(-7.25 / 3)
+    assert saved["net.weight"].item() == job.model.weight.item() == scored[0]
+
+
+def test_beside_weight_averaging_a_rollback_takes_the_live_weights(tmp_path):
+    job = Job(nan_loss_at=5, host_options={"callbacks": [WeightAveraging(use_buffers=False)]})
+    before_each = []
+    job.model.register_forward_pre_hook(lambda net, _: before_each.append(net.weight.item()))
+    policy = ft.chain(policies.recover(ft.every(steps=2)), policies.stop_after(steps=6))
+    in_lightning(policy, tmp_path, job)
+    assert before_each[-1] == -2.5  # as after update 2, when the average was -1.75
 
 
 def test_a_checkpoint_is_lightnings_own_and_has_the_state_inside(tmp_path):
@@ -151,6 +228,44 @@ def test_with_lightnings_scheduler_the_logged_rate_is_the_applied_one(tmp_path):
     job = Job(epochs=1)
     in_lightning(LOG, tmp_path, job, Scheduled)
     assert job.recorder.curve("train/lr") == [(1, 1.0), (2, 0.5), (3, 0.25)]
+
+
+class SteppedByHand(Scheduled):
+    def __init__(self, job):
+        super().__init__(job)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(super().training_step(batch))
+        self.optimizers().step()
+
+    def on_train_epoch_end(self):
+        self.lr_schedulers().step()
+
+
+class OnPlateau(Module):
+    def configure_optimizers(self):
+        optimizer = self.job.optimizer()
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.5)
+        return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": SCORE.name}
+
+
+@pytest.mark.parametrize(
+    ("module", "asking", "rate"),
+    [
+        (SteppedByHand, (), 0.25),
+        (SteppedByHand, (policies.evaluate(ft.every(epochs=1)),), 0.25),
+        (OnPlateau, (), 0.5),
+    ],
+)
+def test_a_resume_keeps_a_schedulers_step_at_the_end_of_an_epoch(module, asking, rate, tmp_path):
+    policy = ft.chain(policies.keep_latest(ft.every(epochs=1)), *asking)
+    options = {"epochs": 3, "host_options": {"accumulate_grad_batches": 1}}
+    with pytest.raises(CrashError):
+        in_lightning(policy, tmp_path, Job(crash_after=12, **options), module)
+    job = Job(**options)
+    assert in_lightning(policy, tmp_path, job, module).evaluations == 3
+    assert job.rates == [rate] * 5
 
 
 def test_a_schedule_and_a_scheduler_together_are_an_error(tmp_path):

@@ -83,6 +83,49 @@ def test_resume_from_checkpoint_true_gives_the_losses_of_an_unbroken_run(step, t
     assert [path.name for path in (tmp_path / "parts").glob("checkpoint-*")] == ["checkpoint-9"]
 
 
+def test_a_model_whose_weights_are_renamed_on_saving_is_resumed_and_restored_whole(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(
+        vocab_size=16, num_hidden_layers=1, num_attention_heads=2, num_local_experts=2, **sizes
+    )
+    torch.manual_seed(0)
+    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path / "start")
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(16, (8, 8))]
+
+    def weights(path):
+        return transformers.AutoModelForCausalLM.from_pretrained(path).state_dict()
+
+    def train(folder, *others):
+        policy = ft.chain(RATE, policies.keep_latest(ft.every(steps=9)), *others)
+        callback = PolicyCallback(policy, tmp_path / folder, trackers=[])
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "start")
+        options = {"max_steps": 4, "save_strategy": "no", "use_cpu": True}
+        arguments = transformers.TrainingArguments(str(tmp_path / folder), **options)
+        trainer = transformers.Trainer(model, arguments, None, data, data, callbacks=[callback])
+        trainer.train(resume_from_checkpoint=callback.latest_checkpoint())
+        assert "save_pretrained" not in vars(model)
+        return model.state_dict(), callback
+
+    first = ft.Monitor("epoch", mode="min")
+    restored, callback = train(
+        "whole", policies.evaluate(ft.every(steps=2)), policies.restore_best(first)
+    )
+    halfway, _ = train("parts", policies.stop_after(steps=2))
+    torch.testing.assert_close(restored, halfway)
+    torch.testing.assert_close(weights(callback.best_checkpoint()), halfway)
+    torch.testing.assert_close(train("parts")[0], weights(callback.latest_checkpoint()))
+
+
+def test_a_policys_evaluation_honours_ignore_keys_for_eval(tmp_path):
+    callback = PolicyCallback(policies.evaluate(ft.every(steps=3)), tmp_path, trackers=[])
+    job, shapes = Job(epochs=1), []
+    job.model.register_forward_hook(lambda model, _, output: output | {"big": torch.ones(1, 9)})
+    trainer = transformers_trainer(callback, tmp_path, job)
+    trainer.compute_metrics = lambda result: shapes.append(result.predictions.shape) or {}
+    trainer.train(ignore_keys_for_eval=["big"])
+    assert shapes == [(1,)]
+
+
 def test_the_trainers_log_has_the_applied_rate_and_not_its_schedulers(tmp_path):
     job = Job(epochs=1, host_options={"logging_steps": 1, "warmup_steps": 2})
     in_transformers(ft.chain(RATE, policies.evaluate(ft.every(steps=1))), tmp_path, job)
