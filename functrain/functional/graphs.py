@@ -16,6 +16,7 @@ from torch._inductor import compile as inductor
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
 
 from functrain.errors import ConfigError
 from functrain.functional.keys import Stream
@@ -37,6 +38,23 @@ _NEEDS_VALUES = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
 )
+_TO_PYTHON = frozenset(["item", "tolist", "__bool__", "__float__", "__index__", "__int__"])
+
+
+class _ValuesRead(TorchFunctionMode):
+    """Collects the tensors from outside whose values a trace takes for constants."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: list[Tensor] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if getattr(function, "__name__", "") in _TO_PYTHON and not fake_tensor.is_fake(args[0]):
+            self.tensors.append(args[0])
+        return result
 
 
 class Compiled:
@@ -76,10 +94,11 @@ class _Graph:
         watched: Sequence[object],
     ) -> None:
         self._structure = structure
-        module = self._trace(function, tensors)
+        with _ValuesRead() as read:
+            module = self._trace(function, tensors)
         self._captured = _lift_captured(module)
         self._guard = _guard(tensors)
-        self._watch = Watch(watched)
+        self._watch = Watch(watched, read.tensors)
         self.random = any(
             torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
             for node in module.graph.nodes

@@ -115,6 +115,12 @@ def complete(optimizer: OptimizerLike) -> Optimizer:
     return chain(*links)
 
 
+def functions_of(optimizer: Optimizer) -> list[Update]:
+    """Each link's `update`, as the user wrote it."""
+    links = _links(optimizer)
+    return [link.functions[1] if isinstance(link, _Pair) else link.update for link in links]
+
+
 def _links(optimizer: object) -> list[Optimizer]:
     if isinstance(optimizer, Chain):
         return [link for _, link in optimizer.links]

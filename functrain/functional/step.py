@@ -17,7 +17,7 @@ from functrain.functional.carry import Carry, member, members_of, mismatch
 from functrain.functional.forward import over_members
 from functrain.functional.gradient import Gradient, LossFn, Outcome
 from functrain.functional.keys import Stream, next_key
-from functrain.functional.optimizer import Optimizer, OptimizerLike, complete
+from functrain.functional.optimizer import Optimizer, OptimizerLike, complete, functions_of
 from functrain.functional.tensors import Rate, Tensors, each, named, pick, widened
 from functrain.support.batches import as_micro_batches, autocast_dtype, sample_count
 from functrain.support.ranks import Ranks
@@ -110,7 +110,8 @@ class Step:
             return partial(_run_eagerly, function)
         from functrain.functional.graphs import Compiled  # Inductor takes a second to import.
 
-        return Compiled(function, (self._binding.model, self._gradient.loss_fn))
+        watched = self._binding.model, self._gradient.loss_fn, *functions_of(self._optimizer)
+        return Compiled(function, watched)
 
     def __call__(
         self, carry: Carry, batch: Any, lr: float | Sequence[float] | Tensor | None

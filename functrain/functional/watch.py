@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from operator import call, is_
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,19 +24,33 @@ _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "functrain"}
 
 
 class Watch:
-    """Follows the roots' variables, and every attribute and key whose name occurs in their code."""
+    """Follows the roots' variables, and every attribute and key whose name occurs in their code.
 
-    def __init__(self, roots: Iterable[object]) -> None:
+    `read` are the tensors whose values became Python numbers.
+    """
+
+    def __init__(self, roots: Iterable[object], read: Iterable[Tensor]) -> None:
         self._names: set[object] = {"forward", "__call__"}
         known = 0
         while known < len(self._names):  # A method found late may name an attribute passed earlier.
             known = len(self._names)
             self._readers: list[Callable[[Any], Any]] = []
             self._arguments: list[Any] = []
+            self._tables: list[Mapping[Any, Any]] = []
             self._search(roots)
+        for tensor in read:
+            self._watch(_numbers, tensor)
         self._values = self._read()
+        self._sizes, self._keys = list(map(len, self._tables)), self._named_keys()
+
+    def _named_keys(self) -> list[set[object]]:
+        return list(map(self._names.intersection, self._tables))
 
     def unchanged(self) -> bool:
+        if (sizes := list(map(len, self._tables))) != self._sizes:
+            if self._named_keys() != self._keys:
+                return False
+            self._sizes = sizes
         now = self._read()
         return all(map(is_, now, self._values)) or all(map(_same, now, self._values))
 
@@ -70,9 +84,11 @@ class Watch:
             yield from (value.func, *value.args, *value.keywords.values())
         elif isinstance(value, property):
             yield value.fget
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, list | tuple | deque | set):
             if len(value) <= _LONGEST_SEQUENCE:
                 yield from self._watch(tuple, value)
+            else:
+                self._watch(len, value)
         elif isinstance(value, type):
             for owner in value.__mro__:
                 if not _in_library(owner.__module__):
@@ -81,11 +97,24 @@ class Watch:
             yield type(value)
             if isinstance(value, dict):
                 yield from self._entries(value)
+                # With none of its keys in the code, it is looped over, unpacked or indexed blindly.
+                if len(value) <= _LONGEST_SEQUENCE and self._names.isdisjoint(value):
+                    self._watch(tuple, value)
+                    yield from self._watch(_values_of, value)
             if isinstance(value, nn.Module):
                 yield from self._settings(value)
             yield from self._entries(getattr(value, "__dict__", {}))
+            yield from self._slots(value)
+
+    def _slots(self, value: object) -> Iterator[Any]:
+        for owner in type(value).__mro__:
+            if not _in_library(owner.__module__):
+                for name, member in vars(owner).items():
+                    if name in self._names and isinstance(member, MemberDescriptorType):
+                        yield self._watch(partial(_slot, value), name)
 
     def _entries(self, table: Mapping[Any, Any]) -> Iterator[Any]:
+        self._tables.append(table)
         for key in self._names.intersection(table):
             yield self._watch(table.get, key)
 
@@ -114,6 +143,19 @@ class Watch:
             with suppress(ValueError):  # The variable has no value yet.
                 yield self._watch(cell.__getattribute__, "cell_contents")
         yield from function.__defaults__ or ()
+        yield from (function.__kwdefaults__ or {}).values()
+
+
+def _slot(owner: object, name: str) -> Any:
+    return getattr(owner, name, None)
+
+
+def _values_of(table: dict[Any, Any]) -> tuple[Any, ...]:
+    return tuple(table.values())
+
+
+def _numbers(tensor: Tensor) -> tuple[Any, ...]:
+    return tuple(tensor.flatten().tolist())
 
 
 def _in_library(module_name: str | None) -> bool:

@@ -1,7 +1,7 @@
 """Compiling takes seconds, so the tests of when it happens trace for real and skip Inductor."""
 
 import copy
-from collections import UserDict
+from collections import UserDict, deque
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -232,10 +232,28 @@ class Objective:
         return self.scale * model(x).mean()
 
 
+@dataclass(slots=True)
+class Slotted:
+    scale: float = 1.0
+
+
+class WithDefault:
+    scale = 1.0
+
+
 def _changes(model, monkeypatch):
     """Losses, each with a way to triple it."""
     scale, settings, objective = 1.0, {"scale": 1.0}, Objective()
     tensor, weights = torch.ones(()), [1.0]
+
+    slotted, defaulted, terms, extras = Slotted(), WithDefault(), {"only": 1.0}, {}
+    recent, long, flags = deque([1.0]), [1.0] * 100, set()
+
+    def keyword_only(model, x, *, given=settings):
+        return given["scale"] * model(x).mean()
+
+    def times(read):
+        return lambda m, x: read() * m(x).mean()
 
     def triple_variables():
         nonlocal scale, tensor
@@ -258,6 +276,16 @@ def _changes(model, monkeypatch):
         "attribute": (mean_output, lambda: setattr(model, "scale", 3.0)),
         "config in a helper method": (mean_output, triple_gain),
         "config in another method": (lambda m, x: m.loss(x), triple_gain),
+        "slots": (times(lambda: slotted.scale), lambda: setattr(slotted, "scale", 3.0)),
+        "new attribute": (times(lambda: defaulted.scale), lambda: setattr(defaulted, "scale", 3.0)),
+        "new key": (times(lambda: extras.get("scale", 1)), lambda: extras.update(scale=3.0)),
+        "whole dict": (times(lambda: sum(terms.values())), lambda: terms.update(only=3.0)),
+        "keyword default": (keyword_only, lambda: settings.update(scale=3.0)),
+        "deque": (times(lambda: recent[-1]), lambda: recent.append(3.0)),
+        "long list": (times(lambda: long[-1]), lambda: long.append(3.0)),
+        "set": (times(lambda: 3 if "more" in flags else 1), lambda: flags.add("more")),
+        "item": (times(lambda: tensor.item()), lambda: tensor.fill_(3)),
+        "float": (times(lambda: float(tensor)), lambda: tensor.fill_(3)),
         "mode": (mean_output, model.eval),
         "hook": (mean_output, lambda: model.register_forward_hook(lambda m, x, y: 3 * y)),
     }
@@ -273,6 +301,32 @@ def test_a_python_value_that_changes_is_never_left_stale(name, traced, monkeypat
     losses += [step(carry, column(2), 0.1)[1]["loss"].item() for _ in range(2)]
     assert losses == [2, 2, 6, 6]
     assert len(traced) == 2
+
+
+@pytest.mark.parametrize("as_class", [False, True])
+def test_a_value_that_your_own_optimizer_reads_is_never_left_stale(as_class, traced):
+    class Descent(fn.Optimizer):
+        gain = 1.0
+
+        def update(self, grads, state, params, lr):
+            return {name: -lr * self.gain * grad for name, grad in grads.items()}, state
+
+    descent = Descent()
+    optimizer = descent if as_class else tuple(descent)
+    step, carry = start(scalar_model(1.0), mean_output, optimizer=optimizer, compile=True)
+    weights = []
+    for descent.gain in (1.0, 1.0, 3.0):
+        weights.append(step(carry, column(1), 1.0)[0].params["weight"].item())
+    assert (weights, len(traced)) == ([0, 0, -2], 2)
+
+
+def test_other_keys_of_a_dict_that_the_loss_reads_cause_no_compilation(traced):
+    settings = {"scale": 1.0}
+    step, carry = start(scalar_model(), lambda m, x: settings["scale"] * m(x).mean(), compile=True)
+    for index in range(3):
+        settings.update({"step": index, f"note {index}": index})
+        step(carry, column(1), 0.1)
+    assert len(traced) == 1
 
 
 def test_a_setting_that_the_loss_does_not_read_causes_no_compilation(traced):
