@@ -8,6 +8,8 @@ _MISSING = frozenset(["", "-", "--", "\N{EM DASH}", "na", "n/a", "#n/a", "<na>",
 _TWO_WAYS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _DECIMAL = re.compile(r"[+-]?\d*([.,])\d+([eE][+-]?\d+)?%?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,'\s\u2019])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
+_PRINTED_EXPONENT = re.compile(r".*[eE][+-]\d\d")
+_MANTISSA = re.compile(r"-?[1-9]([.,]\d*)?([eE][+-]\d)?")
 _DECIMALS = re.compile(r"[.,](\d*)$")
 
 
@@ -46,6 +48,11 @@ def read_number(cell: str, mark: str, *, whole: bool = False) -> float | None:
         return float(text.replace(",", ".") + exponent)
     except ValueError:
         raise Unreadable("is not a number") from None
+
+
+def lacks_exponent(cell: str, above: str) -> bool:
+    """Whether `cell` is the beginning of a number such as 3.1e-05, below one that is written so."""
+    return bool(_MANTISSA.fullmatch(cell) and _PRINTED_EXPONENT.fullmatch(above))
 
 
 def decimals(cell: str) -> int:

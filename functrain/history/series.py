@@ -35,6 +35,10 @@ _EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|dev|test|metrics
 _RATES = ("lr", "learning_rate", "train/lr", "train/learning_rate")
 
 
+def names_an_evaluation(text: str) -> bool:
+    return bool(_EVALUATION.search(text.casefold()))
+
+
 class Series:
     """One metric's points by rising step. A point replaces those at or after its step."""
 
@@ -137,7 +141,7 @@ class ForeignLog(Recording):
 
     def events(self, monitors: Sequence[str] = ()) -> Iterator[Event]:
         aliases = {wanted: self._find(wanted) for wanted in monitors}
-        scores = {name for name in self._series if _EVALUATION.search(name.casefold())}
+        scores = set(filter(names_an_evaluation, self._series))
         if not aliases and not scores:
             self._note("No metric is named like an evaluation's. Name the one to monitor.")
         for name, column in self._columns.items():

@@ -9,7 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from functrain.errors import HistoryError
-from functrain.history.cells import Unreadable, decimal_mark, decimals, read_number
+from functrain.history.cells import Unreadable, decimal_mark, decimals, lacks_exponent, read_number
 from functrain.history.rows import (
     EPOCH_NAMES,
     MOST_COLUMNS,
@@ -19,7 +19,13 @@ from functrain.history.rows import (
     find_layout,
     split_rows,
 )
-from functrain.history.series import LARGEST_STEP, ForeignLog, Series, completed_epochs
+from functrain.history.series import (
+    LARGEST_STEP,
+    ForeignLog,
+    Series,
+    completed_epochs,
+    names_an_evaluation,
+)
 from functrain.history.text import fault, plain_name
 
 # Rows that differ in such a column belong to different curves, and must not replace each other.
@@ -43,6 +49,7 @@ class _Sheet:
         self.path, self.layout = path, layout
         self.columns: dict[str, _Column] = {}
         self.lines, self.groups, self.steps = array("I"), array("q"), array("d")
+        self.is_evaluation = bytearray()
         self.notes: list[str] = []
         self.unit = "epoch" if layout.axis in EPOCH_NAMES else "step"
         self._mark = decimal_mark((row[1] for row in split_rows(path, layout)), layout.delimiter)
@@ -118,6 +125,8 @@ class _Sheet:
                 self.steps[-1],
                 len(above[-1]) if above else 0,
             )
+        if above and lacks_exponent(cell, above[-1]):
+            return True
         fewest = min(map(decimals, above), default=0)
         if decimals(cell) >= fewest or cell[-1].isalpha() or "e" in cell.casefold():
             return False
@@ -150,7 +159,9 @@ class _Sheet:
         self.steps.append(step)
         self.lines.append(line)
         if self._group_places:
-            self.groups.append(hash(tuple(cells[place].strip() for place in self._group_places)))
+            group = "\n".join(cells[place].strip() for place in self._group_places)
+            self.groups.append(hash(group))
+            self.is_evaluation.append(names_an_evaluation(group))
         is_plain = self._mark == "."
         for place, column in self._places:
             if not (cell := cells[place]) or column.error:
@@ -261,6 +272,8 @@ class _SeriesBuilder:
     def build(self, column: _Column) -> Series:
         series, steps = Series(), self._sheet.steps
         previous, latest = 0, -1.0
+        kinds = self._sheet.is_evaluation
+        is_split = len(kinds) == len(steps)
         doubt: tuple[int, float] | None = None  # a row that went back, and the step it must pass
         for row, value in self._cells(column):
             step = steps[row]
@@ -273,6 +286,12 @@ class _SeriesBuilder:
                     doubt = row, latest
             elif doubt and step >= doubt[1]:
                 doubt = None
+            if is_split and latest >= 0 and kinds[row] != kinds[previous]:
+                raise self._fault(
+                    row,
+                    f"{column.name!r} has rows of both training and evaluation. Give each curve a "
+                    "column of its own, or keep the rows of one.",
+                )
             series.put(step, value)
             previous, latest = row, step
         if doubt:

@@ -194,6 +194,17 @@ def test_a_torn_step_is_not_taken_for_a_resume():
     assert read("val_loss,step\n1,10\n2,50\n3,90\n4,10")[0] == {10: 1, 50: 2, 90: 3}
 
 
+@pytest.mark.parametrize("cell", ["3", "3.1234", "3.1234e", "3.1234e-", "3.1234e-0"])
+def test_a_number_torn_before_the_end_of_its_exponent_is_left_out(cell):
+    curve, notes = read(f"step,val_loss\n1,5.1234e-05\n2,{cell}")
+    assert (curve, notes) == ({1: 5.1234e-05}, ["Line 3 looks cut short, and is left out."])
+
+
+def test_a_split_column_is_harmless_where_each_metric_has_its_own_column():
+    content = "step,split,loss,val_loss\n1,train,9,\n2,val,,0.5\n3,train,8,\n4,val,,0.25\n"
+    assert read(content) == ({2: 0.5, 4: 0.25}, [])
+
+
 def test_a_nan_among_scores_is_a_score():
     assert read("step,loss,val_loss\n1,1,.5\n2,1,nan\n3,1,.6\n")[0] == {1: 0.5, 2: NAN, 3: 0.6}
 
@@ -232,6 +243,8 @@ REFUSED = [
     ("step,val_loss\n9007199254740993,1\n", "line 2: .* below 2\\*\\*53"),
     ("step,val_loss\n1,1\n10,1\n2,1\n3,1\n", "line 4: .* a resume or rows out of order"),
     ("epoch,step,val_loss\n0,1,1\n0,2,1\n1,1,1\n", "line 4: .* --step-column epoch"),
+    ("step,split,val_loss\n1,train,1\n2,val,1\n3,train,1\n", "line 3: .* training and evaluation"),
+    ("step,key,val_loss\n1,valid_ce,1\n2,ce,1\n", "line 3: .* training and evaluation"),
     ("step,fold,val_loss\n1,0,1\n2,0,1\n1,1,1\n", "line 4: .* another split, run or metric"),
     ('step,note,val_loss\n1,"oops,1\n2,,1\n', "line 2: a quote opens on this line"),
     ("step,val_loss\n1," + "1" * 2**20 + "\n", "line 2: this line is longer than 1,048,576"),
