@@ -78,6 +78,11 @@ def _verified(
 ) -> tuple[Manifest, Mapping[str, Any]]:
     manifest = find(catalog, which, monitor)
     weights = [key for key, layout in manifest.objects.items() if layout["weights"]]
+    if "run" in manifest.bookmarks and name not in manifest.objects:
+        raise CheckpointError(
+            f"{catalog.describe(manifest.name)} has the model in a host framework's own format. "
+            f"Load it with that framework, or choose one of the extra objects {weights} with name=."
+        )
     if name == "model" and len(weights) == 1:
         name = weights[0]
     if name not in manifest.objects:

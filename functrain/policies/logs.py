@@ -57,14 +57,19 @@ class LogMetrics:
         if rate is not None:
             means.setdefault("lr", rate)
         state = self._remember(state, due, FrozenMap(dict.fromkeys(sums, (0.0, 0))), None)
-        values = {self.prefix + name: mean for name, mean in means.items()}
+        values = {self._tag(name, sums): mean for name, mean in means.items()}
         return state, (Log(step, values),) if values else ()
+
+    def _tag(self, name: str, names: Mapping[str, Any]) -> str:
+        """A name that has the prefix already keeps it once, unless that would merge two curves."""
+        rest = name.removeprefix(self.prefix)
+        return name if rest != name and rest not in (*names, "lr") else self.prefix + name
 
     def _refuse_shared_names(self, event: Evaluated, sums: Mapping[str, Any]) -> None:
         for name in sums:
-            if self.prefix + name in event.metrics:
+            if (tag := self._tag(name, sums)) in event.metrics:
                 raise MetricError(
-                    f"the evaluation metric {self.prefix + name!r} would share a curve with the "
+                    f"the evaluation metric {tag!r} would share a curve with the "
                     f"training metric {name!r}. Rename it, or give log_metrics another prefix=."
                 )
 

@@ -155,3 +155,12 @@ for host in {hosts}:
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert re.findall(r'pip install "\.\[(\w+)\]"', done.stdout) == hosts
+
+
+def test_an_extra_objects_weights_never_pass_for_the_hosts_model(tmp_path):
+    job, spare = Job(SCORES), torch.nn.Linear(1, 1)
+    job.options["objects"] = {"average": ft.WeightAverage(spare)}
+    in_fabric(POLICY, tmp_path, job)
+    with pytest.raises(errors.CheckpointError, match=r"host framework's own format.*'average'"):
+        ft.load_weights(tmp_path, spare, "latest")
+    assert ft.load_weights(tmp_path, spare, "latest", name="average").stopped

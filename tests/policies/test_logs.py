@@ -62,3 +62,9 @@ def test_statistics_averages_and_own_effects_are_asked_for_on_their_triggers():
 def test_a_conditional_trace_shows_only_the_chosen_events():
     run = simulate(policies.when(every(epochs=2), policies.trace()), steps=3)
     assert run.effects == [Trace("step 2 epoch 2: EpochEnded()")]
+
+
+def test_a_name_that_has_the_prefix_gets_it_once_unless_two_curves_would_merge():
+    losses = [{"train/accuracy": 1, "loss": 2, "train/loss": 3}]
+    logs = simulate(policies.log_metrics(ft.every(steps=1)), losses=losses).logs
+    assert logs == {"train/accuracy": {1: 1}, "train/loss": {1: 2}, "train/train/loss": {1: 3}}
