@@ -88,7 +88,7 @@ def _verified(
     if name not in manifest.objects:
         raise CheckpointError(
             f"no weights called {name!r} in {catalog.describe(manifest.name)}. "
-            f"{checks.alternatives(name, weights)} Choose with name=."
+            f"{checks.alternatives(name, weights)} Choose by its name in objects."
         )
     catalog.verify(manifest, files_of(manifest.objects[name]))
     return manifest, manifest.objects[name]

@@ -5,6 +5,7 @@ first moves the counters, so every policy in a chain sees the same position, wha
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FunctionType
 from typing import TypeAlias
 
 from attrs import evolve, field, frozen
@@ -125,6 +126,8 @@ def chain(*policies: Policy) -> Policy:
     members: list[Policy] = []
     for policy in policies:
         checks.function("each argument of chain", policy, POLICY)
+        if isinstance(policy, FunctionType) and policy.__module__.startswith("functrain.policies."):
+            raise ConfigError(f"{policy.__name__} builds a policy: write {policy.__name__}(...)")
         members += policy.policies if isinstance(policy, Chain) else [policy]
     _refuse_rivals(members)
     return Chain(tuple(members))

@@ -1,13 +1,16 @@
 """The training state: an immutable record of plain values, with no configuration in it."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from attrs import field, frozen
 
 from functrain.core import checks
 from functrain.core.values import EMPTY, FLOAT_TAG, FrozenMap, as_metrics, assoc, freeze
 from functrain.errors import StateError
+
+if TYPE_CHECKING:
+    from functrain.core.monitor import Monitor
 
 Mode = Literal["min", "max"]
 
@@ -120,9 +123,10 @@ class TrainState:
         ranked = frozenset(score.checkpoint for score in scores if score.checkpoint)
         return ranked.union(*self.held.values())
 
-    def best_saved(self, monitor: str) -> Score | None:
-        """The best score under this monitor's name whose weights are in a checkpoint."""
-        scores = (self.best.get(monitor), *self.top_k.get(monitor, ()))
+    def best_saved(self, monitor: "Monitor | str") -> Score | None:
+        """The best score of a monitor, or under its name, whose weights are in a checkpoint."""
+        name = monitor if isinstance(monitor, str) else monitor.name
+        scores = (self.best.get(name), *self.top_k.get(name, ()))
         return next((score for score in scores if score and score.checkpoint), None)
 
     def slot(self, name: str, default: Any = None) -> Any:

@@ -72,7 +72,7 @@ def mean_metrics(
 def gather_samples(
     model: nn.Module,
     loader: Any,
-    per_sample_values: PerSample,
+    per_sample_metrics: PerSample,
     *,
     device: Device | None = None,
     precision: str = "fp32",
@@ -93,12 +93,21 @@ def gather_samples(
     def keep(values: Values) -> None:
         mine.append({name: value.to("cpu", copy=True) for name, value in values.items()})
 
-    _visit(model, loader, per_sample_values, keep, device, precision, sharded, ranks)
+    _visit(model, loader, per_sample_metrics, keep, device, precision, sharded, ranks)
     everyone = ranks.gather(mine)
     turns = range(max(map(len, everyone)))
     batches = [of_rank[turn] for turn in turns for of_rank in everyone if turn < len(of_rank)]
     names = dict.fromkeys(name for batch in batches for name in batch)
-    return {name: torch.cat([batch[name] for batch in batches if name in batch]) for name in names}
+    return {name: _joined(name, [each[name] for each in batches if name in each]) for name in names}
+
+
+def _joined(name: str, parts: list[torch.Tensor]) -> torch.Tensor:
+    if len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
+        raise MetricError(
+            f"a sample's {name!r} has shape {min(shapes)} in one batch and {max(shapes)} in "
+            "another. Pad it to one shape, or flatten it."
+        )
+    return torch.cat(parts)
 
 
 def _visit(

@@ -8,6 +8,7 @@ from functrain.core.events import Event
 from functrain.core.reducer import POLICY, Policy, Transition
 from functrain.core.state import TrainState
 from functrain.core.triggers import Condition, check_trigger
+from functrain.errors import ConfigError
 
 
 @frozen
@@ -45,6 +46,8 @@ class Request:
 def request(trigger: Condition, effect: Effect) -> Policy:
     """Ask for `effect`, which may be one of your own, on `trigger`."""
     check_trigger(trigger)
+    if isinstance(effect, type):
+        raise ConfigError(f"an effect is an instance: write {effect.__name__}(), with brackets")
     return Request(trigger, effect)
 
 

@@ -1,12 +1,10 @@
 """What a run tells people and trackers about itself."""
 
-import warnings
 from collections.abc import Callable
 from time import perf_counter
 
 from functrain.core.reducer import Policy, members
 from functrain.core.state import TrainState
-from functrain.policies.checkpoints import RemoveAtEnd, RestoreBestAtEnd
 from functrain.policies.stopping import StopAfter
 
 
@@ -22,20 +20,6 @@ def limits_of(policy: Policy) -> dict[str, float]:
             if (limit := getattr(each, unit)) is not None:
                 limits[unit] = min(limit, limits.get(unit, limit))
     return limits
-
-
-def warn_if_best_is_unsaved(policy: Policy, state: TrainState) -> None:
-    for each in members(policy) if state.healthy else ():
-        if isinstance(each, RestoreBestAtEnd):
-            best, saved = state.best.get(each.monitor.name), state.best_saved(each.monitor.name)
-            if (best is None or best != saved) and not _removes(policy):
-                used = f"those of step {saved.step}" if saved else "its last weights"
-                message = f"no checkpoint has the best {each.monitor.name}, so the model has {used}"
-                warnings.warn(message, stacklevel=3)
-
-
-def _removes(policy: Policy) -> bool:
-    return any(isinstance(each, RemoveAtEnd) and not each.keep_best for each in members(policy))
 
 
 def summary(state: TrainState, locate: Callable[[str], str], resumable: str | None) -> str:

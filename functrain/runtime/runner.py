@@ -31,7 +31,7 @@ from functrain.core.serialize import to_plain
 from functrain.core.settle import settle
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
-from functrain.runtime import ending, report, resume
+from functrain.runtime import ending, oversights, report, resume
 from functrain.runtime import folder as folders
 from functrain.runtime.checkpointer import Checkpointer, Export
 from functrain.runtime.journal import Journal
@@ -158,6 +158,8 @@ class Runner:
         )
 
     def _new_world(self, state: TrainState, **parts: Any) -> RunWorld:
+        if self._evaluate is not None:
+            oversights.warn_if_nothing_evaluates(self._policy)
         return RunWorld(state, **parts)
 
     def _take_lock(self) -> None:
@@ -283,7 +285,8 @@ class Runner:
         state = self._settle(state, RunEnded())
         self._checkpointer.background.wait()
         world.sync()
-        report.warn_if_best_is_unsaved(self._policy, state)
+        oversights.warn_if_best_is_unsaved(self._policy, state)
+        oversights.warn_of_idle_averages(self._objects, state)
         self._signals.uninstall()
         note_lone_batch(is_filler=False)
         self._phase = "finished"

@@ -46,12 +46,15 @@ class MemoryRun:
     sync_every: int = 1
     history: list[Reduction] = field(factory=list, init=False)
     restores: list[str] = field(factory=list, init=False)
+    _optimizers: set[str] = field(factory=set, init=False)
     _waiting: list[Measured] = field(factory=list, init=False)
     _rates: dict[tuple[bool, bool], float] = field(factory=dict, init=False)
 
     def step(self, metrics: Mapping[str, Any], seconds: float) -> None:
         # The narrowest schedule that covers the first group decides its rate.
         rate = self._rates[max(self._rates)] if self._rates else None
+        if len(self._optimizers) > 1:
+            rate = None  # only the runner's objects say which optimizer comes first
         self._waiting.append(Measured(self.state.step + 1, metrics, rate))
         self._settle(StepEnded(seconds))
         if self.state.step % self.sync_every == 0:
@@ -77,6 +80,7 @@ class MemoryRun:
     def perform(self, effect: Effect, state: TrainState) -> None:
         match effect:
             case SetRate(setting="lr", group=None | 0):
+                self._optimizers.update(filter(None, [effect.optimizer]))
                 self._rates[effect.group is not None, effect.optimizer is not None] = effect.value
             case Restore(checkpoint=name, weights_only=weights_only):
                 if name not in self.disk:

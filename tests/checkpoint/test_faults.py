@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import sys
+import traceback
 import warnings
 from pathlib import Path
 
@@ -90,6 +91,8 @@ def sabotage_each_operation(root, mode, background):
                 status = 0 if saboteur.countdown > 0 else 9
             except ft.FunctrainError as error:
                 status = 9 if "No space left" in str(error) else 2
+            except BaseException:
+                traceback.print_exc()
             finally:
                 os._exit(status)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -105,3 +105,8 @@ def evaluate_a_prepared_loader():
 
 def test_a_loader_that_accelerate_has_split_and_padded_is_refused():
     assert run_ranks(evaluate_a_prepared_loader, 2) == [True, True]
+
+
+def test_samples_of_different_shapes_are_refused_by_name():
+    with pytest.raises(MetricError, match=r"'x' has shape \(2,\) in one batch and \(3,\)"):
+        ft.gather_samples(nn.Identity(), [torch.ones(1, 2), torch.ones(1, 3)], itself)

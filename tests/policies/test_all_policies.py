@@ -165,3 +165,20 @@ def test_sparing_policies_the_events_that_they_ignore_changes_nothing(seed):
         for each in (policy, shown_all)
     )
     assert (first.states, first.effects) == (second.states, second.effects)
+
+
+def test_forgotten_brackets_are_pointed_out():
+    with pytest.raises(ConfigError, match=r"write stop_on_nonfinite\(\.\.\.\)"):
+        ft.chain(p.stop_on_nonfinite)
+    with pytest.raises(ConfigError, match=r"write Save\(\)"):
+        p.request(every(steps=1), ft.Save)
+
+
+def test_the_best_saved_score_is_found_by_monitor_or_by_name():
+    state = simulate(p.keep_top_k(LOSS), [2, 1, 3]).state
+    assert state.best_saved(LOSS).step == state.best_saved("val/loss").step == 2
+
+
+def test_a_simulation_does_not_guess_which_optimizer_comes_first():
+    rates = [p.follow_schedule(RATE, optimizer=name) for name in ("generator", "critic")]
+    assert simulate(ft.chain(*rates), steps=2).rates == [None, None]

@@ -276,3 +276,13 @@ def test_breaking_out_of_a_plain_loop_on_an_interruption_does_not_complete_the_e
         state = runner.dispatch(runner.step(runner.start()), ft.Interrupted())
         runner.finish(runner.dispatch(state, ft.EpochEnded()))
     assert (ft.read_state(tmp_path).epoch, ft.read_state(tmp_path).batch) == (0, 1)
+
+
+def test_an_evaluator_that_no_policy_asks_for_is_a_warning_at_the_start(tmp_path):
+    with pytest.warns(UserWarning, match=r"Add policies.evaluate"):
+        Toy(tmp_path, policies.keep_top_k(ft.Monitor("score", mode="max"))).run(0)
+
+
+def test_an_average_that_was_never_updated_is_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="'average' was never updated"):
+        Toy(tmp_path, objects={"average": ft.WeightAverage(nn.Linear(1, 1))}).run(1)
