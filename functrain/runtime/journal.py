@@ -158,17 +158,24 @@ def _after_last_newline(file: Any) -> int:
 def notes_backwards(folder: Path) -> Iterator[dict[str, Any]]:
     """The lines that are not events, newest first, reading no more of the file than is asked."""
     path = folder / FILE_NAME
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        end, rest = _after_last_newline(file), b""
-        while end:
-            start = file.seek(max(0, end - _BLOCK))
-            lines = (file.read(end - start) + rest).split(b"\n")
-            rest, end = lines.pop(0) if start else b"", start
-            for line in reversed(lines):
+    try:
+        with path.open("rb") as file:
+            for line in _lines_backwards(file):
                 if line.startswith(b'{"record":') and (note := _parse_note(line, path)):
                     yield note
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise RunFolderError(f"cannot read {path}: {error}. Nothing was changed.") from error
+
+
+def _lines_backwards(file: Any) -> Iterator[bytes]:
+    end, rest = _after_last_newline(file), b""
+    while end:
+        start = file.seek(max(0, end - _BLOCK))
+        lines = (file.read(end - start) + rest).split(b"\n")
+        rest, end = lines.pop(0) if start else b"", start
+        yield from reversed(lines)
 
 
 def _parse_note(line: bytes, path: Path) -> dict[str, Any] | None:
