@@ -25,7 +25,6 @@ def train(folder, *guards):
             schedules.warmup_cosine(peak=0.02, warmup_steps=20, total_steps=300)
         ),
         policies.stop_after(steps=300),
-        policies.keep_latest(ft.every(steps=100)),
         policies.log_metrics(ft.every(steps=5)),
         *guards,
     )

@@ -71,6 +71,11 @@ class Total:
         first = dist.get_global_rank(group, 0)
         self.buffers = _joined(self.buffers, lambda flat: dist.broadcast(flat, first, group=group))
 
+    def is_empty(self) -> bool:
+        """Whether nothing was counted, as far as the host can tell without waiting."""
+        count = self._count
+        return (count.is_cpu and not count.any()) if isinstance(count, Tensor) else not count
+
     def mean(self) -> Outcome:
         count = self._count
 

@@ -19,6 +19,7 @@ from functrain.functional.gradient import Gradient, LossFn, Outcome
 from functrain.functional.keys import Stream, next_key
 from functrain.functional.optimizer import Optimizer, OptimizerLike, complete, functions_of
 from functrain.functional.tensors import Rate, Tensors, each, named, pick, widened
+from functrain.policies.guards import SKIPPED
 from functrain.support.batches import as_micro_batches, autocast_dtype, sample_count
 from functrain.support.ranks import Ranks
 
@@ -136,6 +137,9 @@ class Step:
             if ranks.size > 1:
                 total.join_ranks(self._group, self._trainable(carry))
             outcome = total.mean()
+        if total.is_empty():
+            skipped = {SKIPPED: torch.ones_like(outcome.metrics["loss"])}
+            return carry._replace(key=next_key(carry.key)), outcome.metrics | skipped
         return self._update_stage(Stream(carry.key, like, part=-1), carry, outcome, rate)
 
     def _begin(self, carry: Carry) -> Ranks:

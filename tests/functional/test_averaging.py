@@ -61,7 +61,9 @@ def test_the_pure_and_the_ordinary_step_agree(batch):
     ordinary = ft.train_step(model, masked_loss, optimizer, count=tokens)
     for each in (column(1), batch):
         carry, metrics = step(carry, each, 0.1)
-        assert metrics["loss"].item() == pytest.approx(ordinary(each)["loss"].item())
+        expected = ordinary(each)
+        assert metrics["loss"].item() == pytest.approx(expected["loss"].item())
+        assert metrics.get("skipped") == expected.get("skipped")
     assert_matches(carry, model)
 
 
