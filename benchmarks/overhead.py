@@ -13,6 +13,7 @@ import math
 import tempfile
 import time
 import warnings
+from functools import partial
 from queue import SimpleQueue
 from threading import Thread
 
@@ -93,7 +94,7 @@ def by_hand(job, folder):
                 total = 0.0
 
 
-def runner_for(job, folder):
+def runner_for(job, folder, **options):
     policy = ft.chain(
         policies.follow_schedule(schedules.cosine(start=PEAK, end=0, steps=STEPS)),
         policies.stop_on_nonfinite(),
@@ -102,11 +103,11 @@ def runner_for(job, folder):
     )
     objects = {"model": job.model, "optimizer": job.optimizer}
     trackers = [TensorBoard(), ProgressBar(stream=io.StringIO())]
-    return ft.Runner(policy, folder, objects=objects, trackers=trackers)
+    return ft.Runner(policy, folder, objects=objects, trackers=trackers, **options)
 
 
-def with_runner(job, folder):
-    with runner_for(job, folder) as runner:
+def with_runner(job, folder, **options):
+    with runner_for(job, folder, **options) as runner:
         state = runner.start()
         for batch in job.batches:
             state = runner.step(state, job.step(batch))
@@ -227,6 +228,7 @@ def main():
     loops = {
         "hand-written loop": by_hand,
         "Runner around the same step": with_runner,
+        "Runner with sync_every=50": partial(with_runner, sync_every=50),
         "fit, Feed and train_step (adds grad_norm)": with_fit,
     }
     if not args.no_peers:
