@@ -70,6 +70,21 @@ def grow(root, steps):
             print(f"{state.step:>9}{micros:>12.1f}{memory:>14.1f}{size:>14}{journal:>14.1f}")
             if tenth == 1:
                 shutil.copytree(root / "long", root / "short")
+        # The table drifts with the machine. Taking turns with a young run does not.
+        with runner_in(shutil.copytree(root / "short", root / "young")) as young:
+            ages = {steps // 10: step_time(young, young.start()), steps: step_time(runner, state)}
+            compare("CPU time a step", {f"after {age:,} steps": ages[age] for age in ages}, 99)
+
+
+def step_time(runner, state):
+    def measure():
+        nonlocal state
+        start = time.process_time()
+        for _ in range(500):
+            state = runner.step(state, {"loss": 1 / (1 + state.step)})
+        return (time.process_time() - start) / 500
+
+    return measure
 
 
 def resume_time(folder):

@@ -25,16 +25,18 @@ class Meter:
         self.waiting.append((step, kept, None if rate is None else _keep("lr", rate)))
 
     def on_accelerator(self) -> bool:
-        return any(torch.is_tensor(value) for row in self.waiting for value in row[1].values())
+        return any(
+            isinstance(value, torch.Tensor) for row in self.waiting for value in row[1].values()
+        )
 
     def take_rows(self) -> list[Row]:
         """The waiting rows with floats in place of tensors."""
         rows, self.waiting = self.waiting, []
         values = (value for _, metrics, rate in rows for value in (*metrics.values(), rate))
-        floats = iter(to_host([value for value in values if torch.is_tensor(value)]))
+        floats = iter(to_host([value for value in values if isinstance(value, torch.Tensor)]))
 
         def plain(value: Any) -> Any:
-            return next(floats) if torch.is_tensor(value) else value
+            return next(floats) if isinstance(value, torch.Tensor) else value
 
         return [
             (step, {name: plain(value) for name, value in metrics.items()}, plain(rate))
@@ -60,6 +62,9 @@ def measured_now(step: int, metrics: Mapping[str, Any], rate: Any) -> Measured:
 def _keep(name: str, value: Any) -> Any:
     if type(value) is float:
         return value
+    is_plain = type(value) is torch.Tensor and not value.ndim
+    if is_plain and value.is_cpu and value.is_floating_point():
+        return value.item()
     value = whole(value)
     if isinstance(value, torch.Tensor) and not (value.is_cpu or value.ndim or value.is_complex()):
         return value.detach().clone()  # the caller may reuse its tensor, as CUDA graphs do
@@ -87,6 +92,8 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 def mean_over_ranks(by_rank: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """Each metric's mean over the ranks that have it. Equal values come through unrounded."""
+    if len(by_rank) == 1:
+        return dict(by_rank[0])
     means = {}
     for name in dict.fromkeys(name for metrics in by_rank for name in metrics):
         values = [metrics[name] for metrics in by_rank if name in metrics]
