@@ -4,9 +4,12 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
+from functrain.trackers import values
+
 
 def printable(text: str) -> str:
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    """As trackers print it, but on one line, so that a name cannot add a row."""
+    return values.printable(text).replace("\n", r"\n")
 
 
 def _write(stream: TextIO, line: str) -> None:

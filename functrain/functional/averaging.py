@@ -10,21 +10,13 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
-from functrain.errors import DataError, MetricError, RankError
+from functrain.errors import MetricError, RankError
 from functrain.functional.gradient import Outcome
 from functrain.functional.tensors import Tensors, leading, widened
 from functrain.support.ranks import Ranks
 
 # A tensor when reading it would wait for a device, or when each member has its own.
 Count: TypeAlias = float | Tensor
-
-
-def as_count(value: Any) -> Count:
-    if isinstance(value, Tensor) and not value.ndim and not value.is_cpu:
-        return value.detach()
-    if getattr(value, "ndim", 0) or not hasattr(value, "__float__") or not value >= 0:
-        raise DataError(f"count= must return one number, 0 or more, got {value!r:.80}")
-    return float(value)
 
 
 class Total:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from functrain.core import checks
 from functrain.errors import ConfigError
-from functrain.functional.averaging import Count, Total, as_count, check_same_weights
+from functrain.functional.averaging import Count, Total, check_same_weights
 from functrain.functional.binding import Binding
 from functrain.functional.carry import Carry, member, members_of, mismatch
 from functrain.functional.forward import over_members
@@ -20,7 +20,7 @@ from functrain.functional.keys import Stream, next_key
 from functrain.functional.optimizer import Optimizer, OptimizerLike, complete, functions_of
 from functrain.functional.tensors import Rate, Tensors, each, named, pick, widened
 from functrain.policies.guards import SKIPPED
-from functrain.support.batches import as_micro_batches, autocast_dtype, sample_count
+from functrain.support.batches import as_count, as_micro_batches, autocast_dtype, sample_count
 from functrain.support.ranks import Ranks
 
 T = TypeVar("T")

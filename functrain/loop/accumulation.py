@@ -9,9 +9,9 @@ import torch.distributed as dist
 import xxhash
 from torch import nn
 
-from functrain.errors import DataError, MetricError
+from functrain.errors import MetricError
 from functrain.support.autograd import graph_nodes
-from functrain.support.batches import MicroBatches
+from functrain.support.batches import MicroBatches, as_count
 from functrain.support.modules import reshard
 from functrain.support.sharding import is_sharded
 
@@ -46,7 +46,8 @@ def shares(
     They are floats where the host knows them, and tensors where asking would wait for the device.
     """
     real = len(group) - group.fillers
-    counts = [_checked(count(batch)) for batch in group[:real]] + [0.0] * group.fillers
+    counts = [as_count(count(batch)) for batch in group[:real]] + [0.0] * group.fillers
+    counts = [each.float() if isinstance(each, torch.Tensor) else each for each in counts]
     total: Any = sum(counts)
     if ranks is not None:
         total = torch.zeros((), dtype=torch.float64, device=device) + total
@@ -55,14 +56,6 @@ def shares(
     if isinstance(total, torch.Tensor):
         return counts, [torch.where(total > 0, each / total, 0.0) for each in counts], total
     return counts, [each / total if total else 0.0 for each in counts], total
-
-
-def _checked(count: Any) -> Share:
-    if isinstance(count, torch.Tensor) and not count.is_cpu and not count.ndim:
-        return count.detach().float()
-    if getattr(count, "ndim", 0) or not hasattr(count, "__float__") or not count >= 0:
-        raise DataError(f"count= must return one number, 0 or more, got {count!r:.80}")
-    return float(count)
 
 
 def weighted(value: Any, share: Share) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from functrain.checkpoint.objects import is_optimizer
 from functrain.core import checks
 from functrain.core.effects import SetRate
 from functrain.errors import EffectError
@@ -19,7 +20,7 @@ class Optimizers:
     """The objects that have `param_groups`. Create this before any checkpoint is loaded."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
-        self._all = {name: each for name, each in objects.items() if hasattr(each, "param_groups")}
+        self._all = {name: each for name, each in objects.items() if is_optimizer(each)}
         self._first: Any = next(iter(self._all.values()), None)
         self._claimed: set[tuple[str, str, int | None]] = set()
         self._as_built = self.settings()

@@ -356,8 +356,8 @@ class Runner:
         with ending.as_warning("could not complete the journal"):
             world.note_commits()
             if self._journal is not None:
-                how = {"finished": self._phase == "finished", "removed": world.removed}
-                self._journal.note("end", **how, state=to_plain(world.state))
+                finished = self._phase == "finished"
+                self._journal.note("end", finished=finished, state=to_plain(world.state))
                 self._journal.flush(durable=True)
         locate = self._checkpointer.catalog.describe
         resumable = self._checkpointer.newest_resumable()

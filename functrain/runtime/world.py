@@ -56,7 +56,6 @@ class RunWorld:
         self.meter = Meter()
         self.state = state
         self.rollbacks = 0
-        self.removed = False
         # Set once an exception has parted this rank from the others.
         self.alone = False
 
@@ -186,7 +185,6 @@ class RunWorld:
         self.note_commits()
         self._ranks.on_main(self._note_removal)
         self._checkpointer.remove_all_but(keep)
-        self.removed = True
 
     def note_commits(self) -> None:
         while self._checkpointer.committed:

@@ -63,6 +63,15 @@ def sample_count(batch: Any) -> int:
     return size
 
 
+def as_count(value: Any) -> float | torch.Tensor:
+    """What `count=` returned: a float, or a tensor if reading it would wait for the device."""
+    if isinstance(value, torch.Tensor) and not value.ndim and not value.is_cpu:
+        return value.detach()
+    if getattr(value, "ndim", 0) or not hasattr(value, "__float__") or not value >= 0:
+        raise DataError(f"count= must return one number, 0 or more, got {value!r:.80}")
+    return float(value)
+
+
 def _leading_size(value: Any) -> int | None:
     if hasattr(value, "shape"):
         return value.shape[0] if len(value.shape) else None
