@@ -151,8 +151,10 @@ class HostCheckpointer(Checkpointer):
                 f"in {self.catalog.describe()} have. {self._host.how_to_resume}"
             )
         name = record.checkpoint or f"a checkpoint at step {record.state.step}"
+        ranks = self._ranks.size  # the record does not say, so no change is assumed
+        state, bookmarks = record.state, record.bookmarks
         return Manifest(
-            name, "resumable", 0, "", __version__, 1, record.state, record.bookmarks, {}, {}, None
+            name, "resumable", 0, "", __version__, ranks, state, bookmarks, {}, {}, None
         )
 
     def _begin(self, folder: Path) -> str:

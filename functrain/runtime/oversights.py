@@ -8,6 +8,7 @@ from functrain.core.state import TrainState
 from functrain.policies.checkpoints import RemoveAtEnd, RestoreBestAtEnd
 from functrain.policies.combinators import Request, When
 from functrain.policies.evaluation import EvaluateOn
+from functrain.policies.stopping import counted
 from functrain.testing.anatomy import monitored_names
 
 
@@ -20,6 +21,17 @@ def warn_if_nothing_evaluates(policy: Policy) -> None:
         warnings.warn(
             "no policy asks for an evaluation, so the monitors will get no score. "
             "Add policies.evaluate(trigger) to the chain.",
+            stacklevel=3,
+        )
+
+
+def warn_if_ranks_changed(state: TrainState, saved_on: int, ranks: int) -> None:
+    """For a resumed run. The runner cannot see the batch size, which may make up for the change."""
+    if saved_on != ranks and state.batch and not state.stopped:
+        warnings.warn(
+            f"the run was saved on {counted(saved_on, 'rank')}, {counted(state.batch, 'step')} "
+            f"into an epoch, and goes on with {ranks}. Keep batch size x accumulate x ranks as it "
+            "was, or the rest of this epoch skips or repeats samples.",
             stacklevel=3,
         )
 

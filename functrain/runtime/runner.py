@@ -192,6 +192,8 @@ class Runner:
         self._checkpointer.restore_streams()
         state = self._settle(state, RunStarted())
         self._checkpointer.restore_streams()
+        if resumed and self.is_main:
+            oversights.warn_if_ranks_changed(state, resumed.ranks, self._ranks.size)
         return self._heed_signal(state)
 
     def _open_logs(self, state: TrainState, resumed: Manifest | None) -> None:

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import warnings
 from pathlib import Path
 
 import pytest
@@ -367,3 +368,15 @@ def test_a_nan_or_a_failed_save_on_one_rank_stops_both(tmp_path):
         for name in HOSTS:
             assert "step-00000001" in outcomes[f"{name}-full"], name
             assert "step-00000002" not in outcomes[f"{name}-full"], name
+
+
+def resume_into_another_folder(root):
+    HOSTS["lightning"](up_to(2, EVERY_STEP), root / "first", first := Job())
+    job = Job(resume=str(first.embedding.latest_checkpoint()))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "the run was saved on")
+        return HOSTS["lightning"](up_to(4, EVERY_STEP), root / "second", job).step, len(job.rates)
+
+
+def test_a_checkpoint_from_elsewhere_is_not_taken_for_one_of_a_single_rank(tmp_path):
+    assert run_ranks(resume_into_another_folder, 2, tmp_path, timeout=90) == [(4, 2)] * 2

@@ -45,6 +45,33 @@ def test_ddp_resumes_exactly_with_each_ranks_own_random_streams(tmp_path, backgr
     assert first["next draws"] != second["next draws"]
 
 
+def warnings_of_a_run(folder, steps, *others):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        Toy(folder, policies.keep_latest(EACH), *others).run(steps)
+    return [str(each.message) for each in caught if each.category is UserWarning]
+
+
+def test_going_on_mid_epoch_with_another_number_of_ranks_warns_once(tmp_path):
+    assert warnings_of_a_run(tmp_path, 2) == []
+    (message,), on_rank_one = run_ranks(warnings_of_a_run, 2, tmp_path, 1)
+    assert "saved on 1 rank, 2 steps into an epoch, and goes on with 2" in message
+    assert on_rank_one == []
+    assert run_ranks(warnings_of_a_run, 2, tmp_path, 1) == [[], []]
+    assert warnings_of_a_run(tmp_path, 1, policies.stop_after(steps=4)) == []
+
+
+def end_an_epoch(folder):
+    with Toy(folder, policies.keep_latest(ft.every(epochs=1))).runner as runner:
+        runner.finish(runner.dispatch(runner.step(runner.start()), ft.EpochEnded()))
+
+
+def test_the_number_of_ranks_may_change_between_epochs_without_a_warning(tmp_path):
+    run_ranks(end_an_epoch, 2, tmp_path)
+    assert warnings_of_a_run(tmp_path, 1) == []
+    assert steps_on_disk(tmp_path) == [2]
+
+
 def disagree_on_scores(folder):
     scores = [[1, 0.5], [1, 2]][dist.get_rank()]
     toy = Toy(folder, policies.evaluate(EACH), policies.early_stop(LOW, patience=1), scores=scores)

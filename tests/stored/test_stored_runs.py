@@ -44,7 +44,7 @@ def test_a_stored_run_opens_and_replays(folder):
     assert history.replay(runs.POLICY, folder).state == state
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:the run was saved on 2 ranks")
 def test_a_stored_run_resumes_with_its_momentum_patience_streams_and_log_window(folder):
     state, draw = runs.train(folder)
     assert (state.step, state.stopped.reason, state.lr) == (8, "early_stop", 0.5)
