@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from attrs import define
+from attrs import define, field
 
 from functrain.core import checks
 from functrain.core.events import (
@@ -42,13 +42,17 @@ _MALFORMED = (AttributeError, KeyError, OverflowError, TypeError, ValueError)
 
 @define
 class Segment:
-    """One start of the runner: its first line, and how many events belong to the history."""
+    """One start of the runner: its first line, and how many events belong to the history.
+
+    `rollbacks` has the segment's counts of events and of steps at each one.
+    """
 
     line: int
     note: Mapping[str, Any]
     events: int = 0
     steps: int = 0
     end: tuple[int, Mapping[str, Any]] | None = None
+    rollbacks: list[tuple[int, int]] = field(factory=list)
 
 
 class JournalRecording(Recording):
@@ -71,6 +75,13 @@ class JournalRecording(Recording):
     @property
     def last_step(self) -> int:
         return self._last_step
+
+    def first_rollback(self) -> int | None:
+        for segment in self.segments:
+            for events, steps in segment.rollbacks:
+                if events <= segment.events:  # a crash undid any later one
+                    return self._state(segment.line, segment.note).step + steps
+        return None
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         return numbered_lines(self.path, LONGEST_JOURNAL_LINE)
@@ -103,6 +114,8 @@ class JournalRecording(Recording):
                 segments[-1].steps += record["event"] == "StepEnded"
             elif record.get("record") == "end":
                 segments[-1].end = number, record
+            elif record.get("record") == "restored" and record.get("weights_only") is False:
+                segments[-1].rollbacks.append((segments[-1].events, segments[-1].steps))
         if not segments:
             raise fault(self.path, None, "this journal is empty: the run never started.")
         return segments

@@ -11,7 +11,7 @@ from functrain.core.settle import settle
 from functrain.core.state import TrainState, replace
 from functrain.errors import ConfigError
 from functrain.history.playback import Playback
-from functrain.history.player import Replay, Source, as_recording, conclude
+from functrain.history.player import Replay, Source, as_recording, conclude, unlike_the_run
 from functrain.policies import early_stop, keep_top_k
 
 
@@ -67,7 +67,7 @@ def compare_patience(
         for index in leaders(monitor, values, state.evaluations, top_k):
             ranked = evaluate(keep, ranked, index, world)
         final = replace(state, best=ranked.best, top_k=ranked.top_k)
-        results[patience] = conclude(recording, final, world)
+        results[patience] = conclude(recording, final, world, (), unlike_the_run(recording, final))
     return results
 
 

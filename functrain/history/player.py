@@ -13,6 +13,7 @@ from functrain.core.reducer import POLICY, Policy
 from functrain.core.settle import settle
 from functrain.core.state import TrainState, replace
 from functrain.history.changes import Change, ChangeFinder
+from functrain.history.journal import JournalRecording
 from functrain.history.playback import BrokenOff, Playback
 from functrain.history.recording import Recording, StepsSkipped
 from functrain.history.sources import read
@@ -72,7 +73,8 @@ def replay(policy: Policy, source: Source, *, monitor: Monitor | str | None = No
     world = Playback(recording.events(names), recording.start, observe, final)
     state = _play(finder.policy, world)
     changes = finder.changes(ends_as_the_run=state == final)
-    return conclude(recording, state, world, changes, requests.notes())
+    notes = [] if finder.looks_like_the_runs else unlike_the_run(recording, state)
+    return conclude(recording, state, world, changes, [*notes, *requests.notes()])
 
 
 def as_recording(source: Source) -> Recording:
@@ -121,6 +123,19 @@ def conclude(
     saved = 0 if stopped_step is None else recording.label(recording.last_step) - stopped_step
     all_notes = (*recording.notes, *notes)
     return Replay(state, stopped_step, round(saved, 9), tuple(world.disk), changes, all_notes)
+
+
+def unlike_the_run(recording: Recording, state: TrainState) -> list[str]:
+    """Notes for a replay that ended in `state`, under another policy than the run had."""
+    notes = []
+    rollback = recording.first_rollback() if isinstance(recording, JournalRecording) else None
+    if rollback is not None and rollback < state.step:
+        notes.append(f"The run rolled back at step {rollback}, and its curve keeps that.")
+    recorded = recording.final_state.best if recording.final_state else {}
+    for name, score in sorted(state.best.items()):
+        if name in recorded and (mode := recorded[name].mode) != score.mode:
+            notes.append(f"The run ranked {name} with mode {mode}, and this uses {score.mode}.")
+    return notes
 
 
 class _Requests:

@@ -183,6 +183,32 @@ def test_a_rollback_that_the_run_did_not_make_is_reported(tmp_path):
     assert (change.step, change.kind) == (9, "rollback")
 
 
+def test_the_runs_rollback_is_noted_for_another_policy_that_gets_that_far(tmp_path):
+    train(full_policy(), tmp_path, spikes={14}, after_step=at(8, interrupt))
+    train(full_policy(), tmp_path, spikes={14})
+    noted = ("The run rolled back at step 14, and its curve keeps that.",)
+    assert history.replay(policies.stop_after(steps=15), tmp_path).notes == noted
+    assert history.compare_patience(tmp_path, LOSS, [1])[1].notes == noted
+    assert history.replay(policies.stop_after(steps=14), tmp_path).notes == ()
+    assert history.replay(full_policy(), tmp_path).notes == ()
+
+
+def test_a_rollback_that_a_crash_undid_is_not_noted(tmp_path):
+    with pytest.raises(RuntimeError, match="out of luck"):
+        train(full_policy(), tmp_path, spikes={14}, after_step=at(14, fail))
+    train(full_policy(), tmp_path)
+    assert '"weights_only":false' in (tmp_path / "journal.jsonl").read_text()
+    assert history.replay(ft.chain(), tmp_path).notes == ()
+
+
+def test_ranking_the_other_way_than_the_run_did_is_noted(plain_run):
+    upside_down = ft.Monitor(LOSS.name, mode="max")
+    noted = ("The run ranked val/loss with mode min, and this uses max.",)
+    assert history.replay(policies.keep_top_k(upside_down), plain_run[0]).notes == noted
+    assert history.compare_patience(plain_run[0], upside_down, [2])[2].notes == noted
+    assert history.compare_patience(plain_run[0], LOSS, [2])[2].notes == ()
+
+
 def test_evaluations_that_differ_from_the_recorded_ones_are_counted(plain_run):
     assert history.replay(policies.evaluate(ft.every(steps=3)), plain_run[0]).notes == (
         "The policy asks for 12 evaluations that the recording does not have.",
