@@ -277,7 +277,8 @@ def test_checkpoints_at_a_url_are_shown_and_verified(command, tmp_path):
         train(full_policy(), tmp_path, storage=url)
         assert "Best val/loss 0.4 at step 30" in command("show", url)
         assert "0 damaged" in command("verify", url)
-        assert "storage=" in command("show", tmp_path)
+        assert f"storage='{url}/'" in command("show", tmp_path)
+        assert f"storage='{url}/'" in command("verify", tmp_path, status=1)
     finally:
         fsspec.filesystem("memory").rm(url, recursive=True)
 

@@ -15,8 +15,6 @@ from functrain.history.journal import JournalRecording
 from functrain.policies.stopping import counted
 from functrain.runtime.journal import FILE_NAME as JOURNAL
 
-_ELSEWHERE = "If the run was given storage=, its checkpoints are there. Give that path or URL."
-
 
 def add_commands(commands: Any) -> None:
     def add(name: str, command: Any, summary: str) -> Any:
@@ -79,8 +77,13 @@ def _show(options: argparse.Namespace) -> int:
     for name, problem in listing.unreadable.items():
         say(f"{name} is damaged: {problem}")
     if state and state.checkpoints and not listing.manifests:
-        say(_ELSEWHERE)
+        _point_to_storage(journal)
     return 0
+
+
+def _point_to_storage(journal: JournalRecording | None) -> None:
+    if journal and (storage := journal.segments[-1].note.get("storage")):
+        say(f"The run keeps its checkpoints in storage={storage!r}. Give that path or URL.")
 
 
 def _status(state: TrainState | None, *, has_journal: bool) -> str:
@@ -135,7 +138,7 @@ def _verify(options: argparse.Namespace) -> int:
     for name in missing:
         say(f"MISSING  {name}: the run keeps this checkpoint, and it is not there")
     if missing and not listing.manifests:
-        say(_ELSEWHERE)
+        _point_to_storage(journal)
     total = size(sum(each.size for each in sound))
     say(f"{len(sound)} sound ({total}), {len(problems)} damaged, {len(missing)} missing")
     return 1 if problems or missing else 0

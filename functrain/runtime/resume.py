@@ -90,9 +90,11 @@ def _refuse_to_start_over(catalog: Catalog, folder: Path, damaged: Mapping[str, 
     if any(note["kind"] == "resumable" for note in saved) or any(
         note.get("resumed_from") for note in notes
     ):
+        storage = next((note["storage"] for note in notes if note.get("storage")), None)
         raise RunFolderError(
             f"the journal in {folder} records checkpoints, and {catalog.describe()} has none to "
-            f"resume from. Put them back, or pass the storage= that the run had. {_START_AFRESH}"
+            f"resume from. Put them back, or pass storage={storage!r} as the run did. "
+            + _START_AFRESH
         )
     if saved and notes[0]["record"] == "end":
         stop = from_plain(notes[0]["state"]).stopped

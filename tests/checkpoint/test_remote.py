@@ -43,6 +43,15 @@ def test_a_run_resumes_exactly_from_remote_storage(tmp_path, remote, background)
     assert resumed | {"kept": names(remote)} == unbroken
 
 
+def test_a_run_started_again_without_its_storage_is_told_which_it_had(tmp_path, remote):
+    Toy(tmp_path, policies.keep_latest(EACH), **remote).run(2)
+    with pytest.raises(RunFolderError, match="records checkpoints") as refusal:
+        Toy(tmp_path, policies.keep_latest(EACH)).run(1)
+    told = remote["storage"] + "/"
+    assert f"pass storage={told!r}" in str(refusal.value)
+    assert Toy(tmp_path, policies.keep_latest(EACH), **remote | {"storage": told}).run(1).step == 3
+
+
 def test_a_new_machine_needs_nothing_but_the_url(tmp_path, remote):
     Toy(tmp_path / "first", policies.keep_latest(EACH), **remote).run(2)
     toy = Toy(tmp_path / "second", policies.keep_latest(EACH), **remote)
