@@ -126,7 +126,8 @@ def chain(*policies: Policy) -> Policy:
     members: list[Policy] = []
     for policy in policies:
         checks.function("each argument of chain", policy, POLICY)
-        if isinstance(policy, FunctionType) and policy.__module__.startswith("functrain.policies."):
+        module = policy.__module__ if isinstance(policy, FunctionType) else None
+        if module and module.startswith("functrain.policies."):
             raise ConfigError(f"{policy.__name__} builds a policy: write {policy.__name__}(...)")
         members += policy.policies if isinstance(policy, Chain) else [policy]
     _refuse_rivals(members)

@@ -174,6 +174,14 @@ def test_forgotten_brackets_are_pointed_out():
         p.request(every(steps=1), ft.Save)
 
 
+def test_a_function_that_belongs_to_no_module_is_a_policy():
+    def halt(state, event):
+        return state.stop("bored", "nothing happened"), ()
+
+    halt.__module__ = None  # as for one that exec defines
+    assert simulate(ft.chain(halt), steps=1).stopped.reason == "bored"
+
+
 def test_the_best_saved_score_is_found_by_monitor_or_by_name():
     state = simulate(p.keep_top_k(LOSS), [2, 1, 3]).state
     assert state.best_saved(LOSS).step == state.best_saved("val/loss").step == 2
