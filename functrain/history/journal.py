@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from attrs import define, field
+from attrs import define
 
 from functrain.core import checks
 from functrain.core.events import (
@@ -44,7 +44,7 @@ _MALFORMED = (AttributeError, KeyError, OverflowError, TypeError, ValueError)
 class Segment:
     """One start of the runner: its first line, and how many events belong to the history.
 
-    `rollbacks` has the segment's counts of events and of steps at each one.
+    `rollback` has the segment's counts of events and of steps at its first one.
     """
 
     line: int
@@ -52,7 +52,7 @@ class Segment:
     events: int = 0
     steps: int = 0
     end: tuple[int, Mapping[str, Any]] | None = None
-    rollbacks: list[tuple[int, int]] = field(factory=list)
+    rollback: tuple[int, int] | None = None
 
 
 class JournalRecording(Recording):
@@ -78,8 +78,9 @@ class JournalRecording(Recording):
 
     def first_rollback(self) -> int | None:
         for segment in self.segments:
-            for events, steps in segment.rollbacks:
-                if events <= segment.events:  # a crash undid any later one
+            if segment.rollback:
+                events, steps = segment.rollback
+                if events <= segment.events:  # otherwise a crash undid it
                     return self._state(segment.line, segment.note).step + steps
         return None
 
@@ -115,7 +116,8 @@ class JournalRecording(Recording):
             elif record.get("record") == "end":
                 segments[-1].end = number, record
             elif record.get("record") == "restored" and record.get("weights_only") is False:
-                segments[-1].rollbacks.append((segments[-1].events, segments[-1].steps))
+                segment = segments[-1]
+                segment.rollback = segment.rollback or (segment.events, segment.steps)
         if not segments:
             raise fault(self.path, None, "this journal is empty: the run never started.")
         return segments

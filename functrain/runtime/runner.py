@@ -158,6 +158,7 @@ class Runner:
         )
 
     def _new_world(self, state: TrainState, **parts: Any) -> RunWorld:
+        # Here, so that a host's runner leaves it out: a host may evaluate on its own schedule.
         if self._evaluate is not None:
             oversights.warn_if_nothing_evaluates(self._policy)
         return RunWorld(state, **parts)
