@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 import functrain as ft
-from functrain.runtime.journal import Journal
+from functrain.journal.writer import Journal
 
 POLICY = """
 import functrain as ft

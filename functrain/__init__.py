@@ -30,41 +30,41 @@ from functrain.version import __version__ as __version__
 pytree.register()
 
 _LAZY = {
-    "Feed": "loop.feed",
-    "MicroBatches": "support.batches",
-    "RateSweep": "loop.sweep",
+    "Feed": "data.feed",
+    "MicroBatches": "tensors.batches",
+    "RateSweep": "training.sweep",
     "Runner": "runtime.runner",
-    "WeightAverage": "loop.average",
-    "as_lr_scheduler": "loop.lr_scheduler",
+    "WeightAverage": "training.average",
+    "as_lr_scheduler": "training.lr_scheduler",
     "export_weights": "checkpoint.weights",
-    "find_lr": "loop.rate_finder",
-    "fit": "loop.fit",
-    "gather_samples": "loop.evaluation",
-    "interruption_point": "support.interruption",
+    "find_lr": "training.rate_finder",
+    "fit": "training.fit",
+    "gather_samples": "training.evaluation",
+    "interruption_point": "distributed.interruption",
     "load_weights": "checkpoint.weights",
-    "mean_metrics": "loop.evaluation",
+    "mean_metrics": "training.evaluation",
     "on_main_rank": "runtime.performer",
-    "plot_schedule": "loop.plots",
+    "plot_schedule": "training.plots",
     "read_state": "checkpoint.lookup",
-    "train_step": "loop.step",
+    "train_step": "training.step",
 }
 
 if TYPE_CHECKING:
     from functrain.checkpoint.lookup import read_state
     from functrain.checkpoint.weights import export_weights, load_weights
-    from functrain.loop.average import WeightAverage
-    from functrain.loop.evaluation import gather_samples, mean_metrics
-    from functrain.loop.feed import Feed
-    from functrain.loop.fit import fit
-    from functrain.loop.lr_scheduler import as_lr_scheduler
-    from functrain.loop.plots import plot_schedule
-    from functrain.loop.rate_finder import find_lr
-    from functrain.loop.step import train_step
-    from functrain.loop.sweep import RateSweep
+    from functrain.data.feed import Feed
+    from functrain.distributed.interruption import interruption_point
     from functrain.runtime.performer import on_main_rank
     from functrain.runtime.runner import Runner
-    from functrain.support.batches import MicroBatches
-    from functrain.support.interruption import interruption_point
+    from functrain.tensors.batches import MicroBatches
+    from functrain.training.average import WeightAverage
+    from functrain.training.evaluation import gather_samples, mean_metrics
+    from functrain.training.fit import fit
+    from functrain.training.lr_scheduler import as_lr_scheduler
+    from functrain.training.plots import plot_schedule
+    from functrain.training.rate_finder import find_lr
+    from functrain.training.step import train_step
+    from functrain.training.sweep import RateSweep
 else:
 
     def __getattr__(name: str) -> object:

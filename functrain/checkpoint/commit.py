@@ -15,8 +15,8 @@ from functrain.checkpoint.manifest import FileRecord, Manifest, stays_inside
 from functrain.checkpoint.snapshot import Snapshot
 from functrain.core.settle import Kind, Stored, expendable
 from functrain.core.state import TrainState
+from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError
-from functrain.support.ranks import Ranks
 from functrain.version import __version__
 
 

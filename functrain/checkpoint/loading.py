@@ -12,8 +12,8 @@ from functrain.checkpoint import tree
 from functrain.checkpoint.catalog import FOLDER, Catalog, cannot_read
 from functrain.checkpoint.manifest import Manifest, layout_for
 from functrain.checkpoint.tensor_file import DTYPES
+from functrain.distributed.sharding import is_sharded
 from functrain.errors import CheckpointError
-from functrain.support.sharding import is_sharded
 
 
 def load_objects(

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from functrain.distributed.sharding import local
 from functrain.errors import CheckpointError, ConfigError
-from functrain.support.modules import load_plain_state_dict, plain_state_dict
-from functrain.support.sharding import local
+from functrain.tensors.modules import load_plain_state_dict, plain_state_dict
+from functrain.tensors.optimizers import is_optimizer as is_optimizer
 
 _MOST_SHOWN = 5
 
@@ -30,10 +31,6 @@ def check_objects(objects: object) -> dict[str, Any]:
                 "It needs state_dict() and load_state_dict()."
             )
     return dict(objects)
-
-
-def is_optimizer(value: object) -> bool:
-    return hasattr(value, "param_groups")
 
 
 def is_model(name: str, value: object) -> bool:

@@ -14,9 +14,9 @@ from torch import nn
 
 from functrain.checkpoint import objects as stateful
 from functrain.checkpoint import tensor_file
-from functrain.support.modules import plain_name
-from functrain.support.ranks import Ranks
-from functrain.support.sharding import is_sharded
+from functrain.distributed.ranks import Ranks
+from functrain.distributed.sharding import is_sharded
+from functrain.tensors.modules import plain_name
 
 _SAMPLE = 256
 

@@ -22,8 +22,8 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
+from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError
-from functrain.support.ranks import Ranks
 
 
 def plan_chunks(

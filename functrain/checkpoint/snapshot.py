@@ -10,9 +10,9 @@ from functrain.checkpoint import objects as stateful
 from functrain.checkpoint import replicas, tree
 from functrain.checkpoint.tensor_file import DTYPE_CODES
 from functrain.core.settle import Kind
-from functrain.support import random_streams
-from functrain.support.ranks import Ranks
-from functrain.support.sharding import is_sharded
+from functrain.distributed.ranks import Ranks
+from functrain.distributed.sharding import is_sharded
+from functrain.tensors import random_streams
 
 # An object's name has no dot, so these cannot collide with an object's file.
 _RANDOM_FILE = "random.streams.safetensors"

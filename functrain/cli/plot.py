@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functrain.cli.terminal import printable
 from functrain.errors import ConfigError
 from functrain.history import Recording, Replay
-from functrain.loop.plots import literal, new_figure, save_figure
+from functrain.training.plots import literal, new_figure, save_figure
 
 _MOST_POINTS = 4000
 

@@ -10,12 +10,12 @@ from functrain.cli.plot import check_plot, plot_replay
 from functrain.cli.policy_file import policy_from
 from functrain.cli.terminal import complain, say, table
 from functrain.core import checks
+from functrain.core.checks import counted
 from functrain.core.monitor import Monitor
 from functrain.core.state import Score
 from functrain.errors import ConfigError
 from functrain.history import Recording, Replay
 from functrain.history.patience import leaders
-from functrain.policies.stopping import counted
 
 _MOST_LISTED = 20
 

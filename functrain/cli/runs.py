@@ -9,11 +9,11 @@ from functrain.checkpoint.catalog import Catalog, Listing
 from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.storage import is_url
 from functrain.cli.terminal import complain, say, size, table
+from functrain.core.checks import counted
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError, DamagedCheckpointError, HistoryError, RunFolderError
-from functrain.history.journal import JournalRecording
-from functrain.policies.stopping import counted
-from functrain.runtime.journal import FILE_NAME as JOURNAL
+from functrain.history.readers.journal import JournalRecording
+from functrain.journal.writer import FILE_NAME as JOURNAL
 
 
 def add_commands(commands: Any) -> None:

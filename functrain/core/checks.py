@@ -80,3 +80,7 @@ def alternatives(wanted: str, present: Iterable[str]) -> str:
     listing = ", ".join(name if name.isprintable() else repr(name) for name in names)
     nearest = difflib.get_close_matches(wanted, names, n=1, cutoff=0.5)
     return f"It has: {listing}." + (f" Did you mean {nearest[0]!r}?" if nearest else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "s")

@@ -9,6 +9,9 @@ from functrain.core.values import as_metrics
 
 Event: TypeAlias = object
 
+# A step sets this metric to 1 when it left the weights alone, as the fp16 scaler often does.
+SKIPPED = "skipped"
+
 
 def _names(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(names)

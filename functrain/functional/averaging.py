@@ -10,10 +10,10 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
+from functrain.distributed.ranks import Ranks
 from functrain.errors import MetricError, RankError
 from functrain.functional.gradient import Outcome
 from functrain.functional.tensors import Tensors, leading, widened
-from functrain.support.ranks import Ranks
 
 # A tensor when reading it would wait for a device, or when each member has its own.
 Count: TypeAlias = float | Tensor

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from functrain.distributed.sharding import is_sharded
 from functrain.errors import ConfigError
 from functrain.functional.tensors import Tensors
-from functrain.support.sharding import is_sharded
 
 _set = object.__setattr__  # Module.__setattr__ is slow, and insists on Parameters.
 

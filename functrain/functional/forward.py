@@ -9,8 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from functrain.errors import DataError
 from functrain.functional.binding import Bound
+from functrain.functional.compiler.trees import split
 from functrain.functional.tensors import Tensors
-from functrain.functional.trees import split
 
 
 def forward(

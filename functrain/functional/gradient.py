@@ -14,7 +14,7 @@ from functrain.errors import ConfigError, MetricError
 from functrain.functional.binding import Binding, Bound
 from functrain.functional.forward import forward, over_members, plain_attention
 from functrain.functional.tensors import Tensors, widened
-from functrain.support.autograd import graph_nodes
+from functrain.tensors.autograd import graph_nodes
 
 LossFn: TypeAlias = Callable[[Any, Any], Any]
 

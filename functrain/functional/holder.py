@@ -14,7 +14,7 @@ from functrain.functional.binding import Binding, Bound
 from functrain.functional.carry import Carry, by_path, members_of, mismatch
 from functrain.functional.inference import to_module
 from functrain.functional.tensors import Tensors
-from functrain.support.modules import load_plain_state_dict, plain_state_dict
+from functrain.tensors.modules import load_plain_state_dict, plain_state_dict
 
 
 class _NoRate(float):

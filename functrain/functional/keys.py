@@ -7,7 +7,7 @@ puts them back as they were.
 import torch
 from torch import Tensor
 
-from functrain.support.random_streams import derive_seed
+from functrain.tensors.random_streams import derive_seed
 
 _ONE_STEP = torch.tensor([0, 1], dtype=torch.int64, device="cpu")
 

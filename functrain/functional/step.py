@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from functrain.core import checks
+from functrain.core.events import SKIPPED
+from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError
 from functrain.functional.averaging import Count, Total, check_same_weights
 from functrain.functional.binding import Binding
@@ -19,9 +21,7 @@ from functrain.functional.gradient import Gradient, LossFn, Outcome
 from functrain.functional.keys import Stream, next_key
 from functrain.functional.optimizer import Optimizer, OptimizerLike, complete, functions_of
 from functrain.functional.tensors import Rate, Tensors, each, named, pick, widened
-from functrain.policies.guards import SKIPPED
-from functrain.support.batches import as_count, as_micro_batches, autocast_dtype, sample_count
-from functrain.support.ranks import Ranks
+from functrain.tensors.batches import as_count, as_micro_batches, autocast_dtype, sample_count
 
 T = TypeVar("T")
 
@@ -109,7 +109,9 @@ class Step:
     def _stage(self, function: Callable[..., T]) -> Callable[..., T]:
         if not self._gradient.traced:
             return partial(_run_eagerly, function)
-        from functrain.functional.graphs import Compiled  # Inductor takes a second to import.
+        from functrain.functional.compiler.graphs import (
+            Compiled,  # Inductor takes a second to import.
+        )
 
         watched = self._binding.model, self._gradient.loss_fn, *functions_of(self._optimizer)
         return Compiled(function, watched)

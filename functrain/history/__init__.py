@@ -3,7 +3,7 @@
 from functrain.history.changes import Change
 from functrain.history.patience import compare_patience
 from functrain.history.player import Replay, replay
+from functrain.history.readers.sources import read
 from functrain.history.recording import Recording, StepsSkipped
-from functrain.history.sources import read
 
 __all__ = ["Change", "Recording", "Replay", "StepsSkipped", "compare_patience", "read", "replay"]

@@ -12,7 +12,7 @@ from functrain.core.effects import Effect, Restore, SetRate, StepObject
 from functrain.core.events import Event, Measured, StepEnded
 from functrain.core.reducer import Chain, Policy, Transition, members
 from functrain.core.state import TrainState
-from functrain.history.journal import JournalRecording
+from functrain.history.readers.journal import JournalRecording
 from functrain.history.recording import Recording
 from functrain.runtime.report import describe_policies
 

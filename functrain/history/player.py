@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from attrs import frozen
 
 from functrain.core import checks
+from functrain.core.checks import counted
 from functrain.core.effects import Effect, Evaluate
 from functrain.core.events import Evaluated, Event, RunEnded, RunStarted
 from functrain.core.monitor import Monitor
@@ -13,11 +14,10 @@ from functrain.core.reducer import POLICY, Policy
 from functrain.core.settle import settle
 from functrain.core.state import TrainState, replace
 from functrain.history.changes import Change, ChangeFinder
-from functrain.history.journal import JournalRecording
 from functrain.history.playback import BrokenOff, Playback
+from functrain.history.readers.journal import JournalRecording
+from functrain.history.readers.sources import read
 from functrain.history.recording import Recording, StepsSkipped
-from functrain.history.sources import read
-from functrain.policies.stopping import counted
 from functrain.testing.anatomy import monitored_names
 
 Source = Recording | str | os.PathLike[str]

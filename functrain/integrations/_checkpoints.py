@@ -20,11 +20,11 @@ from functrain.checkpoint.manifest import FileRecord, Manifest, stays_inside
 from functrain.core.effects import Restore
 from functrain.core.settle import Kind
 from functrain.core.state import TrainState
+from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError, DamagedCheckpointError, RunFolderError
 from functrain.integrations._record import Ledger, Record
 from functrain.runtime import resume
 from functrain.runtime.checkpointer import Checkpointer, Export
-from functrain.support.ranks import Ranks
 from functrain.version import __version__
 
 

@@ -23,7 +23,7 @@ from functrain.integrations._runner import HostRunner
 from functrain.policies.evaluation import EvaluateOn
 from functrain.runtime.checkpointer import Export
 from functrain.runtime.performer import Handler
-from functrain.support import random_streams
+from functrain.tensors import random_streams
 from functrain.trackers import TensorBoard, Tracker
 from functrain.trackers.values import printable
 

@@ -16,9 +16,9 @@ from functrain.core.values import flatten
 from functrain.errors import ConfigError, EffectError
 from functrain.integrations._checkpoints import Host, HostCatalog, HostCheckpointer
 from functrain.integrations._record import Ledger, Record
-from functrain.runtime.optimizers import Optimizers
 from functrain.runtime.runner import Runner
 from functrain.runtime.world import RunWorld
+from functrain.tensors.optimizers import Optimizers
 
 T = TypeVar("T")
 

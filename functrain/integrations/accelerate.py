@@ -11,18 +11,18 @@ from typing import Any, Self
 from torch import nn
 
 from functrain.checkpoint.objects import check_objects, holds_weights
+from functrain.core.events import SKIPPED
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
 from functrain.integrations._checkpoints import Host
 from functrain.integrations._extras import requires
 from functrain.integrations._runner import HostRunner
-from functrain.policies.guards import SKIPPED
 
 with requires("accelerate", "accelerate"):
     from accelerate import Accelerator
 
-from functrain.integrations._accelerate_trackers import TensorBoardTracker, as_tracker
+from functrain.trackers.accelerate_trackers import TensorBoardTracker, as_tracker
 
 __all__ = ["Runner", "TensorBoardTracker", "as_tracker"]
 

@@ -12,8 +12,8 @@ from functrain.core.monitor import Monitor
 from functrain.core.state import Score, TrainState
 from functrain.errors import ConfigError, MonitorError
 from functrain.integrations._extras import requires
-from functrain.integrations._outlet import Outlet, file_name, png
 from functrain.trackers import RunInfo
+from functrain.trackers.outlet import Outlet, file_name, png
 
 with requires("fitlog", "fitlog", "requests"):
     import fitlog

@@ -14,7 +14,7 @@ with requires("lightning", "lightning"):
     from lightning.pytorch.callbacks import Checkpoint
     from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
-from functrain.integrations._lightning_logger import as_tracker
+from functrain.trackers.lightning_logger import as_tracker
 
 __all__ = ["PolicyCallback", "as_tracker"]
 

@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from functrain.checkpoint.catalog import FOLDER
+from functrain.core.events import SKIPPED
 from functrain.core.state import step_of
 from functrain.errors import ConfigError, EffectError
 from functrain.integrations._embedding import Embedding
 from functrain.integrations._extras import requires
-from functrain.policies.guards import SKIPPED
 
 with requires("transformers", "transformers", "accelerate"):
     import accelerate  # noqa: F401  (the Trainer would miss it only later)

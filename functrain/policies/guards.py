@@ -7,17 +7,14 @@ from typing import Any
 from attrs import frozen
 
 from functrain.core import checks
+from functrain.core.checks import counted
 from functrain.core.effects import Log, Restore, Save
-from functrain.core.events import Event, Measured, RunStarted, StepEnded
+from functrain.core.events import SKIPPED, Event, Measured, RunStarted, StepEnded
 from functrain.core.reducer import Policy, Transition
 from functrain.core.state import TrainState, step_of
 from functrain.core.triggers import Condition, check_trigger
 from functrain.errors import MonitorError
 from functrain.policies.rates import rescale, scheduled_value
-from functrain.policies.stopping import counted
-
-# A step sets this metric to 1 when it left the weights alone, as the fp16 scaler often does.
-SKIPPED = "skipped"
 
 # Shared, so that a chain refuses a guard that would stop what the other would recover from.
 _GUARD = "what happens on divergence"

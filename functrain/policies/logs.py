@@ -7,14 +7,13 @@ from attrs import frozen
 
 from functrain.core import checks
 from functrain.core.effects import Log, LogStatistics, Trace
-from functrain.core.events import Evaluated, Event, Measured, RunEnded, StepEnded
+from functrain.core.events import SKIPPED, Evaluated, Event, Measured, RunEnded, StepEnded
 from functrain.core.reducer import Policy, Transition
 from functrain.core.state import TrainState, replace
 from functrain.core.triggers import Condition, check_trigger
 from functrain.core.values import EMPTY, NAN, FrozenMap, assoc
 from functrain.errors import ConfigError, MetricError
 from functrain.policies.combinators import request
-from functrain.policies.guards import SKIPPED
 
 # Bounds the state when steps end and are never measured.
 _MOST_STEPS_DUE = 1024

@@ -3,6 +3,7 @@
 from attrs import frozen
 
 from functrain.core import checks
+from functrain.core.checks import counted
 from functrain.core.events import EpochEnded, Event, Measured, RunStarted, StepEnded
 from functrain.core.monitor import Monitor
 from functrain.core.reducer import Policy, Transition
@@ -102,7 +103,3 @@ def early_stop(
         None if patience is None else checks.whole("patience", patience),
         None if target is None else checks.number("target", target),
     )
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" + ("" if count == 1 else "s")

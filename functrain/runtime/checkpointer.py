@@ -22,13 +22,13 @@ from functrain.checkpoint.manifest import Manifest
 from functrain.core.effects import Restore
 from functrain.core.settle import Kind, expendable
 from functrain.core.state import TrainState
+from functrain.distributed.agreement import check_same_state
+from functrain.distributed.ranks import Ranks
+from functrain.distributed.sharding import is_sharded
 from functrain.errors import CheckpointError
 from functrain.runtime import resume
-from functrain.runtime.agreement import check_same_state
 from functrain.runtime.folder import unwritable
-from functrain.support import random_streams
-from functrain.support.ranks import Ranks
-from functrain.support.sharding import is_sharded
+from functrain.tensors import random_streams
 
 Export = Callable[[Path, TrainState], object]
 

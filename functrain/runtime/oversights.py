@@ -3,12 +3,12 @@
 import warnings
 from collections.abc import Mapping
 
+from functrain.core.checks import counted
 from functrain.core.reducer import Policy, members
 from functrain.core.state import TrainState
 from functrain.policies.checkpoints import RemoveAtEnd, RestoreBestAtEnd
 from functrain.policies.combinators import Request, When
 from functrain.policies.evaluation import EvaluateOn
-from functrain.policies.stopping import counted
 from functrain.testing.anatomy import monitored_names
 
 

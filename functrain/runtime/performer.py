@@ -10,11 +10,11 @@ from torch import nn
 from functrain.core import checks
 from functrain.core.effects import Effect, Log, LogStatistics, SetRate, StepObject, Trace
 from functrain.core.state import TrainState
+from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, EffectError
-from functrain.runtime.optimizers import Optimizers
-from functrain.runtime.statistics import statistics
-from functrain.support.ranks import Ranks
+from functrain.tensors.optimizers import Optimizers
 from functrain.trackers.broadcast import Broadcast
+from functrain.trackers.statistics import statistics
 from functrain.trackers.values import loggable, printable
 
 Handler = Callable[[Any, TrainState], object]

@@ -10,7 +10,7 @@ from functrain.core.events import RunStarted
 from functrain.core.reducer import Policy, reduce
 from functrain.core.serialize import from_plain
 from functrain.errors import DamagedCheckpointError, RunFolderError
-from functrain.runtime.journal import notes_backwards
+from functrain.journal.writer import notes_backwards
 
 _START_AFRESH = "To train anew, pass fresh=True or choose another folder."
 

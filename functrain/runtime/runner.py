@@ -30,17 +30,17 @@ from functrain.core.reducer import POLICY, Policy, chain
 from functrain.core.serialize import to_plain
 from functrain.core.settle import settle
 from functrain.core.state import TrainState
+from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError
+from functrain.journal.writer import Journal
 from functrain.runtime import ending, oversights, report, resume
 from functrain.runtime import folder as folders
 from functrain.runtime.checkpointer import Checkpointer, Export
-from functrain.runtime.journal import Journal
-from functrain.runtime.meter import measured_now
 from functrain.runtime.performer import Handler, Performer, check_handlers
 from functrain.runtime.signals import Signals, exit_for
 from functrain.runtime.world import Evaluator, RunWorld
-from functrain.support.batches import note_lone_batch
-from functrain.support.ranks import Ranks
+from functrain.tensors.batches import note_lone_batch
+from functrain.tensors.meter import measured_now
 from functrain.trackers.broadcast import Broadcast
 from functrain.trackers.protocol import RunInfo, Tracker
 from functrain.trackers.values import plain_config

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NoReturn
 
+from functrain.data.workers import obey_only_the_parent, was_forked_by_a_loader
 from functrain.errors import ConfigError
-from functrain.support.workers import obey_only_the_parent, was_forked_by_a_loader
 
 
 class Signals:

@@ -14,17 +14,17 @@ from functrain.core.events import Evaluated, Event, Interrupted, Measured, Trial
 from functrain.core.settle import Kind
 from functrain.core.state import TrainState
 from functrain.core.values import as_metrics
+from functrain.distributed.interruption import EvaluationCutShort, interruptible
+from functrain.distributed.ranks import Ranks
 from functrain.errors import EffectError, MetricError, RankError
+from functrain.journal.writer import Journal
 from functrain.runtime.checkpointer import Checkpointer
 from functrain.runtime.ending import as_warning
-from functrain.runtime.journal import Journal
-from functrain.runtime.meter import Meter, mean_over_ranks
 from functrain.runtime.performer import Performer
 from functrain.runtime.report import Throughput
 from functrain.runtime.signals import Signals
-from functrain.support import random_streams
-from functrain.support.interruption import EvaluationCutShort, interruptible
-from functrain.support.ranks import Ranks
+from functrain.tensors import random_streams
+from functrain.tensors.meter import Meter, mean_over_ranks
 from functrain.trackers.broadcast import Broadcast
 
 Evaluator = Callable[[], Mapping[str, Any] | None]

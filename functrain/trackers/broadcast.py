@@ -11,7 +11,7 @@ from functrain.core.serialize import encode
 from functrain.core.state import TrainState
 from functrain.core.values import freeze
 from functrain.errors import ConfigError
-from functrain.support import random_streams
+from functrain.tensors import random_streams
 from functrain.trackers.progress import ProgressBar
 from functrain.trackers.protocol import RunInfo, Tracker
 from functrain.trackers.tensorboard import TensorBoard

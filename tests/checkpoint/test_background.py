@@ -8,8 +8,8 @@ import functrain as ft
 from functrain import policies
 from functrain.checkpoint import snapshot
 from functrain.checkpoint.catalog import Catalog
+from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError
-from functrain.support.ranks import Ranks
 from tests.toy import Toy, steps_on_disk
 
 EACH = ft.every(steps=1)

@@ -14,7 +14,7 @@ from torch import nn, optim
 from functrain import MicroBatches
 from functrain import functional as fn
 from functrain.errors import DataError, FunctrainError
-from functrain.functional import graphs
+from functrain.functional.compiler import graphs
 from tests.functional.models import (
     KINDS,
     assert_close,

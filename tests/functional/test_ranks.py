@@ -6,7 +6,7 @@ from torch import nn, optim
 from functrain import MicroBatches
 from functrain import functional as fn
 from functrain.errors import ConfigError, RankError
-from functrain.functional import graphs
+from functrain.functional.compiler import graphs
 from tests.functional.models import (
     assert_close,
     assert_equal,

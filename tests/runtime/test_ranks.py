@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader
 import functrain as ft
 from functrain import policies, schedules
 from functrain.checkpoint.catalog import Catalog
+from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError, RankError, RunFolderError
 from functrain.runtime import world
-from functrain.support.ranks import Ranks
 from tests import job
 from tests.ranks import Processes, run_ranks
 from tests.toy import Toy, steps_on_disk

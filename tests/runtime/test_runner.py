@@ -11,7 +11,7 @@ from torch import nn
 import functrain as ft
 from functrain import policies, schedules
 from functrain.errors import ConfigError, EffectError, MetricError, MonitorError, RunFolderError
-from functrain.runtime import meter
+from functrain.tensors import meter
 from tests.job import kept
 from tests.toy import Toy
 

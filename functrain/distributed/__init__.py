@@ -1,0 +1,1 @@
+"""Ranks, sharded tensors, and how ranks agree on things."""

@@ -1,1 +1,0 @@
-"""Private torch helpers that several layers share."""

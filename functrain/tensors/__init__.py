@@ -1,0 +1,1 @@
+"""Batches, wrapped modules, optimizers' groups, random streams and weighing by counts."""

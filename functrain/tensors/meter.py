@@ -1,0 +1,102 @@
+"""Keeps the steps' metrics on the device, and turns them into events in one transfer."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from functrain.core.events import Measured
+from functrain.core.values import as_float, flatten
+from functrain.distributed.sharding import whole
+
+Row = tuple[int, dict[str, Any], Any]
+
+
+class Meter:
+    """`waiting` rows are (step, metrics, rate), and become `ready` events once ranks agree."""
+
+    def __init__(self) -> None:
+        self.waiting: list[Row] = []
+        self.ready: deque[Measured] = deque()
+
+    def add(self, step: int, metrics: Mapping[str, Any], rate: Any) -> None:
+        kept = {name: _keep(name, value) for name, value in flatten(metrics).items()}
+        self.waiting.append((step, kept, None if rate is None else _keep("lr", rate)))
+
+    def on_accelerator(self) -> bool:
+        return any(
+            isinstance(value, torch.Tensor) for row in self.waiting for value in row[1].values()
+        )
+
+    def take_rows(self) -> list[Row]:
+        """The waiting rows with floats in place of tensors."""
+        rows, self.waiting = self.waiting, []
+        values = (value for _, metrics, rate in rows for value in (*metrics.values(), rate))
+        floats = iter(to_host([value for value in values if isinstance(value, torch.Tensor)]))
+
+        def plain(value: Any) -> Any:
+            return next(floats) if isinstance(value, torch.Tensor) else value
+
+        return [
+            (step, {name: plain(value) for name, value in metrics.items()}, plain(rate))
+            for step, metrics, rate in rows
+        ]
+
+    def accept(self, rows_by_rank: Sequence[Sequence[Row]]) -> None:
+        for rows in zip(*rows_by_rank, strict=True):
+            step, _, rate = rows[0]
+            self.ready.append(Measured(step, mean_over_ranks([row[1] for row in rows]), rate))
+
+
+def measured_now(step: int, metrics: Mapping[str, Any], rate: Any) -> Measured:
+    """The event for a step that need not wait, as in a single process that syncs every step."""
+    if type(metrics) is dict:
+        metrics = metrics.copy()
+        for name, value in metrics.items():
+            if type(value) is torch.Tensor and not value.ndim:
+                metrics[name] = value.item()
+    return Measured(step, metrics, None if rate is None else float(rate))
+
+
+def _keep(name: str, value: Any) -> Any:
+    if type(value) is float:
+        return value
+    is_plain = type(value) is torch.Tensor and not value.ndim
+    if is_plain and value.is_cpu and value.is_floating_point():
+        return value.item()
+    value = whole(value)
+    if isinstance(value, torch.Tensor) and not (value.is_cpu or value.ndim or value.is_complex()):
+        return value.detach().clone()  # the caller may reuse its tensor, as CUDA graphs do
+    return as_float(name, value)
+
+
+def to_host(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    """The values of tensors that share a shape, with one transfer from each device."""
+    places: dict[torch.device, dict[torch.dtype, list[int]]] = {}
+    for index, tensor in enumerate(tensors):
+        places.setdefault(tensor.device, {}).setdefault(tensor.dtype, []).append(index)
+    values: dict[int, Any] = {}
+    for device, by_dtype in places.items():
+        stacks = [torch.stack([tensors[index] for index in each]) for each in by_dtype.values()]
+        rows = torch.cat([stack.to(widest_float(device)) for stack in stacks]).tolist()
+        values.update(
+            zip((index for each in by_dtype.values() for index in each), rows, strict=True)
+        )
+    return [values[index] for index in range(len(tensors))]
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def mean_over_ranks(by_rank: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Each metric's mean over the ranks that have it. Equal values come through unrounded."""
+    if len(by_rank) == 1:
+        return dict(by_rank[0])
+    means = {}
+    for name in dict.fromkeys(name for metrics in by_rank for name in metrics):
+        values = [metrics[name] for metrics in by_rank if name in metrics]
+        is_agreed = all(value == values[0] for value in values)
+        means[name] = values[0] if is_agreed else sum(values) / len(values)
+    return means

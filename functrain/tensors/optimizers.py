@@ -1,0 +1,185 @@
+"""Applies `SetRate` to parameter groups."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from functrain.core import checks
+from functrain.core.effects import SetRate
+from functrain.errors import EffectError
+
+_BETAS = {"beta1": 0, "beta2": 1}
+# Each group keeps the value it was built with under this prefix, as torch's schedulers do.
+_INITIAL = "initial_"
+
+
+def is_optimizer(value: object) -> bool:
+    return hasattr(value, "param_groups")
+
+
+class Optimizers:
+    """The objects that have `param_groups`. Create this before any checkpoint is loaded."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._all = {name: each for name, each in objects.items() if is_optimizer(each)}
+        self._first: Any = next(iter(self._all.values()), None)
+        self._claimed: set[tuple[str, str, int | None]] = set()
+        self._as_built = self.settings()
+
+    def applied_rate(self) -> Any:
+        """The first group's rate, as a float or a tensor, or None. It is read for the log alone."""
+        return self._first.param_groups[0].get("lr") if self._first is not None else None
+
+    def settings(self) -> dict[str, list[dict[str, Any]]]:
+        """A copy of every group's settings."""
+        return {
+            name: [
+                {key: _copy(value) for key, value in group.items() if key != "params"}
+                for group in optimizer.param_groups
+            ]
+            for name, optimizer in self._all.items()
+        }
+
+    def put_back(self, settings: Mapping[str, list[dict[str, Any]]]) -> None:
+        for name, groups in settings.items():
+            for group, kept in zip(self._all[name].param_groups, groups, strict=True):
+                for key, value in kept.items():
+                    in_place = torch.is_tensor(value) and torch.is_tensor(group.get(key))
+                    group[key] = group[key].copy_(value) if in_place else value
+
+    def as_built(self) -> dict[str, list[dict[str, str]]]:
+        """The settings that this program gave, as text for a checkpoint."""
+        return {
+            name: [
+                {
+                    key: repr(group.get(_INITIAL + key, value))
+                    for key, value in group.items()
+                    if type(value) in (bool, int, float, tuple) and not key.startswith(_INITIAL)
+                }
+                for group in groups
+            ]
+            for name, groups in self._as_built.items()
+        }
+
+    def after_resume(self, built_then: Mapping[str, list[dict[str, str]]]) -> None:
+        """Take the groups' ratios from this program, and not from the one that saved."""
+        built_now = self.as_built()
+        for name, optimizer in self._all.items():
+            for index, built in enumerate(self._as_built[name]):
+                group = optimizer.param_groups[index]
+                for key in [key for key in group if key.startswith(_INITIAL)]:
+                    setting = key.removeprefix(_INITIAL)
+                    if key in built or _has(built, setting):
+                        group[key] = built[key] if key in built else float(_get(built, setting))
+                if name in built_then:
+                    _warn_of_changes(name, group, built_then[name][index], built_now[name][index])
+
+    def apply(self, effect: SetRate) -> None:
+        is_wide = effect.group is None and effect.optimizer is None
+        if is_wide and len(self._all) == 1 and not self._claimed:
+            # The usual case, in brief: one group, with a plain number that was set before.
+            first, *others = self._first.param_groups
+            setting = effect.setting
+            if not others and type(first.get(setting)) is float and _INITIAL + setting in first:
+                first[setting] = effect.value
+                return
+        groups = self._select(effect)
+        setting, initial = effect.setting, _INITIAL + effect.setting
+        for _, _, group in groups:
+            if initial not in group:
+                if not _has(group, setting):
+                    names = [key for key, value in group.items() if type(value) in (int, float)]
+                    raise EffectError(
+                        f"a policy sets {setting!r}, which this optimizer does not have. "
+                        + checks.alternatives(
+                            setting, [*names, *(_BETAS if "betas" in group else ())]
+                        )
+                    )
+                group[initial] = float(_get(group, setting))
+        base = groups[0][2][initial]
+        for name, index, group in groups:
+            if self._claimed and self._has_own_schedule(effect, name, index):
+                continue
+            if group[initial] == base:
+                _set(group, setting, effect.value)
+            elif base:
+                _set(group, setting, effect.value * float(group[initial] / base))
+            else:
+                raise EffectError(
+                    f"the first parameter group was built with {setting}=0, so group {index} of "
+                    f"{name!r} has no ratio to it. Build the optimizer with the peak values, or "
+                    "use follow_schedule(..., group=) for each group."
+                )
+
+    def _select(self, effect: SetRate) -> list[tuple[str, int, dict[str, Any]]]:
+        if not self._all:
+            raise EffectError(
+                f"a policy sets {effect.setting!r}, but there is no optimizer to set it on. "
+                "Pass objects={..., 'optimizer': optimizer}."
+            )
+        if effect.optimizer is not None and effect.optimizer not in self._all:
+            raise EffectError(
+                f"a policy names the optimizer {effect.optimizer!r}, which is not in objects. "
+                + checks.alternatives(effect.optimizer, self._all)
+            )
+        groups = [
+            (name, index, group)
+            for name, optimizer in self._all.items()
+            if effect.optimizer in (None, name)
+            for index, group in enumerate(optimizer.param_groups)
+            if effect.group in (None, index)
+        ]
+        if not groups:
+            raise EffectError(
+                f"a policy names parameter group {effect.group}, which does not exist"
+            )
+        if effect.optimizer is not None or effect.group is not None:
+            self._claimed.add((effect.setting, effect.optimizer or "", effect.group))
+        return groups
+
+    def _has_own_schedule(self, effect: SetRate, name: str, index: int) -> bool:
+        """Whether a narrower schedule than this one drives the group."""
+        narrowest_first = [(name, index), ("", index), (name, None), ("", None)]
+        narrower = narrowest_first[: narrowest_first.index((effect.optimizer or "", effect.group))]
+        return any((effect.setting, *target) in self._claimed for target in narrower)
+
+
+def _warn_of_changes(
+    name: str, group: Mapping[str, Any], then: Mapping[str, str], now: Mapping[str, str]
+) -> None:
+    """A checkpoint's settings override the program's, as in torch, unless a schedule sets them."""
+    for key, value in now.items():
+        if then.get(key, value) != value and _INITIAL + key not in group:
+            warnings.warn(
+                f"{name!r} is now built with {key}={value}, but resumes with the checkpoint's "
+                f"{group.get(key)}. To change it, use follow_schedule.",
+                stacklevel=2,
+            )
+
+
+def _copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def _has(group: Mapping[str, Any], setting: str) -> bool:
+    if setting in _BETAS and "betas" in group:
+        return True
+    return isinstance(group.get(setting), int | float | torch.Tensor)
+
+
+def _get(group: Mapping[str, Any], setting: str) -> Any:
+    return group[setting] if setting in group else group["betas"][_BETAS[setting]]
+
+
+def _set(group: dict[str, Any], setting: str, value: float) -> None:
+    current = _get(group, setting)
+    if type(current) is not float and isinstance(current, torch.Tensor):
+        current.fill_(value)  # in place, since a compiled or captured step holds this tensor
+    elif setting in group:
+        group[setting] = value
+    else:
+        group["betas"] = tuple(
+            value if index == _BETAS[setting] else beta for index, beta in enumerate(group["betas"])
+        )

@@ -1,0 +1,1 @@
+"""The ordinary step, evaluation, weight averaging, `fit` and `find_lr`."""

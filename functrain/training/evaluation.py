@@ -1,0 +1,176 @@
+"""Evaluating a model on a loader, counting each sample exactly once on any number of ranks."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from functrain.core import checks
+from functrain.core.values import flatten
+from functrain.data import loading
+from functrain.data.dealing import Dealer
+from functrain.distributed.interruption import EvaluationCutShort, signalled_here
+from functrain.distributed.ranks import Ranks
+from functrain.errors import ConfigError, DataError, MetricError
+from functrain.tensors.batches import Device, autocast_dtype, to_device
+from functrain.tensors.meter import to_host, widest_float
+from functrain.tensors.modules import modes_restored, reshard
+
+PerSample = Callable[[Any, Any], Mapping[str, Any]]
+Values = dict[str, torch.Tensor]
+
+
+def mean_metrics(
+    model: nn.Module,
+    loader: Any,
+    per_sample_metrics: PerSample,
+    *,
+    device: Device | None = None,
+    precision: str = "fp32",
+    sharded: bool = False,
+    group: Any = None,
+) -> dict[str, float]:
+    """The mean of each metric over all samples, in eval mode and without gradients.
+
+    `per_sample_metrics(model, batch)` returns a dict of tensors with one value per sample. Each
+    metric has its own count, so one may be per token. All ranks must call this, and all get the
+    same result. `device`, `sharded` and `group` are as in `Feed`.
+
+    >>> batches = [torch.tensor([0.0, 0.0]), torch.tensor([3.0])]
+    >>> mean_metrics(nn.Identity(), batches, lambda model, batch: {"value": model(batch)})
+    {'value': 1.0}
+    """
+    ranks = Ranks.of(group)
+    totals: Values = {}
+    counts: dict[str, int] = {}
+
+    def add(values: Values) -> None:
+        for name, value in values.items():
+            if value.numel() != len(value):
+                raise MetricError(
+                    f"metric {name!r} has shape {tuple(value.shape)}, and should have one value "
+                    "per sample. Reduce its other dimensions, or flatten it."
+                )
+            totals[name] = value.to(widest_float(value.device)).sum() + totals.get(name, 0)
+            counts[name] = len(value) + counts.get(name, 0)
+
+    _visit(model, loader, per_sample_metrics, add, device, precision, sharded, ranks)
+    sums = dict(zip(totals, to_host(list(totals.values())), strict=True))
+    everyone = ranks.gather({name: (sums[name], counts[name]) for name in sums})
+    means = {}
+    for name in dict.fromkeys(name for each in everyone for name in each):
+        total, count = map(
+            sum, zip(*(each[name] for each in everyone if name in each), strict=True)
+        )
+        means[name] = total / count if count else float("nan")
+    return means
+
+
+def gather_samples(
+    model: nn.Module,
+    loader: Any,
+    per_sample_metrics: PerSample,
+    *,
+    device: Device | None = None,
+    precision: str = "fp32",
+    sharded: bool = False,
+    group: Any = None,
+) -> dict[str, torch.Tensor]:
+    """Like `mean_metrics`, but return every sample's values, for metrics such as AUROC.
+
+    Every rank gets them all, on the CPU, in the loader's order and without padding.
+
+    >>> batches = [torch.tensor([1, 2]), torch.tensor([3])]
+    >>> gather_samples(nn.Identity(), batches, lambda model, batch: {"label": batch})
+    {'label': tensor([1, 2, 3])}
+    """
+    ranks = Ranks.of(group)
+    mine: list[Values] = []
+
+    def keep(values: Values) -> None:
+        mine.append({name: value.to("cpu", copy=True) for name, value in values.items()})
+
+    _visit(model, loader, per_sample_metrics, keep, device, precision, sharded, ranks)
+    everyone = ranks.gather(mine)
+    turns = range(max(map(len, everyone)))
+    batches = [of_rank[turn] for turn in turns for of_rank in everyone if turn < len(of_rank)]
+    names = dict.fromkeys(name for batch in batches for name in batch)
+    return {name: _joined(name, [each[name] for each in batches if name in each]) for name in names}
+
+
+def _joined(name: str, parts: list[torch.Tensor]) -> torch.Tensor:
+    if len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
+        raise MetricError(
+            f"a sample's {name!r} has shape {min(shapes)} in one batch and {max(shapes)} in "
+            "another. Pad it to one shape, or flatten it."
+        )
+    return torch.cat(parts)
+
+
+def _visit(
+    model: nn.Module,
+    loader: Any,
+    per_sample: PerSample,
+    accept: Callable[[Values], None],
+    device: Device | None,
+    precision: str,
+    sharded: bool,
+    ranks: Ranks,
+) -> None:
+    """Give `accept` the values of each batch that is this rank's to count."""
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"model must be a torch Module, got a {type(model).__name__}")
+    checks.function("the per-sample function", per_sample, "a function (model, batch) -> dict")
+    dtype = autocast_dtype(precision)
+    where = next(model.parameters(), torch.empty(0, device=device)).device.type
+    seen = 0
+    with modes_restored(model), torch.no_grad():
+        model.eval()
+        for batch, is_filler in _batches(loader, sharded, ranks):
+            if any(ranks.gather(signalled_here())):
+                raise EvaluationCutShort
+            with torch.autocast(where, dtype) if dtype else nullcontext():
+                values = per_sample(model, batch if device is None else to_device(batch, device))
+            if not is_filler:
+                accept({name: _per_sample(name, value) for name, value in flatten(values).items()})
+            seen += 1
+    reshard(model)
+    if not seen:
+        raise DataError("the evaluation loader gave no batch. It is empty, or a spent iterator.")
+
+
+def _batches(loader: Any, sharded: bool, ranks: Ranks) -> Iterator[tuple[Any, bool]]:
+    checks.flag("sharded", sharded)
+    if loading.distributed_sampler(loader) is not None:
+        loader, sharded = _over_the_whole_dataset(loader), False
+    if ranks.size == 1 and isinstance(loader, DataLoader) and loader.persistent_workers:
+        return ((batch, False) for batch in loader)  # as it is, to keep its workers
+    groups = Dealer(loader, 1, ranks, split=sharded).groups(seed=0)
+    return ((group[0], bool(group.fillers)) for group in groups)
+
+
+def _over_the_whole_dataset(loader: Any) -> Any:
+    """A `DistributedSampler` repeats or drops samples to be even, so its dataset is dealt anew."""
+    batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    if not loading.is_indexed(loader) or (batch_size is None and loader.batch_sampler is not None):
+        raise DataError(
+            "cannot tell which samples this loader's DistributedSampler repeats. Evaluate on a "
+            "loader without it: the batches are dealt to the ranks for you."
+        )
+    return loading.rebuilt(loader, batch_size=batch_size)
+
+
+def _per_sample(name: str, value: Any) -> torch.Tensor:
+    try:
+        tensor = torch.as_tensor(value).detach()
+    except (TypeError, ValueError, RuntimeError):
+        raise MetricError(f"metric {name!r} must be a tensor, got {value!r:.80}") from None
+    if not tensor.ndim:
+        raise MetricError(
+            f"metric {name!r} is a single number, and should have one value per sample: a mean of "
+            "batch means is wrong when batches differ in size. Use reduction='none'."
+        )
+    return tensor

@@ -1,0 +1,119 @@
+"""A trial run at rising rates, which leaves no trace."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import optree
+import torch
+from torch import nn
+
+from functrain.checkpoint import objects as stateful
+from functrain.core import checks
+from functrain.core.effects import SetRate
+from functrain.core.state import TrainState
+from functrain.core.values import as_metrics
+from functrain.data.feed import Feed
+from functrain.distributed.ranks import Ranks
+from functrain.distributed.sharding import is_sharded
+from functrain.errors import ConfigError, MonitorError
+from functrain.schedules import geometric
+from functrain.tensors import random_streams
+from functrain.tensors.modules import modes_restored
+from functrain.tensors.optimizers import Optimizers
+from functrain.training.sweep import RateSweep
+
+
+def find_lr(
+    feed: Feed,
+    step: Callable[[Any], Mapping[str, Any]],
+    objects: Mapping[str, Any],
+    *,
+    start: float = 1e-7,
+    end: float = 10.0,
+    steps: int = 100,
+    metric: str = "loss",
+    group: Any = None,
+) -> RateSweep:
+    """Train at rates rising geometrically from `start` to `end`, until the loss blows up.
+
+    `objects` are those that a `Runner` would get. They, their gradients and the random streams
+    are put back afterwards, even after an exception. Nothing is written to disk.
+
+    >>> import functrain as ft
+    >>> model = nn.Linear(1, 1)
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    >>> step = ft.train_step(model, lambda m, x: (m(x) - 5).square().mean(), optimizer)
+    >>> objects = {"model": model, "optimizer": optimizer}
+    >>> 0.01 < find_lr(Feed([torch.ones(4, 1)]), step, objects).suggestion < 0.5
+    True
+    """
+    checks.number("end", end, above=checks.number("start", start, above=0))
+    schedule = geometric(start=start, end=end, steps=checks.whole("steps", steps, minimum=2) - 1)
+    objects = stateful.check_objects(objects)
+    has_model = any(stateful.is_model(name, value) for name, value in objects.items())
+    if not has_model or not any(map(stateful.is_optimizer, objects.values())):
+        raise ConfigError(
+            f"objects must hold the model and the optimizer, to put them back. Got {list(objects)}"
+        )
+    optimizers, ranks = Optimizers(objects), Ranks.of(group)
+    rates: list[float] = []
+    losses: list[float] = []
+    with ExitStack() as stack:
+        stack.enter_context(random_streams.shielded())
+        for value in objects.values():
+            stack.enter_context(_put_back(value))
+        for rate, batch in zip(map(schedule, range(steps)), _batches(feed), strict=False):
+            optimizers.apply(SetRate(rate))
+            metrics = as_metrics(step(batch))
+            if metric not in metrics:
+                found = checks.alternatives(metric, metrics)
+                raise MonitorError(f"no metric {metric!r} in what the step returns. {found}")
+            rates.append(rate)
+            losses.append(sum(ranks.gather(metrics[metric])) / ranks.size)
+            if RateSweep(rates, losses).diverged:
+                break
+    return RateSweep(rates, losses)
+
+
+def _batches(feed: Feed) -> Iterator[Any]:
+    epoch = position = 0
+    while True:
+        batch = feed.at(TrainState(epoch=epoch, batch=position))
+        if batch is None:
+            epoch, position = epoch + 1, 0
+        else:
+            position += 1
+            yield batch
+
+
+@contextmanager
+def _put_back(value: Any) -> Iterator[None]:
+    if stateful.is_lazy(value):
+        raise ConfigError("the model has lazy parameters. Run one batch through it first.")
+    saved = optree.tree_map(_copy, stateful.read(value))
+    module = value if isinstance(value, nn.Module) else nn.Module()
+    gradients = [(each, copy.deepcopy(each.grad)) for each in module.parameters()]
+    buffers = {name: _copy(each) for name, each in module.named_buffers()}  # unsaved ones too
+    groups = [dict(group) for group in getattr(value, "param_groups", ())]
+    try:
+        with modes_restored(module):
+            yield
+    finally:
+        stateful.write(value, saved)
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        for name, before in buffers.items():
+            if (buffer := module.get_buffer(name)).shape == before.shape:
+                buffer.detach().copy_(before)
+        for group, old in zip(getattr(value, "param_groups", ()), groups, strict=True):
+            group.clear()
+            group.update(old)
+
+
+def _copy(leaf: Any) -> Any:
+    """A copy that the sweep cannot touch, off the device where that is possible."""
+    if not isinstance(leaf, torch.Tensor):
+        return copy.deepcopy(leaf)
+    return leaf.detach().clone() if is_sharded(leaf) else leaf.detach().to("cpu", copy=True)

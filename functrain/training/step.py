@@ -1,0 +1,220 @@
+"""One optimizer update for an ordinary module and optimizer."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from attrs import define, field
+from torch import nn
+
+from functrain.core import checks
+from functrain.core.events import SKIPPED
+from functrain.core.values import as_float, flatten
+from functrain.distributed.sharding import whole
+from functrain.errors import ConfigError, MetricError
+from functrain.tensors.batches import (
+    MicroBatches,
+    as_micro_batches,
+    autocast_dtype,
+    sample_count,
+)
+from functrain.training import accumulation, gradients
+from functrain.training.accumulation import Share
+from functrain.training.scaler import scaler_of
+
+LossFunction = Callable[[Any, Any], Any]
+
+
+def train_step(
+    model: nn.Module,
+    loss_fn: LossFunction,
+    optimizer: torch.optim.Optimizer,
+    *,
+    count: Callable[[Any], Any] | None = None,
+    clip_norm: float | None = None,
+    clip_value: float | None = None,
+    clip_parameters: Iterable[torch.Tensor] | None = None,
+    precision: str = "fp32",
+    skip_nonfinite: bool = False,
+    on_gradients: Callable[[nn.Module], object] | None = None,
+    group: Any = None,
+) -> Callable[[Any], dict[str, Any]]:
+    """Build `step(batch) -> metrics`, which makes one update from a batch or `MicroBatches`.
+
+    The metrics are "loss", "grad_norm" before clipping, and those of `loss_fn`. They stay on the
+    device. The gradients are left in place until the next step. The model's mode is not changed.
+
+    Args:
+        loss_fn: `(model, batch)` to the mean loss, or to `(loss, dict of mean metrics)`.
+        count: What those means are over, for example a batch's tokens. By default its samples.
+            An update with nothing to count is skipped, unless only the device knows that.
+        clip_norm: The most that the gradients' total norm may be.
+        clip_value: The most that any one gradient element may be.
+        clip_parameters: The parameters to clip, if not all of the optimizer's.
+        precision: "fp32", or autocast to "bf16" or "fp16". For fp16, a loss scaler is kept and
+            checkpointed in the optimizer's state.
+        skip_nonfinite: Leave weights and buffers alone if the loss or a gradient is not finite,
+            and report "skipped". Like fp16, this waits for the device once a step.
+        on_gradients: Called with the model once an update, after unscaling and before clipping.
+        group: The ranks that share each update. By default those of the DDP or FSDP model.
+
+    >>> model = nn.Linear(1, 1, bias=False)
+    >>> _ = nn.init.ones_(model.weight)
+    >>> step = train_step(model, lambda m, x: m(x).mean(), torch.optim.SGD(model.parameters(), 0.5))
+    >>> step(torch.tensor([[1.0], [3.0]])), model.weight.item()
+    ({'loss': tensor(2.), 'grad_norm': tensor(2.)}, 0.0)
+    """
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"model must be a torch Module, got a {type(model).__name__}")
+    if not hasattr(optimizer, "param_groups"):
+        raise ConfigError(f"optimizer must be a torch optimizer, got a {type(optimizer).__name__}")
+    checks.function("loss_fn", loss_fn, "a function (model, batch) -> loss")
+    if count is not None:
+        checks.function("count", count, "a function from a batch to a number")
+    if on_gradients is not None:
+        checks.function("on_gradients", on_gradients, "a function of the model")
+    if clip_parameters is not None and clip_norm is None and clip_value is None:
+        raise ConfigError("clip_parameters= needs clip_norm= or clip_value=")
+    ranks = accumulation.data_parallel_group(model) if group is None else group
+    return _Step(
+        model,
+        loss_fn,
+        optimizer,
+        count,
+        None if clip_norm is None else checks.number("clip_norm", clip_norm, above=0),
+        None if clip_value is None else checks.number("clip_value", clip_value, above=0),
+        None if clip_parameters is None else list(clip_parameters),
+        autocast_dtype(precision),
+        checks.flag("skip_nonfinite", skip_nonfinite),
+        on_gradients,
+        ranks if ranks is not None and dist.get_world_size(ranks) > 1 else None,
+    )
+
+
+@define(eq=False, repr=False)
+class _Step:
+    model: nn.Module
+    loss_fn: LossFunction
+    optimizer: torch.optim.Optimizer
+    count: Callable[[Any], Any] | None
+    clip_norm: float | None
+    clip_value: float | None
+    clip_parameters: list[torch.Tensor] | None
+    dtype: torch.dtype | None
+    skip_nonfinite: bool
+    on_gradients: Callable[[nn.Module], object] | None
+    ranks: Any
+    scaler: torch.amp.GradScaler | None = field(init=False, default=None)
+
+    def __attrs_post_init__(self) -> None:
+        if self.dtype == torch.float16:
+            self.scaler = scaler_of(self.optimizer, self._parameters()[0].device)
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def __call__(self, batch: Any) -> dict[str, Any]:
+        parameters = self._parameters()
+        for parameter in parameters:
+            parameter.grad = None
+        may_skip = self.skip_nonfinite or self.scaler is not None
+        # A NaN in the forward pass gets into BatchNorm's statistics, update or no update.
+        kept = [(each, each.clone()) for each in self.model.buffers()] if may_skip else ()
+
+        metrics, total = self._accumulate(as_micro_batches(batch), parameters[0].device)
+        if self.scaler:
+            self.scaler.unscale_(self.optimizer)
+        if self.on_gradients:
+            self.on_gradients(self.model)
+        norm = metrics["grad_norm"] = gradients.total_norm(parameters)
+        self._clip(parameters, norm)
+
+        skip = isinstance(total, float) and not total
+        if may_skip or skip:
+            skip = skip or not (norm.isfinite() & metrics["loss"].to(norm.device).isfinite())
+            metrics[SKIPPED] = float(skip)
+        if skip:
+            for buffer, before in kept:
+                buffer.copy_(before)
+        else:
+            self.optimizer.step()
+        if self.scaler:
+            self.scaler.update()
+        return metrics
+
+    def _accumulate(
+        self, group: MicroBatches, device: torch.device
+    ) -> tuple[dict[str, Any], Share]:
+        """Fill in the gradients, and return the weighted metrics and the total count."""
+        if len(group) == 1 and self.count is None and self.ranks is None:
+            return self._pass(group[0], 1.0, 1.0, device), 1.0
+        counter = self.count or sample_count
+        counts, shares, total = accumulation.shares(group, counter, self.ranks, device)
+        # DDP and FSDP average the ranks' gradients, where the shares need their sum.
+        rank_count = 1 if self.ranks is None else dist.get_world_size(self.ranks)
+        totals: dict[str, Any] = {}
+        for index, (batch, count, share) in enumerate(zip(group, counts, shares, strict=True)):
+            is_last = index == len(group) - 1
+            with nullcontext() if is_last else accumulation.without_gradient_sync(self.model):
+                metrics = self._pass(batch, count, share * rank_count, device)
+            if totals and totals.keys() != metrics.keys():
+                raise MetricError(
+                    f"loss_fn gave the metrics {sorted(totals)} for one micro-batch and "
+                    f"{sorted(metrics)} for another. Return the same names every time."
+                )
+            for name, value in metrics.items():
+                part = accumulation.weighted(value, share)
+                totals[name] = totals[name] + part if index else part
+        if self.ranks is not None:
+            totals = accumulation.sum_over_ranks(totals, self.ranks, device)
+        return totals, total
+
+    def _pass(
+        self, batch: Any, count: Share, weight: Share, device: torch.device
+    ) -> dict[str, Any]:
+        """Forward and backward, for one micro-batch."""
+        with torch.autocast(device.type, self.dtype) if self.dtype else nullcontext():
+            loss, metrics = _unpack(self.loss_fn(self.model, batch))
+        if type(weight) is not float or weight != 1:
+            loss = loss * weight
+        loss = self.scaler.scale(loss) if self.scaler else loss
+        accumulation.backward_unless_empty(loss, count, self.model)
+        return metrics
+
+    def _clip(self, parameters: list[torch.Tensor], norm: torch.Tensor) -> None:
+        chosen = parameters if self.clip_parameters is None else self.clip_parameters
+        if self.clip_norm is not None:
+            norm = norm if self.clip_parameters is None else gradients.total_norm(chosen)
+            gradients.clip_by_norm(chosen, norm, self.clip_norm)
+        if self.clip_value is not None:
+            gradients.clip_by_value(chosen, self.clip_value)
+
+
+def _unpack(result: Any) -> tuple[torch.Tensor, dict[str, Any]]:
+    """The loss, and it with the other metrics, detached."""
+    loss, others = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+    if (
+        not isinstance(loss, torch.Tensor)
+        or loss.ndim
+        or not (others is None or isinstance(others, Mapping))
+    ):
+        found = f"a tensor of shape {tuple(loss.shape)}" if torch.is_tensor(result) else result
+        raise ConfigError(
+            f"loss_fn must return a 0-d mean loss, or (loss, dict), got {found!s:.100}"
+        )
+    metrics = {"loss": _metric("loss", loss)}
+    for name, value in flatten(others).items() if others else ():
+        if name in ("grad_norm", SKIPPED) or (name == "loss" and value is not loss):
+            raise MetricError(f"the step reports {name!r} itself. Give your metric another name.")
+        metrics[name] = _metric(name, value)
+    return loss, metrics
+
+
+def _metric(name: str, value: Any) -> Any:
+    if not isinstance(value, torch.Tensor) or value.ndim:
+        return as_float(name, value)
+    value = whole(value.detach())
+    # Half precision is too coarse to add up micro-batches in.
+    return value if value.dtype in (torch.float32, torch.float64) else value.float()
