@@ -7,10 +7,10 @@ import os
 import struct
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, types_pb2
 
@@ -28,27 +28,10 @@ _TENSORS = {
 }
 
 
-def _crc_of_byte(byte: int) -> int:
-    for _ in range(8):
-        byte = byte >> 1 ^ (0x82F63B78 if byte & 1 else 0)
-    return byte
-
-
-_CRC_TABLE = [_crc_of_byte(byte) for byte in range(256)]
-
-
 def _checksum(data: bytes) -> int:
-    """Masked CRC-32C. TensorBoard's function for it is several times slower, and needs NumPy."""
-    crc, table = 0xFFFFFFFF, _CRC_TABLE
-    for byte in data:
-        crc = table[(crc ^ byte) & 0xFF] ^ crc >> 8
-    crc ^= 0xFFFFFFFF
+    """Masked CRC-32C. TensorBoard's function for it is a Python loop, and needs NumPy."""
+    crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-
-@lru_cache(maxsize=1024)
-def _header_for(length: int) -> bytes:
-    return _HEADER.pack(length, _checksum(struct.pack("<Q", length)))
 
 
 def _events(path: Path, notes: dict[str, None]) -> Iterator[Any]:
@@ -56,8 +39,8 @@ def _events(path: Path, notes: dict[str, None]) -> Iterator[Any]:
         size, at = os.fstat(file.fileno()).st_size, 0
         while at + _HEADER.size <= size:
             header = file.read(_HEADER.size)
-            length = int.from_bytes(header[:8], "little")
-            if header != _header_for(length):
+            length, checksum = _HEADER.unpack(header)
+            if checksum != _checksum(header[:8]):
                 if not (header + file.read(LONGEST_LINE)).strip(b"\0") and file.tell() >= size:
                     break  # a crash can leave zeros where the last records should be
                 raise _damaged(path, at)
@@ -71,8 +54,8 @@ def _events(path: Path, notes: dict[str, None]) -> Iterator[Any]:
                     event = event_pb2.Event.FromString(data)
                 except DecodeError:
                     raise _damaged(path, at) from None
-                # Images and histograms are most of the bytes, and none of the result.
-                if (length < 512 or _has_scalar(event)) and checksum != _checksum(data):
+                # A damaged image or histogram is no reason to refuse the scalars.
+                if checksum != _checksum(data) and (length < 512 or _has_scalar(event)):
                     raise _damaged(path, at)
                 yield event
             at = end
