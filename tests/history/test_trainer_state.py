@@ -71,10 +71,10 @@ def test_a_file_cut_anywhere_is_refused():
             read(text[:length])
 
 
-def test_a_history_longer_than_the_window_is_read_whole_and_its_lines_are_counted():
+def test_a_long_history_is_read_whole_and_a_bad_entry_is_named():
     entries = [{"step": step, "eval_loss": step, "note": "x" * 1000} for step in range(1, 5001)]
     assert read(state(*entries, indent=1)) == {step: step for step in range(1, 5001)}
-    with pytest.raises(HistoryError, match="line 25004: each entry"):
+    with pytest.raises(HistoryError, match=r"log_history\[5000\]: each entry"):
         read(state(*entries, {}, indent=1))
 
 
@@ -90,16 +90,26 @@ def test_the_newest_checkpoint_stands_for_a_run_with_no_state_of_its_own(tmp_pat
     assert history.read(tmp_path).last_step == 10
 
 
+def test_a_file_past_the_size_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "trainer_state.json").open("wb") as file:
+        file.truncate(2**31 + 1)
+    with pytest.raises(HistoryError, match="larger than 2 GiB"):
+        history.read(tmp_path)
+
+
+def test_a_stray_byte_in_a_string_does_no_harm():
+    assert read(b'{"run": "\xe9\x81", "log_history": [{"step": 1, "eval_loss": 2}]}') == {1: 2}
+
+
 REFUSED = [
     ('{"a": 1}', "no 'log_history'"),
     ('{"log_history": 3}', "must be one list"),
-    ("[]\n[]", "line 2: more text follows"),
-    ('[\n{"step": 1.5, "eval_loss": 1}]', "line 2: the step 1.5"),
-    ('[\n{"step": 1, "eval_loss": [1]}]', "line 2: 'eval_loss' is .* not a number"),
-    ("[" * 1_000_000, "deeper than 64"),
-    ('{"a": ' + "[" * 65 + "]" * 65 + "}", "deeper than 64"),
-    ('{"a": "' + "x" * 2**23 + '"}', "longer than 1,048,576"),
-    ('{"a": [' + "1," * 2**21 + "1]}", "longer than 1,048,576"),
+    ("[]\n[]", "line 2: this is not valid JSON: Extra data"),
+    ('[\n{"step": 1.5, "eval_loss": 1}]', r"log_history\[0\]: the step 1.5"),
+    ('[\n{"step": 1, "eval_loss": [1]}]', r"log_history\[0\]: 'eval_loss' is .* not a number"),
+    ('{"log_history": [\n{"step": 1', "line 2: the JSON ends early"),
+    (" ", "this file is empty"),
+    ("[" * 1_000_000, "nests too deeply"),
 ]
 
 

@@ -26,7 +26,7 @@ from functrain.core.serialize import decode, from_plain
 from functrain.core.state import TrainState
 from functrain.core.values import FLOAT_TAG, freeze
 from functrain.errors import ConfigError, HistoryError, StateError
-from functrain.history.readers.text import DEEPEST_NESTING, fault, nests_too_deep, numbered_lines
+from functrain.history.readers.text import fault, numbered_lines
 from functrain.history.recording import Recording
 from functrain.journal.writer import BUILT_IN_EVENTS, FORMAT
 
@@ -37,7 +37,7 @@ _EVENT = '{"event":"'
 _STEP = _EVENT + 'StepEnded"'
 _MEASURED = _EVENT + 'Measured"'
 _PLAIN_STEP = re.compile(re.escape(_STEP) + r',"seconds":([0-9]{1,9}\.[0-9]+(?:e-[0-9]+)?)}\n')
-_MALFORMED = (AttributeError, KeyError, OverflowError, TypeError, ValueError)
+_MALFORMED = (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError)
 
 
 @define
@@ -136,10 +136,10 @@ class JournalRecording(Recording):
         return history[::-1]
 
     def _parse(self, number: int, line: str) -> dict[str, Any]:
-        if nests_too_deep(line):
-            raise fault(self.path, number, f"this line nests deeper than {DEEPEST_NESTING} levels.")
         try:
             record = json.loads(line)
+        except RecursionError:
+            raise fault(self.path, number, "this line nests far deeper than 64 levels.") from None
         except ValueError as error:
             raise fault(self.path, number, f"this is not valid JSON: {error!s:.80}.") from None
         if not isinstance(record, dict) or not ("event" in record or "record" in record):
@@ -149,7 +149,7 @@ class JournalRecording(Recording):
     def _state(self, number: int, record: Mapping[str, Any]) -> TrainState:
         try:
             return from_plain(record.get("state"))
-        except (StateError, OverflowError) as error:
+        except (StateError, OverflowError, RecursionError) as error:
             raise fault(self.path, number, str(error)) from None
 
     def _event_lines(self) -> Iterator[tuple[int, str, int]]:
