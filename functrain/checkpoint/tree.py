@@ -15,6 +15,7 @@ import torch
 
 from functrain.checkpoint.tensor_file import DTYPE_CODES, RESERVED_KEY
 from functrain.errors import CheckpointError
+from functrain.tensors.torch_private import sparse_indices, sparse_values
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "items": dict}
@@ -86,7 +87,7 @@ class _Splitter:
             )
         tensor = tensor.detach()
         if tensor.is_sparse:
-            parts = {"indices": tensor._indices(), "values": tensor._values()}
+            parts = {"indices": sparse_indices(tensor), "values": sparse_values(tensor)}
             details = {"size": list(tensor.shape), "is_coalesced": tensor.is_coalesced()}
             return {"sparse": self.encode(parts | details, path)}
         if tensor.dtype == torch.complex128:

@@ -16,11 +16,11 @@ from torch.utils.data import (
     default_collate,
     get_worker_info,
 )
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from functrain.data.workers import obey_only_the_parent
 from functrain.errors import DataError
 from functrain.tensors.random_streams import Seeded, derive_seed, seed_host
+from functrain.tensors.torch_private import pin_memory
 
 # Samplers run under their own streams too. Swapping those for each batch would be slow.
 _SAMPLER_CHUNK = 256

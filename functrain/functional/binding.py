@@ -9,6 +9,14 @@ from torch import Tensor, nn
 from functrain.distributed.sharding import is_sharded
 from functrain.errors import ConfigError
 from functrain.functional.tensors import Tensors
+from functrain.tensors.torch_private import (
+    BUFFERS,
+    COMPILED_CHILD,
+    PARAMETERS,
+    buffers_of,
+    children_of,
+    parameters_of,
+)
 
 _set = object.__setattr__  # Module.__setattr__ is slow, and insists on Parameters.
 
@@ -25,12 +33,13 @@ class Binding:
         params = {id(tensor): name for name, tensor in self.params.items()}
         buffers = {id(tensor): name for name, tensor in self.buffers.items()}
         self.places = [
-            (module, _places(module._parameters, params), _places(module._buffers, buffers))
+            (module, _places(parameters_of(module), params), _places(buffers_of(module), buffers))
             for module in self.modules
         ]
         self.trainable = [name for name, param in self.params.items() if param.requires_grad]
         self.recurrent = any(isinstance(module, nn.RNNBase) for module in self.modules)
-        self._layout = [(dict(module._modules), len(module._parameters)) for module in self.modules]
+        self._children = [dict(children_of(module)) for module in self.modules]
+        self._sizes = [len(parameters_of(module)) for module in self.modules]
         self._flags = [param.requires_grad for param in self.params.values()]
 
     def check_trainable(self) -> None:
@@ -57,9 +66,10 @@ class Binding:
                 )
 
     def check_unchanged(self) -> None:
-        layout = [(module._modules, len(module._parameters)) for module in self.modules]
+        children = list(map(children_of, self.modules))
+        sizes = list(map(len, map(parameters_of, self.modules)))
         flags = [param.requires_grad for param in self.params.values()]
-        if layout != self._layout or flags != self._flags:
+        if children != self._children or sizes != self._sizes or flags != self._flags:
             raise ConfigError(
                 "since this step was built, a part of the model was added, replaced, frozen or "
                 "unfrozen. Call functional.init and functional.train_step again."
@@ -91,10 +101,10 @@ class Bound:
             self._binding.places, self._originals, strict=True
         ):
             scratch = original.copy()
-            own = scratch["_parameters"] = original["_parameters"].copy()
+            own = scratch[PARAMETERS] = original[PARAMETERS].copy()
             for key, name in param_places.items():
                 own[key] = params[name]
-            own = scratch["_buffers"] = original["_buffers"].copy()
+            own = scratch[BUFFERS] = original[BUFFERS].copy()
             for key, name in buffer_places.items():
                 own[key] = buffers[name]
             _set(module, "__dict__", scratch)
@@ -105,7 +115,7 @@ class Bound:
         if lent:
             for module, _, places in self._binding.places:
                 for key, name in places.items():
-                    now = module._buffers[key]
+                    now = buffers_of(module)[key]
                     if isinstance(now, Tensor) and now is not lent[name]:
                         found[name] = now
         return found
@@ -129,7 +139,7 @@ def _check_supported(model: object) -> None:
 def _obstacle(module: nn.Module) -> str | None:
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return "is a parallel wrapper. Pass the plain module: the step averages over ranks itself."
-    if isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules:
+    if isinstance(module, torch.jit.ScriptModule) or COMPILED_CHILD in children_of(module):
         return "is compiled or scripted. Pass the plain module, and compile=True to train_step."
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         if module.max_norm is not None:

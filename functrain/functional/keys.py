@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from functrain.tensors.random_streams import derive_seed
+from functrain.tensors.torch_private import mps_generator_of
 
 _ONE_STEP = torch.tensor([0, 1], dtype=torch.int64, device="cpu")
 
@@ -48,7 +49,7 @@ class Stream:
 def _generator(device: torch.device) -> torch.Generator:
     backend = torch.get_device_module(device)
     generator: torch.Generator = (
-        backend._get_default_mps_generator()
+        mps_generator_of(backend)
         if device.type == "mps"
         else backend.default_generators[device.index]
     )

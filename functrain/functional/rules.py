@@ -12,6 +12,7 @@ from functrain.errors import ConfigError
 from functrain.functional.carry import Carry
 from functrain.functional.optimizer import Optimizer
 from functrain.functional.tensors import Rate, Tensors, each, named, pick
+from functrain.tensors.torch_private import FOREACH, fused_adam
 
 DecayMask: TypeAlias = Callable[[str, Tensor], bool]
 
@@ -157,13 +158,13 @@ class Adam(Optimizer):
         # The kernel walks raw memory, so all four lists must have one layout.
         slopes = [grad.contiguous() for grad in grads.values()]
         decays = _decays(-lr * self.weight_decay, self.decay_mask, params, grads)
-        updates = torch._foreach_mul([params[name].contiguous() for name in grads], decays)
+        updates = FOREACH["mul"]([params[name].contiguous() for name in grads], decays)
         means, squares = (
             [moments[name].clone(memory_format=torch.contiguous_format) for name in grads]
             for moments in (state["mean"], state["square"])
         )
         steps = counts.to(slopes[0].device, torch.float32, non_blocking=True).unbind()
-        torch._fused_adam_(
+        fused_adam(
             updates,
             slopes,
             means,

@@ -8,13 +8,20 @@ from typing import Any
 
 from torch import nn
 
+from functrain.tensors.torch_private import (
+    CHECKPOINTED_CHILD,
+    COMPILED_CHILD,
+    LAYER_VERSIONS,
+    children_of,
+)
+
 
 def _wrapped_child(module: nn.Module) -> str | None:
     # By type, since a model may have a real child called "module".
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return "module"
-    wrappers = ("_orig_mod", "_checkpoint_wrapped_module")
-    return next((name for name in wrappers if name in module._modules), None)
+    wrappers = (COMPILED_CHILD, CHECKPOINTED_CHILD)
+    return next((name for name in wrappers if name in children_of(module)), None)
 
 
 def plain_name(root: nn.Module, name: str) -> str:
@@ -24,10 +31,10 @@ def plain_name(root: nn.Module, name: str) -> str:
     for part in name.split("."):
         # Some wrappers take themselves out of the names already.
         while module is not None and (inner := _wrapped_child(module)) not in (None, part):
-            module = module._modules[str(inner)]
+            module = children_of(module)[str(inner)]
         if module is None or _wrapped_child(module) != part:
             parts.append(part)
-        module = None if module is None else module._modules.get(part)
+        module = None if module is None else children_of(module).get(part)
     return ".".join(parts)
 
 
@@ -37,9 +44,9 @@ def plain_state_dict(module: nn.Module) -> dict[str, Any]:
 
 def load_plain_state_dict(module: nn.Module, weights: Mapping[str, Any]) -> None:
     current = module.state_dict()
-    wrapped: Any = OrderedDict((key, weights[plain_name(module, key)]) for key in current)
+    wrapped = OrderedDict((key, weights[plain_name(module, key)]) for key in current)
     # Without their versions, layers would convert the weights as if from an old torch.
-    wrapped._metadata = getattr(current, "_metadata", None)
+    setattr(wrapped, LAYER_VERSIONS, getattr(current, LAYER_VERSIONS, None))
     module.load_state_dict(wrapped)
 
 

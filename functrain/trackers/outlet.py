@@ -34,7 +34,9 @@ class ThroughWriter(TensorBoard):
     def _write(self, step: int, *, summary: bytes | None = None, **content: Any) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
 
-        self._writer._get_file_writer().add_summary(Summary.FromString(summary), step)
+        from functrain.tensors.torch_private import file_writer_of
+
+        file_writer_of(self._writer).add_summary(Summary.FromString(summary), step)
 
     def flush(self) -> None:
         self._writer.flush()

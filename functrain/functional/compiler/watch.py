@@ -17,6 +17,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from functrain.functional.compiler.trees import PLAIN
+from functrain.tensors.torch_private import forward_hooks_of
 
 _DEPTH = 8
 _LONGEST_SEQUENCE = 64
@@ -124,7 +125,7 @@ class Watch:
         for key in attributes.keys() - self._names:
             if not key.startswith("_"):
                 yield self._watch(attributes.get, key)
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for hooks in forward_hooks_of(module):
             self._watch(tuple, hooks)
             yield from hooks.values()
 

@@ -1,0 +1,37 @@
+"""Every private name of torch's that functrain uses, but for those of the compiler.
+
+None has a public form that does the same as fast. `tests/tensors/test_torch_private.py` says which
+one a new torch has changed. Getters and aliases, unlike functions, cost a step no Python call.
+"""
+
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+from torch.utils.data._utils.pin_memory import pin_memory as pin_memory
+
+# Keys of a module's `__dict__`. The public iterators skip tied tensors and repeated children.
+PARAMETERS, BUFFERS = "_parameters", "_buffers"
+parameters_of, buffers_of, children_of = map(attrgetter, (PARAMETERS, BUFFERS, "_modules"))
+forward_hooks_of = attrgetter("_forward_pre_hooks", "_forward_hooks")
+
+# The child in which a wrapper keeps the user's module.
+COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
+# Activation checkpointing's autograd functions: the reentrant one's node, and torch 2.9's other.
+REENTRANT_NODE, SAVES_INPUTS = "CheckpointFunctionBackward", "_NoopSaveInputs"
+
+# Attributes: the layers' versions on a state dict, and what a scheduler's `get_last_lr` returns.
+LAYER_VERSIONS, LAST_RATES = "_metadata", "_last_lr"
+
+version_of = attrgetter("_version")  # It rises with each change in place.
+# `indices()` and `values()` refuse a sparse tensor that is not coalesced.
+sparse_indices, sparse_values = methodcaller("_indices"), methodcaller("_values")
+mps_generator_of = methodcaller("_get_default_mps_generator")
+file_writer_of = methodcaller("_get_file_writer")  # A `SummaryWriter`'s, reopened if it was closed.
+
+fused_adam = torch._fused_adam_
+FOREACH: dict[str, Any] = {
+    name.removeprefix("_foreach_"): function
+    for name, function in vars(torch).items()
+    if name.startswith("_foreach_")
+}
