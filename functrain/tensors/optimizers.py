@@ -1,7 +1,7 @@
 """Applies `SetRate` to parameter groups."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -86,32 +86,12 @@ class Optimizers:
                 first[setting] = effect.value
                 return
         groups = self._select(effect)
-        setting, initial = effect.setting, _INITIAL + effect.setting
-        for _, _, group in groups:
-            if initial not in group:
-                if not _has(group, setting):
-                    names = [key for key, value in group.items() if type(value) in (int, float)]
-                    raise EffectError(
-                        f"a policy sets {setting!r}, which this optimizer does not have. "
-                        + checks.alternatives(
-                            setting, [*names, *(_BETAS if "betas" in group else ())]
-                        )
-                    )
-                group[initial] = float(_get(group, setting))
-        base = groups[0][2][initial]
-        for name, index, group in groups:
-            if self._claimed and self._has_own_schedule(effect, name, index):
-                continue
-            if group[initial] == base:
-                _set(group, setting, effect.value)
-            elif base:
-                _set(group, setting, effect.value * float(group[initial] / base))
-            else:
-                raise EffectError(
-                    f"the first parameter group was built with {setting}=0, so group {index} of "
-                    f"{name!r} has no ratio to it. Build the optimizer with the peak values, or "
-                    "use follow_schedule(..., group=) for each group."
-                )
+        setting = effect.setting
+        built = [built_with(group, setting) for _, _, group in groups]
+        for place, (name, index, group) in enumerate(groups):
+            if not (self._claimed and self._has_own_schedule(effect, name, index)):
+                factor = ratio(built, place, setting, EffectError)
+                set_value(group, setting, effect.value if factor == 1 else effect.value * factor)
 
     def _select(self, effect: SetRate) -> list[tuple[str, int, dict[str, Any]]]:
         if not self._all:
@@ -146,6 +126,32 @@ class Optimizers:
         return any((effect.setting, *target) in self._claimed for target in narrower)
 
 
+def built_with(group: dict[str, Any], setting: str) -> Any:
+    """The value that a group began with, which it keeps from the first time that this is asked."""
+    if _INITIAL + setting not in group:
+        if not _has(group, setting):
+            names = [key for key, value in group.items() if type(value) in (int, float)]
+            raise EffectError(
+                f"a policy sets {setting!r}, which this optimizer does not have. "
+                + checks.alternatives(setting, [*names, *(_BETAS if "betas" in group else ())])
+            )
+        group[_INITIAL + setting] = float(_get(group, setting))
+    return group[_INITIAL + setting]
+
+
+def ratio(built: Sequence[Any], index: int, setting: str, error: type[Exception]) -> float:
+    """What a group was built with, over what the first was. A schedule keeps that ratio."""
+    if built[index] == built[0]:
+        return 1.0
+    if not built[0]:
+        raise error(
+            "a parameter group has no ratio to the first, whose "
+            f"{'rate' if setting == 'lr' else setting} is 0: {list(map(float, built))}. Build the "
+            "optimizer with the peak values, or give each group a schedule of its own."
+        )
+    return float(built[index] / built[0])
+
+
 def _warn_of_changes(
     name: str, group: Mapping[str, Any], then: Mapping[str, str], now: Mapping[str, str]
 ) -> None:
@@ -173,7 +179,7 @@ def _get(group: Mapping[str, Any], setting: str) -> Any:
     return group[setting] if setting in group else group["betas"][_BETAS[setting]]
 
 
-def _set(group: dict[str, Any], setting: str, value: float) -> None:
+def set_value(group: dict[str, Any], setting: str, value: float) -> None:
     current = _get(group, setting)
     if type(current) is not float and isinstance(current, torch.Tensor):
         current.fill_(value)  # in place, since a compiled or captured step holds this tensor

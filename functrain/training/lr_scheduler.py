@@ -9,6 +9,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from functrain.core import checks
 from functrain.errors import CheckpointError, ConfigError
+from functrain.tensors.optimizers import built_with, ratio, set_value
+from functrain.tensors.torch_private import LAST_RATES
 
 __all__ = ["as_lr_scheduler"]
 
@@ -26,7 +28,8 @@ class ScheduledRates(LRScheduler):
         groups = self.optimizer.param_groups
         if not isinstance(self.schedule, tuple):
             value = self._value(self.schedule)
-            return [value * ratio for ratio in _ratios(groups)]
+            built = [float(built_with(group, "lr")) for group in groups]
+            return [value * ratio(built, index, "lr", ConfigError) for index in range(len(built))]
         if len(self.schedule) != len(groups):
             raise ConfigError(
                 f"there are {len(self.schedule)} schedules for {len(groups)} parameter groups. "
@@ -44,7 +47,7 @@ class ScheduledRates(LRScheduler):
         rates = [float(group["lr"]) for group in self.optimizer.param_groups]
         return {
             "last_epoch": self.last_epoch,
-            "in_charge": rates == list(map(float, self._last_lr)),
+            "in_charge": rates == list(map(float, self.get_last_lr())),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -55,27 +58,12 @@ class ScheduledRates(LRScheduler):
                 f"a scheduler's state has its position under 'last_epoch', got {state_dict!r:.80}"
             )
         self.last_epoch = position
-        self._last_lr = self.get_lr()
+        rates = self.get_lr()
         if state_dict.get("in_charge", True):
-            for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
-                if isinstance(group["lr"], torch.Tensor):
-                    group["lr"].fill_(rate)
-                else:
-                    group["lr"] = rate
-            self._last_lr = [float(group["lr"]) for group in self.optimizer.param_groups]
-
-
-def _ratios(groups: Sequence[dict[str, Any]]) -> list[float]:
-    """Each group's rate over the first's, as they were built: `lr` itself may be mid-schedule."""
-    # A group that was added during the run has no `initial_lr` yet.
-    initial = [group.setdefault("initial_lr", float(group["lr"])) for group in groups]
-    first, *_ = rates = list(map(float, initial))
-    if first == 0 and any(rates):
-        raise ConfigError(
-            f"other groups keep their ratio to the first, whose rate is 0: {rates}. "
-            "Give the first group a rate above 0, or give each group a schedule."
-        )
-    return [rate / first if first else 1.0 for rate in rates]
+            for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+                set_value(group, "lr", float(rate))
+            rates = [float(group["lr"]) for group in self.optimizer.param_groups]
+        setattr(self, LAST_RATES, rates)
 
 
 def as_lr_scheduler(schedule: Curve | Sequence[Curve], optimizer: Optimizer) -> LRScheduler:
