@@ -3,14 +3,19 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch.distributed as dist
+
 from functrain.core import checks
 from functrain.core.state import TrainState
 from functrain.data import loading
 from functrain.data.dealing import Dealer
 from functrain.distributed.ranks import Ranks
 from functrain.errors import DataError
-from functrain.tensors.batches import Device, MicroBatches, note_lone_batch, to_device
+from functrain.tensors import fillers
+from functrain.tensors.batches import Device, MicroBatches, to_device
 from functrain.tensors.random_streams import derive_seed, forget_spare_gaussian
+
+_NONE_AS_BATCH = "the loader gave None as a batch, which would read as the epoch's end"
 
 
 class Feed:
@@ -51,7 +56,11 @@ class Feed:
         self._groups: Iterator[MicroBatches] = iter(())
         self._position: tuple[int, int] | None = None
         self._batch: Any = None
-        self._opened = False
+        self._name = object()  # Notes of its batches must not keep the feed and its workers alive.
+        self._is_filler = self._opened = False
+        self._is_distributed = dist.is_available() and dist.is_initialized()
+        is_as_given = accumulate == 1 and device is None and not self._is_distributed
+        self._is_ready_list = is_as_given and type(loader) in (list, tuple)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -66,12 +75,23 @@ class Feed:
     def at(self, state: TrainState) -> Any:
         """The batch for the next step, or None if the epoch is over."""
         position = (state.epoch, state.batch)
-        if position == self._position:
-            return self._batch
-        is_next = self._position == (state.epoch, state.batch - 1)
-        self._position = None  # if loading fails, asking again starts cleanly
-        forget_spare_gaussian()  # loading does so only at times, which a resume would shift
-        if not is_next:
+        is_repeat = position == self._position
+        if not is_repeat:
+            previous, self._position = self._position, None  # a failed load must not be continued
+            forget_spare_gaussian()  # loading does so only at times, which a resume would shift
+            if self._is_ready_list and state.batch < len(self._loader):
+                self._batch = self._loader[state.batch]
+                if self._batch is None:
+                    raise DataError(_NONE_AS_BATCH)
+            else:
+                self._batch = self._load(state, previous == (state.epoch, state.batch - 1))
+            self._position = position
+        if self._is_distributed or fillers.open_deals:
+            fillers.note(self._name, self._batch, is_filler=self._is_filler, is_repeat=is_repeat)
+        return self._batch
+
+    def _load(self, state: TrainState, is_next: bool) -> Any:
+        if not is_next and not self._is_ready_list:
             self._open(state)
         group = next(self._groups, None)
         if group is None and state.batch == 0:
@@ -79,8 +99,7 @@ class Feed:
                 f"the loader has no batch in epoch {state.epoch}. Check that the dataset is not "
                 "empty, or smaller than one batch with drop_last=True."
             )
-        self._position, self._batch = position, None if group is None else self._present(group)
-        return self._batch
+        return None if group is None else self._present(group)
 
     def _open(self, state: TrainState) -> None:
         if self._opened and isinstance(self._loader, Iterator):
@@ -97,9 +116,8 @@ class Feed:
             device = self._device
             group = group.map(lambda batch: to_device(batch, device))
         if self._accumulate > 1:
-            note_lone_batch(is_filler=False)
             return group
         if group[0] is None:
-            raise DataError("the loader gave None as a batch, which would read as the epoch's end")
-        note_lone_batch(is_filler=bool(group.fillers))
-        return group[0]
+            raise DataError(_NONE_AS_BATCH)
+        self._is_filler = bool(group.fillers)
+        return fillers.set_apart(group[0]) if group.fillers else group[0]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import optree
 import torch
@@ -11,12 +11,10 @@ import xxhash
 from torch import Tensor
 
 from functrain.distributed.ranks import Ranks
-from functrain.errors import MetricError, RankError
+from functrain.errors import RankError
 from functrain.functional.gradient import Outcome
-from functrain.functional.tensors import Tensors, leading, widened
-
-# A tensor when reading it would wait for a device, or when each member has its own.
-Count: TypeAlias = float | Tensor
+from functrain.functional.tensors import Tensors, widened
+from functrain.tensors.weighing import Weight, add_weighted, check_same_names, divided, leading
 
 
 class Total:
@@ -26,16 +24,12 @@ class Total:
         self.buffers = buffers
         self._grads: Tensors = {}
         self._metrics: Tensors = {}
-        self._count: Count = 0.0
+        self._count: Weight = 0.0
 
-    def add(self, outcome: Outcome, count: Count) -> None:
-        if self._metrics and self._metrics.keys() != outcome.metrics.keys():
-            raise MetricError(
-                "loss_fn must return the same metrics for every micro-batch, got "
-                f"{sorted(self._metrics)} and then {sorted(outcome.metrics)}"
-            )
-        _add(self._metrics, outcome.metrics, count)
-        _add(self._grads, outcome.grads, count)
+    def add(self, outcome: Outcome, count: Weight) -> None:
+        check_same_names(self._metrics, outcome.metrics)
+        add_weighted(self._metrics, outcome.metrics, count)
+        add_weighted(self._grads, outcome.grads, count)
         self._count = self._count + count
         if isinstance(count, Tensor):
             self.buffers = {
@@ -69,26 +63,10 @@ class Total:
         return (count.is_cpu and not count.any()) if isinstance(count, Tensor) else not count
 
     def mean(self) -> Outcome:
-        count = self._count
-
-        def divided(total: Tensor) -> Tensor:
-            if isinstance(count, Tensor):
-                return total / leading(torch.where(count > 0, count, 1), total).to(total.dtype)
-            return total / (count or 1)
-
-        grads = {name: divided(total) for name, total in self._grads.items()}
-        metrics = {name: divided(total) for name, total in self._metrics.items()}
+        # A batch that did not use a parameter still counts, with a gradient of 0.
+        grads = {name: divided(total, self._count) for name, total in self._grads.items()}
+        metrics = {name: divided(total, self._count) for name, total in self._metrics.items()}
         return Outcome(grads, self.buffers, metrics)
-
-
-def _add(sums: Tensors, values: Tensors, count: Count) -> None:
-    for name, value in values.items():
-        if isinstance(count, Tensor):
-            weight = leading(count, value).to(value.dtype)
-            part = torch.where(weight > 0, value * weight, 0)
-        else:
-            part = value * count if count else torch.zeros_like(value)
-        sums[name] = part.add_(sums[name]) if name in sums else part
 
 
 def _joined(tree: Any, collective: Callable[[Tensor], object]) -> Any:

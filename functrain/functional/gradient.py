@@ -9,12 +9,13 @@ import torch
 from attrs import define
 from torch import Tensor
 
-from functrain.core.values import flatten
 from functrain.errors import ConfigError, MetricError
 from functrain.functional.binding import Binding, Bound
 from functrain.functional.forward import forward, over_members, plain_attention
 from functrain.functional.tensors import Tensors, widened
 from functrain.tensors.autograd import graph_nodes
+from functrain.tensors.losses import unpack
+from functrain.tensors.torch_private import REENTRANT_NODE, SAVES_INPUTS, version_of
 
 LossFn: TypeAlias = Callable[[Any, Any], Any]
 
@@ -47,7 +48,7 @@ class Gradient:
     def __call__(self, params: Tensors, buffers: Tensors, batch: Any) -> Outcome:
         inputs = {name: self._input(params[name]) for name in self.binding.trainable}
         params = params | inputs
-        versions = [param._version for param in params.values()]
+        versions = list(map(version_of, params.values()))
         # The backward pass is inside too, since activation checkpointing runs the module again.
         with torch.enable_grad(), Bound(self.binding) as bound:
             if self.stacked or self.traced or self.differentiable:
@@ -55,7 +56,7 @@ class Gradient:
             else:
                 metrics, buffers = forward(bound, self._metrics, params, buffers, batch)
             # cuDNN repacks a recurrent layer's weights, which looks like a change and is none.
-            changed = versions != [param._version for param in params.values()]
+            changed = versions != list(map(version_of, params.values()))
             if changed and not self.binding.recurrent:
                 raise ConfigError(
                     "the forward pass changed a parameter in place, and so changed the carry it "
@@ -128,16 +129,9 @@ def _detached(tensors: Tensors) -> Tensors:
 
 
 def _as_metrics(result: Any) -> Tensors:
-    loss, extra = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-    if not isinstance(loss, Tensor) or loss.ndim:
-        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"{loss!r:.80}"
-        raise ConfigError(
-            f"loss_fn must return the mean loss as a 0-d tensor, or (loss, metrics), got {found}"
-        )
+    loss, others = unpack(result)
     metrics = {"loss": loss}
-    for name, value in () if extra is None else flatten(extra).items():
-        if name == "loss" and value is not loss:
-            raise MetricError("the step reports 'loss' itself. Give that metric another name.")
+    for name, value in others.items():
         if isinstance(value, torch.SymFloat | torch.SymInt | torch.SymBool):
             raise MetricError(f"with compile=True, keep metric {name!r} a tensor: drop .item()")
         if isinstance(value, Real):
@@ -155,7 +149,7 @@ def _as_metrics(result: Any) -> Tensors:
 
 def _refuse_reentrant(loss: Tensor) -> None:
     """`autograd.grad` cannot see into a reentrant checkpoint, and may skip it without a word."""
-    if any(node.name() == "CheckpointFunctionBackward" for node in graph_nodes(loss)):
+    if any(node.name() == REENTRANT_NODE for node in graph_nodes(loss)):
         raise ConfigError(
             "reentrant activation checkpointing hides gradients from a pure step. "
             "Pass use_reentrant=False to checkpoint()."
@@ -163,6 +157,6 @@ def _refuse_reentrant(loss: Tensor) -> None:
 
 
 def _explain_checkpointing(kind: Any, error: BaseException | None, trace: Any) -> None:
-    signs = (_NO_CHECKPOINTING, "_NoopSaveInputs")  # torch 2.9 stumbles before it sets its hooks.
+    signs = (_NO_CHECKPOINTING, SAVES_INPUTS)  # torch 2.9 stumbles before it sets its hooks.
     if isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs):
         raise ConfigError(_NO_CHECKPOINTING) from error

@@ -13,7 +13,7 @@ from functrain.core import checks
 from functrain.core.events import SKIPPED
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError
-from functrain.functional.averaging import Count, Total, check_same_weights
+from functrain.functional.averaging import Total, check_same_weights
 from functrain.functional.binding import Binding
 from functrain.functional.carry import Carry, member, members_of, mismatch
 from functrain.functional.forward import over_members
@@ -21,7 +21,15 @@ from functrain.functional.gradient import Gradient, LossFn, Outcome
 from functrain.functional.keys import Stream, next_key
 from functrain.functional.optimizer import Optimizer, OptimizerLike, complete, functions_of
 from functrain.functional.tensors import Rate, Tensors, each, named, pick, widened
-from functrain.tensors.batches import as_count, as_micro_batches, autocast_dtype, sample_count
+from functrain.tensors.batches import (
+    MicroBatches,
+    as_count,
+    autocast_dtype,
+    counts_of,
+    sample_count,
+)
+from functrain.tensors.fillers import as_micro_batches
+from functrain.tensors.weighing import Weight
 
 T = TypeVar("T")
 
@@ -198,10 +206,10 @@ class Step:
             return lr.to(like.device, dtype).expand(members).contiguous()
         return torch.full(members, lr, dtype=dtype, device=like.device)
 
-    def _counts(self, batches: Any, members: tuple[int, ...]) -> list[Count]:
+    def _counts(self, batches: MicroBatches, members: tuple[int, ...]) -> list[Weight]:
         count = self._count or sample_count
 
-        def measure(batch: Any) -> Count:
+        def measure(batch: Any) -> Weight:
             if not self._gradient.stacked_batches:
                 return as_count(count(batch))
             counts: Tensor = over_members(
@@ -212,8 +220,7 @@ class Step:
             )
             return counts.to(next(iter(self._binding.params.values())).device)
 
-        real = len(batches) - batches.fillers
-        return [measure(batch) if part < real else 0.0 for part, batch in enumerate(batches)]
+        return counts_of(batches, measure)
 
     def _whole(self, carry: Carry, batch: Any, lr: Rate) -> tuple[Carry, Tensors]:
         return self._update(carry, self._checked_gradient(carry, batch), lr)

@@ -6,12 +6,14 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from functrain.tensors.torch_private import FOREACH
+
 T = TypeVar("T")
 
 Tensors: TypeAlias = dict[str, Tensor]
 
 # A step hands its optimizer a float only when it is eager, unstacked and not differentiable.
-# Rules take that as leave to use in-place and `_foreach` operations on their own temporaries.
+# Rules take that as leave to use in-place and foreach operations on their own temporaries.
 Rate: TypeAlias = float | Tensor
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -33,18 +35,13 @@ def named(names: Tensors, values: Sequence[Tensor]) -> Tensors:
 def each(lr: Rate, operation: str, *arguments: Any, **options: Any) -> Sequence[Tensor]:
     """Apply `torch.<operation>` along lists of tensors. Other arguments are shared.
 
-    One `_foreach` call is fastest, but vmap has no rules for those.
+    One foreach call is fastest, but vmap has no rules for those.
     """
     if not arguments[0]:
         return []
     if isinstance(lr, float):
-        results: Sequence[Tensor] = getattr(torch, f"_foreach_{operation}")(*arguments, **options)
+        results: Sequence[Tensor] = FOREACH[operation](*arguments, **options)
         return results
     size = len(arguments[0])
     columns = [item if isinstance(item, list | tuple) else [item] * size for item in arguments]
     return [getattr(torch, operation)(*row, **options) for row in zip(*columns, strict=True)]
-
-
-def leading(values: Tensor, like: Tensor) -> Tensor:
-    """Shape one value, or one per member of a stack, to broadcast over `like`."""
-    return values.to(like.device).reshape(values.shape + (1,) * (like.ndim - values.ndim))

@@ -39,7 +39,7 @@ from functrain.runtime.checkpointer import Checkpointer, Export
 from functrain.runtime.performer import Handler, Performer, check_handlers
 from functrain.runtime.signals import Signals, exit_for
 from functrain.runtime.world import Evaluator, RunWorld
-from functrain.tensors.batches import note_lone_batch
+from functrain.tensors.fillers import forget_fillers
 from functrain.tensors.meter import measured_now
 from functrain.trackers.broadcast import Broadcast
 from functrain.trackers.protocol import RunInfo, Tracker
@@ -291,7 +291,7 @@ class Runner:
         oversights.warn_if_best_is_unsaved(self._policy, state)
         oversights.warn_of_idle_averages(self._objects, state)
         self._signals.uninstall()
-        note_lone_batch(is_filler=False)
+        forget_fillers()
         self._phase = "finished"
         return state
 

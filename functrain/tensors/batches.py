@@ -35,21 +35,9 @@ class MicroBatches(tuple[Any, ...]):
         return MicroBatches(map(function, self), self.fillers)
 
 
-# A lone batch cannot carry a mark, least of all through a user's function around the step.
-_lone_batch_is_filler = False
-
-
-def note_lone_batch(*, is_filler: bool) -> None:
-    """Say whether the batch just dealt, and whatever is made of it, is a filler."""
-    global _lone_batch_is_filler
-    _lone_batch_is_filler = is_filler
-
-
-def as_micro_batches(batch: Any) -> MicroBatches:
-    """What a step was given, as a group of one or more batches."""
-    if isinstance(batch, MicroBatches):
-        return batch
-    return MicroBatches((batch,), fillers=int(_lone_batch_is_filler))
+def counts_of(group: MicroBatches, count: Callable[[Any], Any]) -> list[Any]:
+    """`count` of each batch, and 0 for each filler."""
+    return [*map(count, group[: len(group) - group.fillers]), *[0.0] * group.fillers]
 
 
 def sample_count(batch: Any) -> int:

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from functrain.errors import MetricError
+
 # A tensor when reading it would wait for a device, or when each member of a stack has its own.
 Weight: TypeAlias = float | Tensor
 
@@ -34,14 +36,20 @@ def add_weighted(sums: dict[str, Any], values: Mapping[str, Any], weight: Weight
     """Add each value, times `weight`, to the sum of its name."""
     for name, value in values.items():
         part = _weighted(value, weight)
-        if name in sums:
-            # In place for gradients, which are large. Single numbers may differ in type.
-            part = (
-                part.add_(sums[name])
-                if isinstance(part, Tensor) and part.ndim
-                else sums[name] + part
-            )
+        if isinstance(part, Tensor) and part.ndim and name in sums:
+            part.add_(sums[name])  # Gradients are large. Single numbers may differ in type.
+        elif name in sums:
+            part = sums[name] + part
         sums[name] = part
+
+
+def check_same_names(sums: Mapping[str, Any], metrics: Mapping[str, Any]) -> None:
+    """A step divides all its sums by one count, so no micro-batch may leave a metric out."""
+    if sums and sums.keys() != metrics.keys():
+        raise MetricError(
+            f"loss_fn gave the metrics {sorted(sums)} for one micro-batch and "
+            f"{sorted(metrics)} for another. Return the same names every time."
+        )
 
 
 def divided(total: Any, count: Weight) -> Any:
@@ -70,7 +78,7 @@ class Mean:
         return self._has_batches
 
     def add(self, metrics: Mapping[str, Any], count: Weight = 1.0) -> None:
-        add_weighted(self._sums, {name: summable(each) for name, each in metrics.items()}, count)
+        add_weighted(self._sums, {name: _summable(each) for name, each in metrics.items()}, count)
         for name in metrics:
             self._counts[name] = self._counts.get(name, 0.0) + count
         self._has_batches = True
@@ -79,7 +87,7 @@ class Mean:
         return {name: divided(total, self._counts[name]) for name, total in self._sums.items()}
 
 
-def summable(metric: Any) -> Any:
+def _summable(metric: Any) -> Any:
     """A metric without its graph. Half precision would round a sum, and overflow at 65,504."""
     if not isinstance(metric, Tensor):
         return metric

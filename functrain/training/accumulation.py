@@ -12,10 +12,9 @@ from torch import nn
 from functrain.distributed.sharding import is_sharded
 from functrain.errors import MetricError
 from functrain.tensors.autograd import graph_nodes
-from functrain.tensors.batches import MicroBatches, as_count
+from functrain.tensors.batches import MicroBatches, as_count, counts_of
 from functrain.tensors.modules import reshard
-
-Share = float | torch.Tensor
+from functrain.tensors.weighing import Weight
 
 _MOST_METRICS = 256
 
@@ -40,13 +39,12 @@ def without_gradient_sync(model: nn.Module) -> AbstractContextManager[Any]:
 
 def shares(
     group: MicroBatches, count: Callable[[Any], Any], ranks: Any, device: torch.device
-) -> tuple[list[Share], list[Share], Share]:
+) -> tuple[list[Weight], list[Weight], Weight]:
     """Each micro-batch's count, that as a fraction of the total over all ranks, and the total.
 
     They are floats where the host knows them, and tensors where asking would wait for the device.
     """
-    real = len(group) - group.fillers
-    counts = [as_count(count(batch)) for batch in group[:real]] + [0.0] * group.fillers
+    counts = counts_of(group, lambda batch: as_count(count(batch)))
     counts = [each.float() if isinstance(each, torch.Tensor) else each for each in counts]
     total: Any = sum(counts)
     if ranks is not None:
@@ -58,18 +56,7 @@ def shares(
     return counts, [each / total if total else 0.0 for each in counts], total
 
 
-def weighted(value: Any, share: Share) -> Any:
-    """`value * share`, which is 0 for a share of 0 even if the value is NaN."""
-    if isinstance(share, torch.Tensor):
-        return torch.where(share > 0, value * share, 0.0)
-    if share == 1:
-        return value
-    if share:
-        return value * share
-    return torch.zeros_like(value, dtype=torch.float32) if torch.is_tensor(value) else 0.0
-
-
-def backward_unless_empty(loss: torch.Tensor, count: Share, model: nn.Module) -> None:
+def backward_unless_empty(loss: torch.Tensor, count: Weight, model: nn.Module) -> None:
     """The backward pass, which adds exactly nothing for a micro-batch that counts for nothing.
 
     Its mean loss is 0/0, and a weight of 0 does not cancel a NaN. Skipping the pass would leave

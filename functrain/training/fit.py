@@ -9,6 +9,7 @@ from functrain.core.state import TrainState
 from functrain.data.feed import Feed
 from functrain.errors import ConfigError
 from functrain.runtime.runner import Runner
+from functrain.tensors.fillers import forget_fillers
 
 
 def fit(runner: Runner, feed: Feed, step: Callable[[Any], Mapping[str, Any] | None]) -> TrainState:
@@ -23,4 +24,5 @@ def fit(runner: Runner, feed: Feed, step: Callable[[Any], Mapping[str, Any] | No
             state = runner.dispatch(state, EpochEnded())
         else:
             state = runner.step(state, step(batch))
+    forget_fillers()
     return runner.finish(state)

@@ -3,43 +3,50 @@
 from collections.abc import Iterable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from functrain.distributed.sharding import local, whole
+from functrain.tensors.torch_private import FOREACH
 
 
-def _gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    gradients = []
-    for parameter in parameters:
-        if (gradient := parameter.grad) is not None:
-            if gradient.is_sparse:
-                parameter.grad = gradient = gradient.coalesce()
-                gradient = gradient.values()
-            gradients.append(gradient)
-    return gradients
+class Gradients:
+    """The gradients that the parameters have now, collected once for all that follows."""
 
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self._all: list[Tensor] = []
+        kinds = set()
+        for parameter in parameters:
+            if (gradient := parameter.grad) is not None:
+                if gradient.is_sparse:
+                    parameter.grad = gradient = gradient.coalesce()
+                    gradient = gradient.values()
+                self._all.append(gradient)
+                kinds.add(type(gradient) is Tensor and (gradient.is_cpu or gradient.device))
+        # Plain tensors on one device. torch takes longer to sort them than to measure them.
+        self._are_alike = len(kinds) == 1 and False not in kinds
 
-def total_norm(parameters: Iterable[torch.Tensor]) -> torch.Tensor:
-    gradients = _gradients(parameters)
-    kinds = {(type(each), each.device) for each in gradients}
-    norm: torch.Tensor
-    if len(kinds) == 1 and type(gradients[0]) is torch.Tensor:
-        # The usual case. torch's general function takes longer to sort them than to measure them.
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-    else:
-        norm = whole(nn.utils.get_total_norm(gradients))
-    return norm
+    def norm(self) -> Tensor:
+        norm: Tensor
+        if self._are_alike:
+            norm = torch.linalg.vector_norm(torch.stack(FOREACH["norm"](self._all)))
+        else:
+            norm = whole(nn.utils.get_total_norm(self._all))
+        return norm
 
+    def clip_by_norm(self, norm: Tensor, most: float) -> None:
+        # Well below the limit the factor is exactly 1, even in half precision.
+        if norm.is_cpu and not torch.compiler.is_compiling() and norm.item() + 1e-6 < 0.9 * most:
+            return
+        factor = (norm + 1e-6).reciprocal_().mul_(most).clamp_(max=1.0)
+        if self._are_alike:
+            FOREACH["mul_"](self._all, factor)
+            return
+        by_device: dict[torch.device, list[Tensor]] = {}
+        for gradient in map(local, self._all):
+            by_device.setdefault(gradient.device, []).append(gradient)
+        for device, gradients in by_device.items():
+            FOREACH["mul_"](gradients, factor.to(device))
 
-def clip_by_norm(parameters: Iterable[torch.Tensor], norm: torch.Tensor, most: float) -> None:
-    factor = (most / (norm + 1e-6)).clamp(max=1.0)
-    by_device: dict[torch.device, list[torch.Tensor]] = {}
-    for gradient in map(local, _gradients(parameters)):
-        by_device.setdefault(gradient.device, []).append(gradient)
-    for device, gradients in by_device.items():
-        torch._foreach_mul_(gradients, factor.to(device))
-
-
-def clip_by_value(parameters: Iterable[torch.Tensor], most: float) -> None:
-    for gradient in _gradients(parameters):
-        local(gradient).clamp_(-most, most)
+    def clip_by_value(self, most: float) -> None:
+        for gradient in self._all:
+            local(gradient).clamp_(-most, most)

@@ -20,6 +20,7 @@ from functrain.distributed.sharding import is_sharded
 from functrain.errors import ConfigError, MonitorError
 from functrain.schedules import geometric
 from functrain.tensors import random_streams
+from functrain.tensors.fillers import forget_fillers
 from functrain.tensors.modules import modes_restored
 from functrain.tensors.optimizers import Optimizers
 from functrain.training.sweep import RateSweep
@@ -61,6 +62,7 @@ def find_lr(
     rates: list[float] = []
     losses: list[float] = []
     with ExitStack() as stack:
+        stack.callback(forget_fillers)
         stack.enter_context(random_streams.shielded())
         for value in objects.values():
             stack.enter_context(_put_back(value))

@@ -1,6 +1,6 @@
 """One optimizer update for an ordinary module and optimizer."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,20 +11,20 @@ from torch import nn
 
 from functrain.core import checks
 from functrain.core.events import SKIPPED
-from functrain.core.values import as_float, flatten
+from functrain.core.values import as_float
 from functrain.distributed.sharding import whole
-from functrain.errors import ConfigError, MetricError
-from functrain.tensors.batches import (
-    MicroBatches,
-    as_micro_batches,
-    autocast_dtype,
-    sample_count,
-)
-from functrain.training import accumulation, gradients
-from functrain.training.accumulation import Share
+from functrain.errors import ConfigError
+from functrain.tensors.batches import MicroBatches, autocast_dtype, sample_count
+from functrain.tensors.fillers import as_micro_batches
+from functrain.tensors.losses import unpack
+from functrain.tensors.weighing import Weight, add_weighted, check_same_names
+from functrain.training import accumulation
+from functrain.training.gradients import Gradients
 from functrain.training.scaler import scaler_of
 
 LossFunction = Callable[[Any, Any], Any]
+
+_RESERVED = ("grad_norm", SKIPPED)
 
 
 def train_step(
@@ -110,28 +110,44 @@ class _Step:
 
     def __attrs_post_init__(self) -> None:
         if self.dtype == torch.float16:
-            self.scaler = scaler_of(self.optimizer, self._parameters()[0].device)
+            self.scaler = scaler_of(self.optimizer, self._device())
 
-    def _parameters(self) -> list[torch.Tensor]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+    def _device(self) -> torch.device:
+        groups = self.optimizer.param_groups
+        device: torch.device = next(each.device for group in groups for each in group["params"])
+        return device
 
     def __call__(self, batch: Any) -> dict[str, Any]:
-        parameters = self._parameters()
+        parameters = []
+        for group in self.optimizer.param_groups:
+            parameters += group["params"]
         for parameter in parameters:
             parameter.grad = None
         may_skip = self.skip_nonfinite or self.scaler is not None
         # A NaN in the forward pass gets into BatchNorm's statistics, update or no update.
         kept = [(each, each.clone()) for each in self.model.buffers()] if may_skip else ()
 
-        metrics, total = self._accumulate(as_micro_batches(batch), parameters[0].device)
+        is_group = isinstance(batch, MicroBatches)
+        if self.count is None and self.ranks is None and (not is_group or len(batch) == 1):
+            # A lone batch is its own mean.
+            loss, metrics = self._forward(batch[0] if is_group else batch)
+            (self.scaler.scale(loss) if self.scaler else loss).backward()
+            skip = False
+        else:
+            metrics, total = self._accumulate(as_micro_batches(batch))
+            skip = isinstance(total, float) and not total
         if self.scaler:
             self.scaler.unscale_(self.optimizer)
         if self.on_gradients:
             self.on_gradients(self.model)
-        norm = metrics["grad_norm"] = gradients.total_norm(parameters)
-        self._clip(parameters, norm)
+        gradients = Gradients(parameters)
+        norm = metrics["grad_norm"] = gradients.norm()
+        chosen = gradients if self.clip_parameters is None else Gradients(self.clip_parameters)
+        if self.clip_norm is not None:
+            chosen.clip_by_norm(norm if chosen is gradients else chosen.norm(), self.clip_norm)
+        if self.clip_value is not None:
+            chosen.clip_by_value(self.clip_value)
 
-        skip = isinstance(total, float) and not total
         if may_skip or skip:
             skip = skip or not (norm.isfinite() & metrics["loss"].to(norm.device).isfinite())
             metrics[SKIPPED] = float(skip)
@@ -144,13 +160,9 @@ class _Step:
             self.scaler.update()
         return metrics
 
-    def _accumulate(
-        self, group: MicroBatches, device: torch.device
-    ) -> tuple[dict[str, Any], Share]:
+    def _accumulate(self, group: MicroBatches) -> tuple[dict[str, Any], Weight]:
         """Fill in the gradients, and return the weighted metrics and the total count."""
-        if len(group) == 1 and self.count is None and self.ranks is None:
-            return self._pass(group[0], 1.0, 1.0, device), 1.0
-        counter = self.count or sample_count
+        counter, device = self.count or sample_count, self._device()
         counts, shares, total = accumulation.shares(group, counter, self.ranks, device)
         # DDP and FSDP average the ranks' gradients, where the shares need their sum.
         rank_count = 1 if self.ranks is None else dist.get_world_size(self.ranks)
@@ -158,63 +170,35 @@ class _Step:
         for index, (batch, count, share) in enumerate(zip(group, counts, shares, strict=True)):
             is_last = index == len(group) - 1
             with nullcontext() if is_last else accumulation.without_gradient_sync(self.model):
-                metrics = self._pass(batch, count, share * rank_count, device)
-            if totals and totals.keys() != metrics.keys():
-                raise MetricError(
-                    f"loss_fn gave the metrics {sorted(totals)} for one micro-batch and "
-                    f"{sorted(metrics)} for another. Return the same names every time."
-                )
-            for name, value in metrics.items():
-                part = accumulation.weighted(value, share)
-                totals[name] = totals[name] + part if index else part
+                loss, metrics = self._forward(batch)
+                loss = loss * (share * rank_count)
+                loss = self.scaler.scale(loss) if self.scaler else loss
+                accumulation.backward_unless_empty(loss, count, self.model)
+            if self.ranks is not None and isinstance(share, torch.Tensor):
+                # Ranks add up in float64, so the shares must not be rounded to the metrics' type.
+                metrics = {name: torch.zeros_like(share) + each for name, each in metrics.items()}
+            check_same_names(totals, metrics)
+            add_weighted(totals, metrics, share)
         if self.ranks is not None:
             totals = accumulation.sum_over_ranks(totals, self.ranks, device)
         return totals, total
 
-    def _pass(
-        self, batch: Any, count: Share, weight: Share, device: torch.device
-    ) -> dict[str, Any]:
-        """Forward and backward, for one micro-batch."""
-        with torch.autocast(device.type, self.dtype) if self.dtype else nullcontext():
-            loss, metrics = _unpack(self.loss_fn(self.model, batch))
-        if type(weight) is not float or weight != 1:
-            loss = loss * weight
-        loss = self.scaler.scale(loss) if self.scaler else loss
-        accumulation.backward_unless_empty(loss, count, self.model)
-        return metrics
-
-    def _clip(self, parameters: list[torch.Tensor], norm: torch.Tensor) -> None:
-        chosen = parameters if self.clip_parameters is None else self.clip_parameters
-        if self.clip_norm is not None:
-            norm = norm if self.clip_parameters is None else gradients.total_norm(chosen)
-            gradients.clip_by_norm(chosen, norm, self.clip_norm)
-        if self.clip_value is not None:
-            gradients.clip_by_value(chosen, self.clip_value)
-
-
-def _unpack(result: Any) -> tuple[torch.Tensor, dict[str, Any]]:
-    """The loss, and it with the other metrics, detached."""
-    loss, others = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-    if (
-        not isinstance(loss, torch.Tensor)
-        or loss.ndim
-        or not (others is None or isinstance(others, Mapping))
-    ):
-        found = f"a tensor of shape {tuple(loss.shape)}" if torch.is_tensor(result) else result
-        raise ConfigError(
-            f"loss_fn must return a 0-d mean loss, or (loss, dict), got {found!s:.100}"
-        )
-    metrics = {"loss": _metric("loss", loss)}
-    for name, value in flatten(others).items() if others else ():
-        if name in ("grad_norm", SKIPPED) or (name == "loss" and value is not loss):
-            raise MetricError(f"the step reports {name!r} itself. Give your metric another name.")
-        metrics[name] = _metric(name, value)
-    return loss, metrics
+    def _forward(self, batch: Any) -> tuple[torch.Tensor, dict[str, Any]]:
+        """The loss, and it with the other metrics, detached."""
+        if self.dtype is None:
+            loss, others = unpack(self.loss_fn(self.model, batch), _RESERVED)
+        else:
+            with torch.autocast(self._device().type, self.dtype):
+                loss, others = unpack(self.loss_fn(self.model, batch), _RESERVED)
+        metrics = {"loss": _metric("loss", loss)}
+        for name, value in others.items():
+            metrics[name] = _metric(name, value)
+        return loss, metrics
 
 
 def _metric(name: str, value: Any) -> Any:
     if not isinstance(value, torch.Tensor) or value.ndim:
         return as_float(name, value)
-    value = whole(value.detach())
+    value = value.detach() if type(value) is torch.Tensor else whole(value.detach())
     # Half precision is too coarse to add up micro-batches in.
     return value if value.dtype in (torch.float32, torch.float64) else value.float()

@@ -240,3 +240,14 @@ def test_ranks_weigh_tokens_skip_together_exchange_once_and_ignore_fillers():
     one = pytest.approx([1, 1])
     expected = {"ddp": one, "fsdp": one, "skip": (1, 1, 1), "filler": 4}
     assert run_ranks(across_ranks, 3) == [expected] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("clip", [0.5, 4.9, 5.0, 5.1, 5.6, 50.0])
+def test_clipping_near_and_far_from_the_limit_equals_torchs_bit_for_bit(dtype, clip):
+    ours, theirs = one_weight(2).to(dtype), one_weight(2).to(dtype)
+    batch = torch.tensor([[3.0, 4.0]], dtype=dtype)
+    sgd_step(ours, clip_norm=clip)(batch)
+    mean_output(theirs, batch).backward()
+    nn.utils.clip_grad_norm_(theirs.parameters(), clip)
+    assert torch.equal(ours.weight.grad, theirs.weight.grad)

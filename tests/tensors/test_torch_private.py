@@ -1,0 +1,139 @@
+"""A failure here means that torch has changed a private name. The test's id says which."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils import checkpoint
+
+import functrain
+from functrain.tensors import torch_private as private
+
+
+def module_tables():
+    norm = nn.BatchNorm1d(1)
+    assert private.parameters_of(norm) is vars(norm)[private.PARAMETERS]
+    assert private.buffers_of(norm) is vars(norm)[private.BUFFERS]
+    assert private.parameters_of(norm)["weight"] is norm.weight
+    assert private.buffers_of(norm)["running_mean"] is norm.running_mean
+    assert private.children_of(nn.Sequential(norm, norm)) == {"0": norm, "1": norm}
+
+
+def hooks():
+    module = nn.Identity()
+    module.register_forward_pre_hook(min)
+    module.register_forward_hook(max)
+    assert [list(each.values()) for each in private.forward_hooks_of(module)] == [[min], [max]]
+
+
+def compiled_child():
+    module = nn.Linear(1, 1)
+    wrapper = torch.compile(module, backend="eager")
+    assert dict(wrapper.named_children()) == {private.COMPILED_CHILD: module}
+
+
+def checkpointed_child():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    module = nn.Linear(1, 1)
+    assert dict(checkpoint_wrapper(module).named_children()) == {private.CHECKPOINTED_CHILD: module}
+
+
+def checkpoint_functions():
+    output = checkpoint.checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=True)
+    assert output.grad_fn.name() == private.REENTRANT_NODE
+    assert torch.__version__ >= "2.10" or hasattr(checkpoint, private.SAVES_INPUTS)
+
+
+def layer_versions():
+    assert getattr(nn.BatchNorm1d(1).state_dict(), private.LAYER_VERSIONS)[""]["version"] == 2
+
+
+def last_rates():
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 1)
+    setattr(scheduler, private.LAST_RATES, [7.0])
+    assert scheduler.get_last_lr() == [7.0]
+
+
+def version():
+    tensor = torch.ones(1)
+    assert [private.version_of(tensor), private.version_of(tensor.add_(1))] == [0, 1]
+
+
+def sparse_parts():
+    tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (2,), check_invariants=True)
+    assert private.sparse_indices(tensor).tolist() == [[1, 1]]
+    assert private.sparse_values(tensor).tolist() == [2, 3]
+
+
+def mps_generator():
+    if torch.mps.is_available():
+        assert isinstance(private.mps_generator_of(torch.mps), torch.Generator)
+    assert not inspect.signature(torch.mps._get_default_mps_generator).parameters
+
+
+def file_writer():
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter("events") as writer:
+        assert hasattr(private.file_writer_of(writer), "add_summary")
+
+
+def pinning():
+    assert private.pin_memory({"name": ["a"]}) == {"name": ["a"]}
+
+
+def foreach():
+    arguments = {"add": [1], "mul": [2], "mul_": [2], "clamp_min": [4], "clamp_max": [1]}
+    for name, others in (arguments | {"norm": [], "lerp": [torch.ones(2), 0.5]}).items():
+        ours, theirs = torch.tensor([3.0, 4.0]), torch.tensor([3.0, 4.0])
+        listed = [[each] if torch.is_tensor(each) else each for each in others]
+        (result,) = private.FOREACH[name]([ours], *listed) or [ours]
+        assert torch.equal(result, getattr(theirs, name)(*others)), name
+
+
+def fused_adam():
+    weight, mean, square = torch.zeros(3, 1)
+    options = {"lr": 0.25, "beta1": 0.5, "beta2": 0.5, "weight_decay": 0.0, "eps": 0.0}
+    lists = [weight], [torch.tensor([2.0])], [mean], [square], [], [torch.ones(())]
+    private.fused_adam(*lists, **options, amsgrad=False, maximize=False)
+    assert [weight.item(), mean.item(), square.item()] == pytest.approx([-0.25, 1, 2])
+
+
+CHECKS = {
+    "Module._parameters, _buffers or _modules": module_tables,
+    "Module._forward_pre_hooks or _forward_hooks": hooks,
+    "_orig_mod": compiled_child,
+    "_checkpoint_wrapped_module": checkpointed_child,
+    "CheckpointFunctionBackward or _NoopSaveInputs": checkpoint_functions,
+    "a state dict's _metadata": layer_versions,
+    "LRScheduler._last_lr": last_rates,
+    "Tensor._version": version,
+    "Tensor._indices or _values": sparse_parts,
+    "mps._get_default_mps_generator": mps_generator,
+    "SummaryWriter._get_file_writer": file_writer,
+    "utils.data._utils.pin_memory": pinning,
+    "_foreach_*": foreach,
+    "_fused_adam_": fused_adam,
+}
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_torchs_private_name_does_what_functrain_relies_on(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    try:
+        CHECKS[name]()
+    except Exception as error:
+        pytest.fail(f"torch {torch.__version__} changed {name}: {error!r}. Update torch_private.py")
+
+
+def test_no_other_file_uses_those_names():
+    names = r'[."]_(modules|parameters|buffers|orig_mod|metadata|version|last_lr|foreach_\w*)\b'
+    pattern = re.compile(rf"(?<!self){names}|\btorch(\.\w+)*\._[a-zA-Z]")
+    root = Path(functrain.__file__).parent
+    files = [file for file in root.rglob("*.py") if "integrations" not in file.parts]
+    found = {file.name for file in files if pattern.search(file.read_text())}
+    assert found == {"torch_private.py", "graphs.py"}
