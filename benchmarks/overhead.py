@@ -27,7 +27,7 @@ import functrain as ft
 from functrain import policies, schedules
 from functrain.trackers import ProgressBar, TensorBoard
 
-BLOCK, BLOCKS, LOG_EVERY, PEAK = 100, 21, 50, 1e-3
+BLOCK, BLOCKS, LOG_EVERY, PEAK, CLIP = 100, 21, 50, 1e-3, 1.0
 STEPS = BLOCK * BLOCKS + 1
 
 
@@ -73,6 +73,14 @@ class Job:
         self.optimizer.step()
         return {"loss": loss}
 
+    def clipped_step(self, batch):
+        self.optimizer.zero_grad()
+        loss = self.loss(self.model, batch)
+        loss.backward()
+        norm = nn.utils.clip_grad_norm_(self.model.parameters(), CLIP)
+        self.optimizer.step()
+        return {"loss": loss, "grad_norm": norm}
+
     def scheduler(self):
         return torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, STEPS)
 
@@ -92,6 +100,25 @@ def by_hand(job, folder):
                 writer.add_scalar("loss", total / LOG_EVERY, step + 1)
                 writer.add_scalar("lr", rate, step + 1)
                 total = 0.0
+
+
+def by_hand_clipping(job, folder):
+    with SummaryWriter(folder) as writer:
+        total_loss = total_norm = 0.0
+        for step, batch in enumerate(job.batches):
+            rate = PEAK * (1 + math.cos(math.pi * step / STEPS)) / 2
+            for group in job.optimizer.param_groups:
+                group["lr"] = rate
+            metrics = job.clipped_step(batch)
+            loss, norm = metrics["loss"].item(), metrics["grad_norm"].item()
+            if not math.isfinite(loss + norm):
+                break
+            total_loss, total_norm = total_loss + loss, total_norm + norm
+            if (step + 1) % LOG_EVERY == 0:
+                writer.add_scalar("loss", total_loss / LOG_EVERY, step + 1)
+                writer.add_scalar("grad_norm", total_norm / LOG_EVERY, step + 1)
+                writer.add_scalar("lr", rate, step + 1)
+                total_loss = total_norm = 0.0
 
 
 def runner_for(job, folder, **options):
@@ -118,20 +145,22 @@ def with_runner(job, folder, **options):
 
 def with_fit(job, folder):
     with runner_for(job, folder) as runner:
-        ft.fit(runner, ft.Feed(job.batches), ft.train_step(job.model, job.loss, job.optimizer))
+        step = ft.train_step(job.model, job.loss, job.optimizer, clip_norm=CLIP)
+        ft.fit(runner, ft.Feed(job.batches), step)
 
 
-def with_ignite(job, folder):
+def with_ignite(job, folder, clips=False):
     from ignite.engine import Engine, Events
     from ignite.handlers import CosineAnnealingScheduler, TensorboardLogger, TerminateOnNan
 
-    engine = Engine(lambda engine, batch: job.step(batch)["loss"].item())
+    step = job.clipped_step if clips else job.step
+    engine = Engine(lambda engine, batch: {name: each.item() for name, each in step(batch).items()})
     rate = CosineAnnealingScheduler(job.optimizer, "lr", PEAK, 0, STEPS)
     engine.add_event_handler(Events.ITERATION_STARTED, rate)
     engine.add_event_handler(Events.ITERATION_COMPLETED, TerminateOnNan())
     with TensorboardLogger(log_dir=folder) as logger:
         due = Events.ITERATION_COMPLETED(every=LOG_EVERY)
-        logger.attach_output_handler(engine, due, "train", output_transform=lambda x: {"loss": x})
+        logger.attach_output_handler(engine, due, "train", output_transform=dict)
         logger.attach_opt_params_handler(engine, due, job.optimizer)
         engine.run(job.batches)
 
@@ -229,11 +258,13 @@ def main():
         "hand-written loop": by_hand,
         "Runner around the same step": with_runner,
         "Runner with sync_every=50": partial(with_runner, sync_every=50),
-        "fit, Feed and train_step (adds grad_norm)": with_fit,
     }
+    clipping = {"hand-written loop": by_hand_clipping, "fit, Feed and train_step": with_fit}
     if not args.no_peers:
         loops |= {"Ignite": with_ignite, "Accelerate": with_accelerate, "Lightning": with_lightning}
-    compare("CPU time a step", {name: per_step(each) for name, each in loops.items()}, args.rounds)
+        clipping["Ignite"] = partial(with_ignite, clips=True)
+    for title, contenders in (("CPU time a step", loops), ("The same, with clipping", clipping)):
+        compare(title, {name: per_step(each) for name, each in contenders.items()}, args.rounds)
     for title, *job in (
         ("CPU time a batch: TensorDataset, rows of 64", TensorDataset, (64,), 0),
         ("CPU time a batch: own dataset, rows of 64", OwnDataset, (64,), 0),

@@ -7,7 +7,11 @@ Names that need torch load on first use, so a policy's unit tests never import i
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from functrain import errors as errors
+from functrain import policies as policies
 from functrain import pytree
+from functrain import schedules as schedules
+from functrain.core.declaration import Declaration, declaration_of
 from functrain.core.effects import Evaluate, Log, Restore, Save, SetRate
 from functrain.core.events import (
     EpochEnded,
@@ -20,8 +24,9 @@ from functrain.core.events import (
     StepEnded,
 )
 from functrain.core.monitor import Monitor
-from functrain.core.reducer import Policy, Transition, chain, reduce
+from functrain.core.reducer import Policy, Transition, chain, declare, reduce
 from functrain.core.serialize import from_json, to_json
+from functrain.core.slots import Slot
 from functrain.core.state import Score, Stop, TrainState
 from functrain.core.triggers import every
 from functrain.errors import FunctrainError
@@ -43,18 +48,20 @@ _LAZY = {
     "interruption_point": "distributed.interruption",
     "load_weights": "checkpoint.weights",
     "mean_metrics": "training.evaluation",
-    "on_main_rank": "runtime.performer",
+    "on_main_rank": "runtime.handlers",
     "plot_schedule": "training.plots",
     "read_state": "checkpoint.lookup",
     "train_step": "training.step",
 }
+
+_LAZY_MODULES = ("functional", "history", "integrations", "testing", "trackers")
 
 if TYPE_CHECKING:
     from functrain.checkpoint.lookup import read_state
     from functrain.checkpoint.weights import export_weights, load_weights
     from functrain.data.feed import Feed
     from functrain.distributed.interruption import interruption_point
-    from functrain.runtime.performer import on_main_rank
+    from functrain.runtime.handlers import on_main_rank
     from functrain.runtime.runner import Runner
     from functrain.tensors.batches import MicroBatches
     from functrain.training.average import WeightAverage
@@ -68,6 +75,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name in _LAZY_MODULES:
+            return import_module(f"functrain.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'functrain' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(f"functrain.{_LAZY[name]}"), name)
@@ -78,6 +87,7 @@ else:
 
 
 __all__ = [
+    "Declaration",
     "EpochEnded",
     "Evaluate",
     "Evaluated",
@@ -98,6 +108,7 @@ __all__ = [
     "Save",
     "Score",
     "SetRate",
+    "Slot",
     "StepEnded",
     "Stop",
     "TrainState",
@@ -105,6 +116,8 @@ __all__ = [
     "WeightAverage",
     "as_lr_scheduler",
     "chain",
+    "declaration_of",
+    "declare",
     "every",
     "export_weights",
     "find_lr",

@@ -36,3 +36,15 @@ class Background:
         self.join()
         if self.error is not None:
             raise self.error
+
+    def when_idle(self, work: Callable[[], object]) -> None:
+        """Do `work` now, or on another thread once an abandoned save has ended."""
+
+        def wait_and_work() -> None:
+            self.join()
+            work()
+
+        if self.busy:
+            threading.Thread(target=wait_and_work, daemon=True).start()
+        else:
+            work()

@@ -6,17 +6,19 @@ with the manifest last. Deleting begins by renaming the manifest. A kill at any 
 leaves either a whole checkpoint or a leftover that `clean_up` recognises.
 """
 
-import itertools
+import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 import xxhash
 from attrs import frozen
 
 from functrain.checkpoint import manifest as manifests
-from functrain.checkpoint.manifest import FileRecord, Manifest
+from functrain.checkpoint.manifest import FileRecord, Manifest, stays_inside
 from functrain.checkpoint.storage import Location, open_storage
+from functrain.core.disk import unused
 from functrain.errors import CheckpointError, DamagedCheckpointError
 
 FOLDER = "checkpoints"
@@ -42,6 +44,10 @@ class Catalog:
 
     def describe(self, name: str = "") -> str:
         return self.storage.describe(f"{FOLDER}/{name}".rstrip("/"))
+
+    def path(self, name: str) -> Path:
+        """A checkpoint's folder, for a host. Hosts write to a local disk only."""
+        return self.storage.local_path(f"{FOLDER}/{name}")
 
     def names(self) -> list[str]:
         """Folders named like checkpoints, whatever is in them."""
@@ -84,19 +90,16 @@ class Catalog:
         """Raise `DamagedCheckpointError` unless these files, by default all, are as committed."""
         for file in manifest.files if files is None else files:
             where, expected = f"{self.describe(manifest.name)}/{file}", manifest.files[file]
-            digest, size = xxhash.xxh3_128(), 0
             try:
                 with self.storage.open(f"{FOLDER}/{manifest.name}/{file}") as stream:
-                    while block := stream.read(_BLOCK):
-                        digest.update(block)
-                        size += len(block)
+                    found = _measure(stream)
             except FileNotFoundError:
                 raise DamagedCheckpointError(f"{where} is missing") from None
             except OSError as error:
                 raise cannot_read(where, error) from error
-            if size != expected.size:
-                raise DamagedCheckpointError(f"{where} has {size} bytes, not {expected.size}")
-            if digest.hexdigest() != expected.xxh3_128:
+            if found.size != expected.size:
+                raise DamagedCheckpointError(f"{where} has {found.size} bytes, not {expected.size}")
+            if found != expected:
                 raise DamagedCheckpointError(f"{where} does not match its checksum")
 
     def _staging(self, name: str) -> str:
@@ -119,6 +122,24 @@ class Catalog:
                 stream.write(block)
                 size += len(block)
         return FileRecord(size, digest.hexdigest())
+
+    def staging_path(self, name: str) -> Path:
+        """Where a host writes its files."""
+        path = self.storage.local_path(self._staging(name))
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def adopt(self, name: str, known: Mapping[str, FileRecord]) -> dict[str, FileRecord]:
+        """Make the staged files that are not `known` durable, and take their checksums."""
+        records = {}
+        for file in self.storage.files(self._staging(name)):
+            if not stays_inside(file):
+                raise CheckpointError(f"the host's file {file!r} needs a simpler name")
+            if file not in known:
+                with (self.staging_path(name) / file).open("r+b") as stream:
+                    records[file] = _measure(stream)
+                    os.fsync(stream.fileno())
+        return records
 
     def check_staged(self, name: str, files: Iterable[str]) -> None:
         """Raise unless this process can see these files, which other ranks have written."""
@@ -208,11 +229,12 @@ class Catalog:
             self.storage.delete_if_empty(folder)
 
 
-def unused(name: str, taken: Iterable[str]) -> str:
-    """`name`, with a number after it if that is needed to make it new."""
-    existing = set(taken)
-    candidates = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    return next(candidate for candidate in candidates if candidate not in existing)
+def _measure(stream: IO[bytes]) -> FileRecord:
+    digest, size = xxhash.xxh3_128(), 0
+    while block := stream.read(_BLOCK):
+        digest.update(block)
+        size += len(block)
+    return FileRecord(size, digest.hexdigest())
 
 
 def cannot_read(where: str, error: OSError) -> CheckpointError:

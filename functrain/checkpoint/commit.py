@@ -1,7 +1,7 @@
 """Write, publish, then delete."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,7 +13,7 @@ from functrain.checkpoint import tensor_file
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.manifest import FileRecord, Manifest, stays_inside
 from functrain.checkpoint.snapshot import Snapshot
-from functrain.core.settle import Kind, Stored, expendable
+from functrain.core.disk import Disk, Kind
 from functrain.core.state import TrainState
 from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError
@@ -33,13 +33,33 @@ class Draft:
 
 
 class Committer:
-    """Commits a run's checkpoints. Only the main rank's copy knows which ones exist."""
+    """Commits a run's checkpoints. Only the main rank's `disk` knows which ones exist.
 
-    def __init__(self, catalog: Catalog, existing: Sequence[Manifest], at_once: int | None) -> None:
-        self._catalog = catalog
-        self._at_once = at_once
-        self._sequence = max((manifest.sequence for manifest in existing), default=0)
-        self.stored: list[Stored] = [manifest.stored for manifest in existing]
+    `write_payload` has a host write its files into a draft's staging folder. They enter the
+    manifest beside ours, and so are verified, published, kept and deleted alike.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        at_once: int | None,
+        write_payload: Callable[[Draft, Path], None] | None,
+    ) -> None:
+        self._catalog, self._at_once, self._write_payload = catalog, at_once, write_payload
+        self._sequence = 0
+        self.disk = Disk()
+
+    def take_over(self, existing: Sequence[Manifest]) -> None:
+        for manifest in existing:
+            self._sequence, self.disk.kinds[manifest.name] = manifest.sequence, manifest.kind
+            if manifest.kind == "resumable":
+                self.disk.resumable = manifest.name, manifest.state
+
+    def finish_deleting(self, resumed: Manifest) -> None:
+        """A kill between publishing a checkpoint and deleting older ones leaves those behind."""
+        names = list(self.disk.kinds)
+        keep = resumed.state.checkpoints.union(names[names.index(resumed.name) :])
+        self.delete(self.disk.keep_only(keep))
 
     def commit(self, draft: Draft, ranks: Ranks) -> None:
         """On return the checkpoint is durable. On failure every rank raises and none is lost."""
@@ -60,6 +80,8 @@ class Committer:
             ) from error
 
     def _write(self, draft: Draft) -> dict[str, FileRecord]:
+        if self._write_payload and draft.kind != "dump":
+            self._write_payload(draft, self._catalog.staging_path(draft.name))
         contents = {file: tensor_file.blocks(each) for file, each in draft.snapshot.files.items()}
         if draft.exported is not None:
             for path in sorted(path for path in draft.exported.rglob("*") if path.is_file()):
@@ -72,6 +94,10 @@ class Committer:
         }
 
     def _publish(self, draft: Draft, files: Mapping[str, FileRecord], ranks: int) -> None:
+        if self._write_payload and draft.kind != "dump":
+            if not (hosts := self._catalog.adopt(draft.name, files)):
+                raise CheckpointError("the host wrote no file into the folder that it was given")
+            files = {**files, **hosts}
         self._sequence += 1
         manifest = Manifest(
             name=draft.name,
@@ -87,13 +113,11 @@ class Committer:
             random=draft.snapshot.random,
         )
         self._catalog.publish(manifest)
-        self.stored = [*(each for each in self.stored if each.name != draft.name), manifest.stored]
-        self.delete(expendable(self.stored))
+        self.delete(self.disk.commit(draft.name, draft.kind, draft.state))
 
     def delete(self, names: Iterable[str]) -> None:
         """Delete these checkpoints. Failing to costs only space, so it does not end the run."""
-        for name in list(names):
-            self.stored = [each for each in self.stored if each.name != name]
+        for name in names:
             try:
                 self._catalog.remove(self._catalog.manifest(name))
             except Exception as error:

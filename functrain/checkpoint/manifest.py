@@ -9,8 +9,8 @@ import xxhash
 from attrs import frozen
 
 from functrain.core import checks
+from functrain.core.disk import Kind
 from functrain.core.serialize import from_plain, to_plain
-from functrain.core.settle import Kind, Stored
 from functrain.core.state import TrainState
 from functrain.errors import DamagedCheckpointError
 
@@ -48,10 +48,6 @@ class Manifest:
     def size(self) -> int:
         """The bytes in all files but the manifest."""
         return sum(record.size for record in self.files.values())
-
-    @property
-    def stored(self) -> Stored:
-        return Stored(self.name, self.kind, self.state.checkpoints)
 
     def to_bytes(self) -> bytes:
         content = {"format": FORMAT, **attrs.asdict(self, recurse=False)}

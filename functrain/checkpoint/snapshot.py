@@ -9,7 +9,7 @@ from attrs import evolve, frozen
 from functrain.checkpoint import objects as stateful
 from functrain.checkpoint import replicas, tree
 from functrain.checkpoint.tensor_file import DTYPE_CODES
-from functrain.core.settle import Kind
+from functrain.core.disk import Kind
 from functrain.distributed.ranks import Ranks
 from functrain.distributed.sharding import is_sharded
 from functrain.tensors import random_streams

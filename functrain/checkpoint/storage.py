@@ -46,6 +46,9 @@ class LocalStorage:
     def open(self, path: str) -> IO[bytes]:
         return (self._root / path).open("rb", buffering=0)
 
+    def local_path(self, path: str) -> Path:
+        return self._root / path
+
     def local_copy(self, path: str) -> AbstractContextManager[Path]:
         return nullcontext(self._root / path)
 
@@ -138,6 +141,9 @@ class RemoteStorage:
     def open(self, path: str) -> IO[bytes]:
         file: IO[bytes] = self._fs.open(self._at(path), "rb")
         return file
+
+    def local_path(self, path: str) -> Path:
+        raise ConfigError(f"a host can write only to a local folder, and not to {self._shown}")
 
     @contextmanager
     def local_copy(self, path: str) -> Iterator[Path]:

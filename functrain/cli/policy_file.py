@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from functrain.core import checks
-from functrain.core.reducer import POLICY, Policy
+from functrain.core.reducer import Policy, check_policy
+from functrain.core.values import record_fields
 from functrain.errors import ConfigError, FunctrainError
 
 _MODULE = "__policy__"
@@ -39,7 +40,7 @@ def policy_from(reference: str) -> Iterator[tuple[Policy, list[type]]]:
         if name not in names:
             choices = [key for key, value in names.items() if _could_be_a_policy(value)]
             raise ConfigError(f"{file} has no {name!r}. {checks.alternatives(name, choices)}")
-        checks.function(f"{name} in {file}", names[name], POLICY)
+        check_policy(f"{name} in {file}", names[name])
         yield names[name], list(set(filter(_is_record, names.values())))
     except (FunctrainError, OSError):
         raise
@@ -58,9 +59,6 @@ def _could_be_a_policy(value: object) -> bool:
 
 def _is_record(value: object) -> bool:
     """The journal stores the fields of attrs classes, dataclasses and named tuples alone."""
-    marks = ("__attrs_attrs__", "__dataclass_fields__", "_asdict")
     return (
-        isinstance(value, type)
-        and value.__module__ == _MODULE
-        and any(hasattr(value, mark) for mark in marks)
+        isinstance(value, type) and value.__module__ == _MODULE and record_fields(value) is not None
     )

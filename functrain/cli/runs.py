@@ -13,7 +13,7 @@ from functrain.core.checks import counted
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError, DamagedCheckpointError, HistoryError, RunFolderError
 from functrain.history.readers.journal import JournalRecording
-from functrain.journal.writer import FILE_NAME as JOURNAL
+from functrain.journal.format import FILE_NAME as JOURNAL
 
 
 def add_commands(commands: Any) -> None:

@@ -1,4 +1,4 @@
-"""The pure core. Everyday names are in `functrain`; the rarer events and effects are here."""
+"""The pure core. Rarer events and effects, and the toolkit for writing policies, are here."""
 
 from functrain.core.effects import (
     LogStatistics,
@@ -9,16 +9,34 @@ from functrain.core.effects import (
 )
 from functrain.core.events import CheckpointsRemoved, TrialEvaluated
 from functrain.core.state import ScheduleState
+from functrain.core.toolkit import (
+    Patience,
+    Stall,
+    hold_best,
+    hold_next,
+    hold_top_k,
+    observe,
+    scale_rate,
+    set_rate,
+)
 from functrain.core.triggers import Trigger
 
 __all__ = [
     "CheckpointsRemoved",
     "LogStatistics",
+    "Patience",
     "RemoveCheckpoints",
     "RestoreBest",
     "ScheduleState",
+    "Stall",
     "StepObject",
     "Trace",
     "TrialEvaluated",
     "Trigger",
+    "hold_best",
+    "hold_next",
+    "hold_top_k",
+    "observe",
+    "scale_rate",
+    "set_rate",
 ]

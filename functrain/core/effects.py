@@ -97,3 +97,19 @@ class Trace:
     """Print a line for debugging, on every rank."""
 
     line: str
+
+
+BUILT_IN = frozenset(
+    [
+        SetRate,
+        Evaluate,
+        Save,
+        Restore,
+        RestoreBest,
+        RemoveCheckpoints,
+        Log,
+        LogStatistics,
+        StepObject,
+        Trace,
+    ]
+)

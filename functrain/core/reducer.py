@@ -1,16 +1,18 @@
-"""Policies, and the two functions that apply them.
+"""Policies, and the functions that apply and join them.
 
 A policy is any callable `(state, event) -> (state, effects)`. It decides and never acts. `reduce`
 first moves the counters, so every policy in a chain sees the same position, whatever its place.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType
 from typing import TypeAlias
 
-from attrs import evolve, field, frozen
+from attrs import evolve, frozen
 
 from functrain.core import checks
+from functrain.core.declaration import Declaration, declaration_of, joined
 from functrain.core.effects import Effect
 from functrain.core.events import (
     CheckpointsRemoved,
@@ -19,7 +21,6 @@ from functrain.core.events import (
     Event,
     Failed,
     Interrupted,
-    Measured,
     RunStarted,
     StepEnded,
 )
@@ -28,8 +29,6 @@ from functrain.errors import ConfigError
 
 Transition: TypeAlias = tuple[TrainState, Sequence[Effect]]
 Policy: TypeAlias = Callable[[TrainState, Event], Transition]
-
-POLICY = "a policy: a callable (state, event) -> (state, effects)"
 
 
 def reduce(
@@ -41,17 +40,15 @@ def reduce(
     >>> state.step, state.batch, effects
     (1, 1, ())
     """
-    if isinstance(event, StepEnded):
-        step, batch, elapsed = state.step + 1, state.batch + 1, state.elapsed + event.seconds
-        state = replace(state, step=step, batch=batch, elapsed=elapsed, saves=0)
-    elif not isinstance(event, Measured):
-        state = _advance(state, event)
-    return (policy if type(policy) is Chain else Chain((policy,))).apply(state, event)
+    return apply((policy,), advance(state, event), event)
 
 
-def _advance(state: TrainState, event: Event) -> TrainState:
-    """The counters after any event but the two that come every step."""
+def advance(state: TrainState, event: Event) -> TrainState:
+    """The counters after `event`."""
     match event:
+        case StepEnded():
+            step, batch, elapsed = state.step + 1, state.batch + 1, state.elapsed + event.seconds
+            return replace(state, step=step, batch=batch, elapsed=elapsed, saves=0)
         case EpochEnded():
             return replace(state, epoch=state.epoch + 1, batch=0)
         case Evaluated():
@@ -83,34 +80,22 @@ def _forget(state: TrainState, gone: frozenset[str]) -> TrainState:
     return evolve(state, best=best, top_k=without(state.top_k), held=without(state.held))
 
 
-@frozen
-class Chain:
-    policies: tuple[Policy, ...]
-    # Who to call for the two events of every step. Built-ins list in `_ignores` those they skip.
-    _listeners: Mapping[type, Sequence[Policy]] = field(init=False, eq=False, repr=False)
-
-    @_listeners.default
-    def _find_listeners(self) -> Mapping[type, Sequence[Policy]]:
-        return {
-            kind: [each for each in self.policies if kind not in getattr(each, "_ignores", ())]
-            for kind in (StepEnded, Measured)
-        }
-
-    def apply(self, state: TrainState, event: Event) -> tuple[TrainState, tuple[Effect, ...]]:
-        effects: tuple[Effect, ...] = ()
-        for policy in self._listeners.get(type(event), self.policies):
-            result = policy(state, event)
-            try:
-                state, requested = result
-                if requested != ():
-                    effects += tuple(requested)
-            except (TypeError, ValueError):
-                raise _not_a_transition(policy, event, result) from None
-            if type(state) is not TrainState:
-                raise _not_a_transition(policy, event, result)
-        return state, effects
-
-    __call__ = apply
+def apply(
+    policies: Iterable[Policy], state: TrainState, event: Event
+) -> tuple[TrainState, tuple[Effect, ...]]:
+    """Call these policies in turn, and join their effects."""
+    effects: tuple[Effect, ...] = ()
+    for policy in policies:
+        result = policy(state, event)
+        try:
+            state, requested = result
+            if requested != ():
+                effects += tuple(requested)
+        except (TypeError, ValueError):
+            raise _not_a_transition(policy, event, result) from None
+        if type(state) is not TrainState:
+            raise _not_a_transition(policy, event, result)
+    return state, effects
 
 
 def _not_a_transition(policy: Policy, event: Event, result: object) -> ConfigError:
@@ -121,33 +106,88 @@ def _not_a_transition(policy: Policy, event: Event, result: object) -> ConfigErr
     )
 
 
+@frozen
+class Chain:
+    policies: tuple[Policy, ...]
+
+    @property
+    def declaration(self) -> Declaration:
+        return joined([declaration_of(each) for each in self.policies])
+
+    def __call__(self, state: TrainState, event: Event) -> Transition:
+        return apply(self.policies, state, event)
+
+
 def chain(*policies: Policy) -> Policy:
     """One policy that applies these in turn and joins their effects. Chains nest."""
-    members: list[Policy] = []
+    found: list[Policy] = []
     for policy in policies:
-        checks.function("each argument of chain", policy, POLICY)
-        module = policy.__module__ if isinstance(policy, FunctionType) else None
-        if module and module.startswith("functrain.policies."):
-            raise ConfigError(f"{policy.__name__} builds a policy: write {policy.__name__}(...)")
-        members += policy.policies if isinstance(policy, Chain) else [policy]
-    _refuse_rivals(members)
-    return Chain(tuple(members))
+        check_policy("each argument of chain", policy)
+        for member in members(policy):
+            for earlier in found:
+                _check_rivals(earlier, member)
+        found += members(policy)
+    return Chain(tuple(found))
 
 
-def _refuse_rivals(policies: Sequence[Policy]) -> None:
-    """Two built-ins with one memory would overwrite each other, and the order would matter."""
-    owners: dict[str, Policy] = {}
-    for policy in policies:
-        memory = getattr(policy, "_memory", None)
-        if memory in owners:
-            raise ConfigError(
-                f"{owners[memory]} and {policy} both manage {memory!r}. Keep one of them. "
-                "To act at two periods, join the triggers with |."
-            )
-        if memory is not None:
-            owners[memory] = policy
+def check_policy(name: str, policy: object) -> None:
+    checks.function(name, policy, "a policy: a callable (state, event) -> (state, effects)")
+    # By its signature, so that a user's builder gets the same advice as ours.
+    is_function = isinstance(policy, FunctionType) and "state" not in policy.__code__.co_varnames
+    if is_function and policy.__annotations__.get("return") is Policy:
+        builder = getattr(policy, "__name__", "")
+        raise ConfigError(f"{builder} builds a policy: write {builder}(...)")
 
 
-def members(policy: Policy) -> Iterator[Policy]:
+def _check_rivals(first: Policy, second: Policy) -> None:
+    """Two policies with one job or one memory would undo each other's work."""
+    one, other = declaration_of(first), declaration_of(second)
+    if jobs := set(one.manages) & set(other.manages):
+        raise ConfigError(
+            f"{first} and {second} both manage {min(jobs)!r}. Keep one of them. "
+            "To act at two periods, join the triggers with |."
+        )
+    if slots := set(one.memory) & set(other.memory):
+        warnings.warn(
+            f"{first} and {second} share the memory {min(slots)!r}, so whatever both of them see "
+            "counts twice. Keep one of them, or let their conditions take turns.",
+            stacklevel=3,
+        )
+
+
+def members(policy: Policy) -> tuple[Policy, ...]:
     """The policies that `policy` applies unconditionally."""
-    yield from policy.policies if isinstance(policy, Chain) else (policy,)
+    return policy.policies if isinstance(policy, Chain) else (policy,)
+
+
+def describe(policy: Policy) -> tuple[str, ...]:
+    """How journals and trackers name each member of a chain."""
+    # A function's repr has its address, which would differ from one start to the next.
+    return tuple(getattr(each, "__qualname__", None) or repr(each) for each in members(policy))
+
+
+@frozen(repr=False)
+class Declared:
+    policy: Policy
+    declaration: Declaration
+
+    def __call__(self, state: TrainState, event: Event) -> Transition:
+        return self.policy(state, event) if self.declaration.needs(state, event) else (state, ())
+
+    def __repr__(self) -> str:
+        return ", ".join(describe(self.policy))
+
+
+def declare(policy: Policy, declaration: Declaration) -> Policy:
+    """`policy` with this declaration. It is shown only the events that the declaration needs.
+
+    >>> def count(state, event):
+    ...     return state.with_slot("epochs", state.slot("epochs", 0) + 1), ()
+    >>> policy = declare(count, Declaration(events=[EpochEnded], memory=["epochs"]))
+    >>> [reduce(policy, TrainState(), event)[0].slots for event in (StepEnded(), EpochEnded())]
+    [{}, {'epochs': 1}]
+    """
+    check_policy("policy", policy)
+    if not isinstance(declaration, Declaration):
+        raise ConfigError(f"declaration must be a Declaration, got {declaration!r:.80}")
+    return Declared(policy, declaration)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from attrs import field, frozen
 
 from functrain.core import checks
-from functrain.core.values import EMPTY, FLOAT_TAG, FrozenMap, as_metrics, assoc, freeze
+from functrain.core.values import EMPTY, FLOAT_TAG, FrozenMap, as_metrics, assoc, freeze, frozen_map
 from functrain.errors import StateError
 
 if TYPE_CHECKING:
@@ -16,10 +16,7 @@ Mode = Literal["min", "max"]
 
 # When policies stop a run at once, the weightiest reason wins, whatever their order.
 _WEIGHT = {"diverged": 4, "failed": 3, "interrupted": 2, "finished": 1}
-
-
-def _frozen_map(mapping: Mapping[str, Any]) -> Mapping[str, Any]:
-    return FrozenMap(mapping)
+_COUNTERS = {"steps": "step", "epochs": "epoch", "evaluations": "evaluations", "seconds": "elapsed"}
 
 
 def _frozen_tables(tables: Mapping[str, Iterable[Any]]) -> Mapping[str, tuple[Any, ...]]:
@@ -57,7 +54,7 @@ class ScheduleState:
     position: int = 0
     value: float | None = None
     scale: float = 1.0
-    targeted: Mapping[str, float] = field(default=EMPTY, converter=_frozen_map)
+    targeted: Mapping[str, float] = field(default=EMPTY, converter=frozen_map)
 
 
 @frozen
@@ -93,7 +90,7 @@ class TrainState:
     evaluations: int = 0
     elapsed: float = 0.0
     saves: int = 0
-    best: Mapping[str, Score] = field(default=EMPTY, converter=_frozen_map)
+    best: Mapping[str, Score] = field(default=EMPTY, converter=frozen_map)
     top_k: Mapping[str, tuple[Score, ...]] = field(default=EMPTY, converter=_frozen_tables)
     held: Mapping[str, tuple[str, ...]] = field(default=EMPTY, converter=_frozen_tables)
     schedule: ScheduleState = ScheduleState()
@@ -122,6 +119,12 @@ class TrainState:
         scores = [*self.best.values(), *(score for table in self.top_k.values() for score in table)]
         ranked = frozenset(score.checkpoint for score in scores if score.checkpoint)
         return ranked.union(*self.held.values())
+
+    def progress(self, unit: str) -> float:
+        """How far the run has come in "steps", "epochs", "evaluations" or "seconds"."""
+        checks.one_of("unit", unit, _COUNTERS)
+        amount: float = getattr(self, _COUNTERS[unit])
+        return amount
 
     def best_saved(self, monitor: "Monitor | str") -> Score | None:
         """The best score of a monitor, or under its name, whose weights are in a checkpoint."""

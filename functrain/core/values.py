@@ -1,9 +1,12 @@
 """Plain immutable values: what slots and metrics are made of."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any, NoReturn, TypeVar
+
+import attrs
 
 from functrain.errors import MetricError, StateError
 
@@ -33,6 +36,10 @@ class FrozenMap(dict[str, V]):
 
 
 EMPTY: FrozenMap[Any] = FrozenMap()
+
+
+def frozen_map(mapping: Mapping[str, Any]) -> Mapping[str, Any]:
+    return FrozenMap(mapping)
 
 
 def _unpickle(items: dict[str, Any]) -> FrozenMap[Any]:
@@ -70,8 +77,20 @@ def freeze(value: Any, path: str) -> Any:
         return FrozenMap({key: freeze(value[key], f"{path}[{key!r}]") for key in sorted(value)})
     raise StateError(
         f"{path} is a {type(value).__name__}, which is not a JSON value: {value!r:.80}. "
-        "Use None, bool, int, float, str, or lists and dicts of those."
+        "Use None, bool, int, float, str, or lists and dicts of those. A Slot takes records."
     )
+
+
+def record_fields(kind: object) -> dict[str, str] | None:
+    """For an attrs class, a dataclass or a named tuple, each argument's attribute. Else None."""
+    if not isinstance(kind, type):
+        return None
+    if attrs.has(kind):
+        return {each.alias: each.name for each in attrs.fields(kind)}
+    if dataclasses.is_dataclass(kind):
+        return {each.name: each.name for each in dataclasses.fields(kind)}
+    names = getattr(kind, "_fields", None) if issubclass(kind, tuple) else None
+    return None if names is None else dict(zip(names, names, strict=True))
 
 
 def flatten(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 
 from attrs import frozen
 
-from functrain.core import effects as built_in
-from functrain.core.effects import Effect, Restore, SetRate, StepObject
+from functrain.core.declaration import declaration_of
+from functrain.core.effects import BUILT_IN, Effect, Restore, SetRate, StepObject
 from functrain.core.events import Event, Measured, StepEnded
-from functrain.core.reducer import Chain, Policy, Transition, members
+from functrain.core.reducer import Chain, Policy, Transition, describe, members
 from functrain.core.state import TrainState
 from functrain.history.readers.journal import JournalRecording
 from functrain.history.recording import Recording
-from functrain.runtime.report import describe_policies
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
@@ -46,6 +45,7 @@ def _watched(policy: Policy, report: Callable[[Effect, TrainState], None]) -> Po
         return new, effects
 
     watcher.__name__ = str(getattr(policy, "__name__", policy))
+    vars(watcher)["declaration"] = declaration_of(policy)
     return watcher
 
 
@@ -71,7 +71,7 @@ class ChangeFinder:
         self._has_targeted_rates = self._has_compared = False
         segments = recording.segments if isinstance(recording, JournalRecording) else ()
         recorded = [_descriptions(each.note.get("policy")) for each in segments]
-        own = _descriptions(describe_policies(policy))
+        own = _descriptions(describe(policy))
         self.policy = Chain(
             tuple(
                 part
@@ -113,7 +113,7 @@ class ChangeFinder:
             self._add("rollback", state.step, "rollback", f"it rolls back to {effect.checkpoint}")
         elif isinstance(effect, StepObject):
             self._add(f"step {effect.name}", state.step, "effect", f"it steps {effect.name!r}")
-        elif type(effect).__module__ != built_in.__name__:
+        elif type(effect) not in BUILT_IN:
             name = type(effect).__name__
             self._add(f"own {name}", state.step, "effect", f"it asks for {name}")
 

@@ -4,10 +4,10 @@ import heapq
 import math
 from collections.abc import Iterable, Sequence
 
-from functrain.core.events import Evaluated, RunStarted
+from functrain.core.driver import Driver
+from functrain.core.events import Evaluated
 from functrain.core.monitor import Monitor, check_monitor
-from functrain.core.reducer import Policy, chain
-from functrain.core.settle import settle
+from functrain.core.reducer import chain
 from functrain.core.state import TrainState, replace
 from functrain.errors import ConfigError
 from functrain.history.playback import Playback
@@ -47,26 +47,27 @@ def compare_patience(
     recording = as_recording(source)
     steps, values = recording.curve(monitor.name)
 
-    def evaluate(policy: Policy, state: TrainState, index: int, world: Playback) -> TrainState:
+    def evaluate(driver: Driver, index: int) -> None:
+        state = driver.state
         saves = state.saves if steps[index] == state.step else 0
-        state = replace(state, step=steps[index], evaluations=index, saves=saves)
-        return settle(policy, state, Evaluated({monitor.name: values[index]}), world)
+        driver.state = replace(state, step=steps[index], evaluations=index, saves=saves)
+        driver.settle(Evaluated({monitor.name: values[index]}))
 
     state = TrainState()
-    idle = Playback((), state)
     results = {}
     for patience in _lowest_first(list(stoppers)):
         # A run that stopped goes on when it is started again with more patience.
-        stopper = chain(stoppers[patience])
-        state = settle(stopper, state, RunStarted(), idle)
+        stopper = Driver(stoppers[patience], state, Playback((), state))
+        state = stopper.start()
         while not state.stopped and state.evaluations < len(steps):
-            state = evaluate(stopper, state, state.evaluations, idle)
+            evaluate(stopper, state.evaluations)
+            state = stopper.state
         # Scores that would be pushed out again leave no trace, and saving them is most of the work.
-        ranked = TrainState()
-        world = Playback((), ranked)
+        world = Playback((), TrainState())
+        ranker = Driver(keep, TrainState(), world)
         for index in leaders(monitor, values, state.evaluations, top_k):
-            ranked = evaluate(keep, ranked, index, world)
-        final = replace(state, best=ranked.best, top_k=ranked.top_k)
+            evaluate(ranker, index)
+        final = replace(state, best=ranker.state.best, top_k=ranker.state.top_k)
         results[patience] = conclude(recording, final, world, (), unlike_the_run(recording, final))
     return results
 

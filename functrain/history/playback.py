@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from functrain.core.disk import Disk, Kind
 from functrain.core.effects import Effect, Evaluate
 from functrain.core.events import (
     CheckpointsRemoved,
@@ -16,7 +17,6 @@ from functrain.core.events import (
     StepEnded,
     TrialEvaluated,
 )
-from functrain.core.settle import Kind, Stored, expendable
 from functrain.core.state import TrainState
 from functrain.history.recording import StepsSkipped
 
@@ -28,7 +28,7 @@ class BrokenOff(Exception):
 
 
 class Playback:
-    """`state` is the last one reduced or saved. `disk` has the checkpoints that would exist.
+    """`disk` has the checkpoints that would exist.
 
     `final` is the state that the run ended in, if the policy is the run's own.
     """
@@ -40,16 +40,18 @@ class Playback:
         observe: Callable[[Event, TrainState, Sequence[Effect]], None] | None = None,
         final: TrainState | None = None,
     ) -> None:
-        self.state = state
-        self.disk = {
-            name: Stored(name, "weights", frozenset()) for name in sorted(state.checkpoints)
-        }
+        self.disk = Disk(dict.fromkeys(sorted(state.checkpoints), "weights"))
+        self.ready: deque[Measured] = deque()
+        self.interruption: Interrupted | None = None  # those that happened are in the recording
+        self._is_in_a_step = False
         self._source = iter(events)
         self._ahead: deque[Event] = deque()
         self._observe, self._final = observe, final
 
     def take(self) -> Event | None:
-        return self._ahead.popleft() if self._ahead else next(self._source, None)
+        event = self._ahead.popleft() if self._ahead else next(self._source, None)
+        self._is_in_a_step = isinstance(event, (StepEnded, Measured))
+        return event
 
     def _upcoming(self) -> Iterator[Event]:
         """The events to come, which stay to be taken."""
@@ -85,19 +87,22 @@ class Playback:
         self._ahead = deque([*measured, RunEnded(), *evaluated[:1]])
 
     def record(self, event: Event, state: TrainState, effects: Sequence[Effect]) -> None:
-        self.state = state
         if type(event) is CheckpointsRemoved:
-            self.disk = {name: each for name, each in self.disk.items() if name not in event.names}
+            self.disk.keep_only(self.disk.kinds.keys() - set(event.names))
         if self._observe:
             self._observe(event, state, effects)
 
     def perform(self, effect: Effect, state: TrainState) -> None:
         """A recording cannot be changed."""
 
-    def measurements(self) -> Iterator[Measured]:
-        while isinstance(event := self._peek(), Measured):
+    def warn(self, message: str) -> None:
+        """The run itself was told."""
+
+    def fetch(self) -> None:
+        # Any other event was recorded after all the metrics that were due before it.
+        while self._is_in_a_step and isinstance(event := self._peek(), Measured):
             self._ahead.popleft()
-            yield event
+            self.ready.append(event)
 
     def evaluate(self, request: Evaluate, state: TrainState) -> Event | None:
         event = self._peek()
@@ -109,22 +114,9 @@ class Playback:
     def save(self, state: TrainState, name: str, kind: Kind) -> None:
         if self._final and self._final.saves < state.saves and isinstance(self._peek(), Failed):
             raise BrokenOff  # it was this save that failed
-        self.state = state
-        self.disk.pop(name, None)
-        self.disk[name] = Stored(name, kind, state.checkpoints)
-        for old in expendable(list(self.disk.values())):
-            del self.disk[old]
-        # What the older ones hold no longer counts, and with many milestones would fill the memory.
-        for each in self.disk.values():
-            if (
-                each.holds
-                and each.name != name
-                and each.kind in (kind, "weights")
-                and kind != "dump"
-            ):
-                self.disk[each.name] = Stored(each.name, each.kind, frozenset())
+        self.disk.save(state, name, kind)
 
     def remove(self, keep: frozenset[str]) -> None:
         if isinstance(self._peek(), RunStarted | CheckpointsRemoved):
             raise BrokenOff  # the run was resumed from the save that came before this
-        self.disk = {n: each for n, each in self.disk.items() if n in keep or each.kind == "dump"}
+        self.disk.keep_only(keep)

@@ -1,29 +1,31 @@
-"""`replay`: a policy over a recording, through the same `settle` as a real run."""
+"""`replay`: a policy over a recording, through the same driver as a real run."""
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 
 from attrs import frozen
 
 from functrain.core import checks
+from functrain.core.anatomy import monitored_names
 from functrain.core.checks import counted
+from functrain.core.driver import Driver
 from functrain.core.effects import Effect, Evaluate
-from functrain.core.events import Evaluated, Event, RunEnded, RunStarted
+from functrain.core.events import Evaluated, Event, Measured, RunEnded, RunStarted
 from functrain.core.monitor import Monitor
-from functrain.core.reducer import POLICY, Policy
-from functrain.core.settle import settle
+from functrain.core.reducer import Policy, check_policy
 from functrain.core.state import TrainState, replace
 from functrain.history.changes import Change, ChangeFinder
 from functrain.history.playback import BrokenOff, Playback
 from functrain.history.readers.journal import JournalRecording
 from functrain.history.readers.sources import read
 from functrain.history.recording import Recording, StepsSkipped
-from functrain.testing.anatomy import monitored_names
 
 Source = Recording | str | os.PathLike[str]
 
 # These stops happened to the recorded run, whatever its policy.
 _ACCIDENTS = ("interrupted", "failed")
+_AS_RECORDED = (Measured, RunStarted)
 
 
 @frozen
@@ -58,7 +60,7 @@ def replay(policy: Policy, source: Source, *, monitor: Monitor | str | None = No
     >>> result.stopped_step, result.steps_saved, result.state.best["val_loss"].step
     (10, 5, 5)
     """
-    checks.function("policy", policy, POLICY)
+    check_policy("policy", policy)
     recording = as_recording(source)
     finder, requests = ChangeFinder(policy, recording), _Requests()
 
@@ -71,7 +73,7 @@ def replay(policy: Policy, source: Source, *, monitor: Monitor | str | None = No
     names = [*monitored_names(policy), *([] if extra is None else [checks.text("monitor", extra)])]
     final = recording.final_state if finder.looks_like_the_runs else None
     world = Playback(recording.events(names), recording.start, observe, final)
-    state = _play(finder.policy, world)
+    state = _play(Driver(finder.policy, recording.start, world), world)
     changes = finder.changes(ends_as_the_run=state == final)
     notes = [] if finder.looks_like_the_runs else unlike_the_run(recording, state)
     return conclude(recording, state, world, changes, [*notes, *requests.notes()])
@@ -81,16 +83,16 @@ def as_recording(source: Source) -> Recording:
     return source if isinstance(source, Recording) else read(source)
 
 
-def _play(policy: Policy, world: Playback) -> TrainState:
-    state, is_ending, is_cut = world.state, False, False
+def _play(driver: Driver, world: Playback) -> TrainState:
+    is_ending = is_cut = False
     while (event := world.take()) is not None:
         if type(event) is StepsSkipped:
-            state = _skip(state, event)
+            driver.state = _skip(driver.state, event)
             continue
-        try:
-            state = settle(policy, state, event, world)
-        except BrokenOff:
-            state = world.state
+        with suppress(BrokenOff):
+            # The recording has metrics where they arrived, and each restart.
+            (driver.settle if type(event) in _AS_RECORDED else driver.dispatch)(event)
+        state = driver.state
         if is_cut and type(event) is RunEnded:
             break
         is_ending &= type(event) is not RunStarted
@@ -98,7 +100,7 @@ def _play(policy: Policy, world: Playback) -> TrainState:
             is_ending = True
             if is_cut := world.trains_on():
                 world.cut(state.step)
-    return state
+    return driver.state
 
 
 def _skip(state: TrainState, gap: StepsSkipped) -> TrainState:
@@ -122,7 +124,7 @@ def conclude(
     stopped_step = recording.label(state.step) if has_stopped else None
     saved = 0 if stopped_step is None else recording.label(recording.last_step) - stopped_step
     all_notes = (*recording.notes, *notes)
-    return Replay(state, stopped_step, round(saved, 9), tuple(world.disk), changes, all_notes)
+    return Replay(state, stopped_step, round(saved, 9), tuple(world.disk.kinds), changes, all_notes)
 
 
 def unlike_the_run(recording: Recording, state: TrainState) -> list[str]:

@@ -1,8 +1,9 @@
 """The part of running a policy inside a host that is the same for every host."""
 
 import os
+import re
 import signal
-import sys
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,22 +11,30 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
+from functrain.checkpoint import folder as folders
+from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.lookup import find
-from functrain.checkpoint.storage import is_url
-from functrain.core import checks
+from functrain.checkpoint.objects import check_objects
+from functrain.checkpoint.record import Ledger, Record
+from functrain.checkpoint.resume import newest_sound
+from functrain.checkpoint.store import Export
+from functrain.core.declaration import declaration_of
 from functrain.core.events import EpochEnded, Evaluated, Event
 from functrain.core.monitor import Monitor
-from functrain.core.reducer import POLICY, Policy, members
+from functrain.core.reducer import Policy, check_policy
 from functrain.core.state import TrainState
+from functrain.core.values import flatten
 from functrain.errors import CheckpointError, ConfigError, EffectError
-from functrain.integrations._checkpoints import Host, HostCatalog
-from functrain.integrations._runner import HostRunner
-from functrain.policies.evaluation import EvaluateOn
-from functrain.runtime.checkpointer import Export
-from functrain.runtime.performer import Handler
+from functrain.integrations._rates import RateWatch
+from functrain.runtime.handlers import Handler
+from functrain.runtime.run import Run
 from functrain.tensors import random_streams
+from functrain.tensors.weighing import Mean
 from functrain.trackers import TensorBoard, Tracker
-from functrain.trackers.values import printable
+from functrain.trackers.report import Summary
+
+# Hosts call their weights files model.safetensors, model_1.safetensors and so on.
+_HOSTS_FILE = re.compile(r"(adapter_)?model(_\d+)?", re.IGNORECASE)
 
 
 class Embedding(ABC):
@@ -55,6 +64,8 @@ class Embedding(ABC):
     checkpoint_file = ""
     #: Ends the error messages about resuming.
     how_to_resume = "Have the host load latest_checkpoint() before it starts."
+    #: Whether a policy's rate replaces that of the host's scheduler, where it would be an error.
+    overrules_scheduler = False
 
     def __init__(
         self,
@@ -71,15 +82,13 @@ class Embedding(ABC):
         signals: Iterable[int] = (signal.SIGTERM, signal.SIGINT),
         on_signal: Literal["exit", "continue"] | Callable[[TrainState], object] = "exit",
     ) -> None:
-        checks.function("policy", policy, POLICY)
-        if not isinstance(folder, str | os.PathLike) or is_url(folder) or folder == "":
-            raise ConfigError(f"folder must be a local path, got {folder!r}")
-        self.folder = self._given_folder = Path(folder).expanduser()
-        self._policy = policy
+        check_policy("policy", policy)
+        self.folder = self._given_folder = folders.local(folder)
+        self._policy, self._extras = policy, check_objects({} if objects is None else objects)
+        _check_names(self._extras, {})
         self._options: dict[str, Any] = {
-            "objects": objects,
             "handlers": handlers,
-            "trackers": [TensorBoard(), _Summary()] if trackers is None else trackers,
+            "trackers": [TensorBoard(), Summary()] if trackers is None else trackers,
             "config": config,
             "fresh": fresh,
             "sync_every": sync_every,
@@ -87,7 +96,7 @@ class Embedding(ABC):
             "signals": signals,
             "on_signal": on_signal,
         }
-        self._runner: HostRunner | None = None
+        self._hosted_run: Run | None = None
         self._state = TrainState()
         self._loaded: Mapping[str, Any] | None = None
         self._last_record: dict[str, Any] = {}
@@ -113,30 +122,43 @@ class Embedding(ABC):
         """Evaluate the current weights, and return the metrics."""
         raise EffectError(f"a policy asks for an evaluation, and {type(self).__name__} has none")
 
-    def _committed(self) -> None:
-        """A checkpoint was published, and older ones deleted. On the main rank."""
+    def after_commit(self, resumable: Path) -> None:
+        """A checkpoint was published, and this is the newest resumable one. On the main rank."""
+        return
+
+    def after_close(self) -> None:
+        """The run is over, for whatever reason. Undo any change to the host."""
         return
 
     # What users read.
 
     @property
     def state(self) -> TrainState:
-        """The policy's state, as of now."""
-        return (self._runner and self._runner._latest_state) or self._state
+        """The policy's state, as of now. While the host trains, it may be set to an edited one."""
+        return (
+            self._hosted_run.driver.state
+            if self._hosted_run and self._hosted_run.driver
+            else self._state
+        )
+
+    @state.setter
+    def state(self, state: TrainState) -> None:
+        self._running().driver_at(state)
 
     def latest_checkpoint(self) -> str | None:
         """What the host should load to resume: the newest sound checkpoint, or None."""
         if self._options["fresh"] and self.folder == self._given_folder:
             return None
-        name = HostCatalog(self.folder).newest_sound()
-        return None if name is None else self._path(name)
+        catalog = Catalog(self.folder)
+        chosen, damaged = newest_sound(catalog, catalog.scan())
+        for problem in damaged.values():
+            warnings.warn(f"ignoring a damaged checkpoint: {problem}", stacklevel=2)
+        return str(catalog.path(chosen.name) / self.checkpoint_file) if chosen else None
 
     def best_checkpoint(self, monitor: Monitor | str | None = None) -> str:
         """What the host should load for the best weights."""
-        return self._path(find(HostCatalog(self.folder), "best", monitor).name)
-
-    def _path(self, name: str) -> str:
-        return str(HostCatalog(self.folder).path(name) / self.checkpoint_file)
+        catalog = Catalog(self.folder)
+        return str(catalog.path(find(catalog, "best", monitor).name) / self.checkpoint_file)
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Hand numbers, groups of them, text, figures or tensors to the trackers, at this step."""
@@ -146,71 +168,127 @@ class Embedding(ABC):
         """Reduce an event of your own, on every rank."""
         self._heed(self._running().dispatch(self.state, event))
 
+    # What a subclass reads.
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the run has started, and has not yet been closed."""
+        return self._hosted_run is not None and self._hosted_run.driver is not None
+
+    @property
+    def will_resume(self) -> bool:
+        """Whether `load_state_dict` has given the next `start` a state to continue from."""
+        return self._loaded is not None
+
+    @property
+    def policy_evaluates(self) -> bool:
+        """Whether the policy decides when to evaluate, so that the host's own schedule is moot."""
+        return declaration_of(self._policy).evaluates is True
+
     # What travels inside the host's checkpoints.
 
     def state_dict(self) -> dict[str, Any]:
         """The `TrainState` and the positions of the logs, as JSON values."""
-        runner = self._runner
-        return runner._record() if runner and runner._latest_state else self._last_record
+        if not self.is_running:
+            return self._last_record
+        # No collective, since a host may ask one rank alone.
+        run, state = self._running(), self.state
+        ledger = Ledger(self._epoch_is_over, state.step if self._is_scored else None, self._due_at)
+        if draft := run.store.writing:
+            record = Record(
+                draft.state, run.store.run_id, draft.name, draft.kind, draft.bookmarks, ledger
+            )
+        else:
+            record = Record(state, run.store.run_id, None, "resumable", run.bookmarks(), ledger)
+        return record.to_plain()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `start` continue from what `state_dict` returned."""
-        if self._runner is None:
+        if not self.is_running:
             self._loaded = state_dict or None
 
+    def may_save(self) -> bool:
+        """Before a save of the host's own, show the guards every step. False if it has diverged."""
+        state = self._running().driver_at(self.state).catch_up()
+        self._heed(state)
+        return not (state.stopped and state.stopped.reason == "diverged")
+
     # What the host's hooks call.
+
+    def open_run(self, objects: Mapping[str, Any]) -> None:
+        """Lock the folder, for a host that must do so before it loads. Otherwise `start` does."""
+        self.fail(ConfigError("the host started again without finishing"))
+        _check_names(self._extras, objects)
+        self._rate_watch = RateWatch({**objects, **self._extras})
+        run = Run(
+            self._policy,
+            self._given_folder,
+            objects=self._extras,
+            evaluate=self._scores_for_the_policy,
+            payload=self,
+            hosted=objects,
+            on_effect=self._rate_watch.note,
+            **self._options,
+        )
+        run.open()
+        self._hosted_run, self.folder = run, run.folder
 
     def start(self, objects: Mapping[str, Any], *, resumed: bool = False) -> None:
         """Begin, once the host has loaded any checkpoint. `resumed` says that it has trained.
 
         `objects` are the host's models and optimizers, by the names that policies use.
         """
-        if self._runner is not None:
+        if self._hosted_run is None or self.is_running:
             self.fail(ConfigError("the host started again without finishing"))
-        loaded, self._loaded = self._loaded, None
-        if resumed and loaded is None:
-            raise CheckpointError(
-                "the host has trained already, and loaded no checkpoint with a TrainState inside, "
-                f"so the policy would start at step 0. {self.how_to_resume}"
-            )
-        host = Host(objects, self.save, self.restore, self.how_to_resume, self._committed)
-        runner = HostRunner(
-            self._policy, self._given_folder, host, evaluate=self._evaluate, **self._options
-        )
-        self._runner = runner.__enter__()
-        self.folder = runner.folder
-        with self._closing_on_error():
-            if loaded is not None:
-                runner._resume_from(loaded)
-            self._heed(runner.start())
-            if runner._ledger.due_at == self.state.step and self._wants_hosts_score:
+            if resumed and not self.will_resume:
+                raise CheckpointError(
+                    "the host has trained already, and loaded no checkpoint with a TrainState "
+                    f"inside, so the policy would start at step 0. {self.how_to_resume}"
+                )
+            self.open_run(objects)
+        with self.closing_on_error():
+            loaded, self._loaded = self._loaded, None
+            record = None if loaded is None else Record.from_plain(loaded)
+            state, ledger = (record.state, record.ledger) if record else (TrainState(), Ledger())
+            self._micro_batches, self._due_at = Mean(), ledger.due_at
+            self._ran_out_in = state.epoch if ledger.epoch_over else None
+            self._step_began = state.step, state.evaluations - (ledger.scored_at == state.step)
+            self._rate_watch.watch()
+            self._heed(self._running().start(record))
+            if self._due_at == self.state.step and self._wants_hosts_score:
                 with random_streams.shielded():
                     scores = self.evaluate()
                 self.evaluated(scores)
-            if runner._ledger.epoch_over:
+            if self._epoch_is_over:
                 self.end_epoch()
 
     def step(
         self,
         metrics: Mapping[str, Any] | None = None,
         *,
-        updated: bool = True,
+        updated: bool | None = True,
         last: bool = False,
         evaluation_due: bool = False,
     ) -> None:
         """Report a batch, whether the optimizer stepped, and whether it is the epoch's `last`.
 
-        An update's metrics are the means over its batches. `evaluation_due` says that the host is
-        about to evaluate by itself, so that a resume from this step's checkpoint makes up for it.
+        With `updated=None` the optimizers are watched. An update's metrics are the means over its
+        batches. `evaluation_due` says that the host is about to evaluate by itself, so that a
+        resume from this step's checkpoint makes up for it.
         """
-        runner = self._running()
-        runner._ledger.epoch_over = last
-        if updated:
-            if evaluation_due:
-                runner._ledger.due_at = self.state.step + 1
-            self._heed(runner.step(self.state, metrics))
-        else:
-            runner._add_batch(metrics)
+        run, state, rates = self._running(), self.state, self._rate_watch
+        self._ran_out_in = state.epoch if last else None
+        updated = rates.stepped if updated is None else updated
+        if self._micro_batches or not updated:
+            self._micro_batches.add(flatten({} if metrics is None else metrics))
+        if not updated:
+            return
+        rates.keep_the_policys(overrule=self.overrules_scheduler)
+        if self._micro_batches:
+            metrics, self._micro_batches = self._micro_batches.result(), Mean()
+        self._due_at = state.step + 1 if evaluation_due else self._due_at
+        self._step_began = state.step + 1, state.evaluations
+        self._heed(run.step(state, metrics, rates.take_applied()))
 
     def evaluated(self, metrics: Mapping[str, Any]) -> None:
         """Report an evaluation that the host made on a schedule of its own.
@@ -222,69 +300,79 @@ class Embedding(ABC):
 
     def end_epoch(self) -> None:
         """Report that the data ran out. As in a plain loop, a stopped run hears nothing of it."""
-        if self._running()._mid_epoch and not self.state.stopped:
+        self._running()
+        has_begun = self.state.batch or self._micro_batches or self._epoch_is_over
+        if has_begun and not self.state.stopped:
             self.dispatch(EpochEnded())
 
-    def finish(self) -> None:
+    def finish(self, *, close: bool = True) -> None:
         """Dispatch `RunEnded` and close the run. After a signal this exits, by default."""
-        with self._closing_on_error():
+        with self.closing_on_error():
             self._running().finish(self.state)
-        self._close(None)
+        if close:
+            self.close_run()
 
     def fail(self, error: BaseException) -> None:
         """Dispatch `Failed` and close the run, if it is open. Raising is left to the caller."""
-        self._close(error)
+        self.close_run(error)
 
-    def _heed(self, state: TrainState) -> None:
-        if state.stopped:
-            self.halt()
-
-    @property
-    def _policy_evaluates(self) -> bool:
-        return any(isinstance(each, EvaluateOn) for each in members(self._policy))
-
-    @property
-    def _wants_hosts_score(self) -> bool:
-        is_scored = self._running()._ledger.scored_at == self.state.step
-        return self.state.healthy and not (self._policy_evaluates or is_scored)
-
-    def _evaluate(self) -> Any:
-        return _numbers(self.evaluate())
-
-    def _running(self) -> HostRunner:
-        if self._runner is None:
-            raise ConfigError(f"this works only while the host trains with {type(self).__name__}")
-        return self._runner
+    def close_run(self, error: BaseException | None = None) -> None:
+        """Close the logs and free the folder, if the run is open. `finish` and `fail` do this."""
+        if (run := self._hosted_run) is None:
+            return
+        # For a host that saves after the end. A full disk must not keep the folder locked.
+        with suppress(Exception):
+            self._last_record = self.state_dict()
+        try:
+            self._rate_watch.unwatch()
+            run.close(error)
+        finally:
+            self._state, self._hosted_run = self.state, None
+            self.after_close()
 
     @contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
+    def closing_on_error(self) -> Iterator[None]:
+        """Call `fail` if the block raises, for a host that has no hook for exceptions."""
         try:
             yield
         except BaseException as error:
             self.fail(error)
             raise
 
-    def _close(self, error: BaseException | None) -> None:
-        if (runner := self._runner) is None:
-            return
-        # For a host that saves after the end. A full disk must not keep the folder locked.
-        with suppress(Exception):
-            self._last_record = self.state_dict()
-        try:
-            runner.__exit__(error and type(error), error, None)
-        finally:
-            self._state, self._runner = self.state, None
+    def _heed(self, state: TrainState) -> None:
+        if state.stopped:
+            self.halt()
+
+    @property
+    def _epoch_is_over(self) -> bool:
+        return self._ran_out_in == self.state.epoch
+
+    @property
+    def _is_scored(self) -> bool:
+        step, evaluations = self._step_began
+        return self.state.step == step and self.state.evaluations > evaluations
+
+    @property
+    def _wants_hosts_score(self) -> bool:
+        self._running()
+        return self.state.healthy and not (self.policy_evaluates or self._is_scored)
+
+    def _scores_for_the_policy(self) -> Any:
+        return _numbers(self.evaluate())
+
+    def _running(self) -> Run:
+        if self._hosted_run is None:
+            raise ConfigError(f"this works only while the host trains with {type(self).__name__}")
+        return self._hosted_run
 
 
-class _Summary(Tracker):
-    """A host draws its own progress bar, and knows nothing of why the run stopped."""
-
-    def log(self, values: Mapping[str, Any], step: int) -> None:
-        if "recover" in values:
-            print(printable(str(values["recover"])), file=sys.stderr)
-
-    def close(self, state: TrainState, summary: str) -> None:
-        print(printable(summary), file=sys.stderr)
+def _check_names(extras: Mapping[str, Any], hosted: Mapping[str, Any]) -> None:
+    for name in extras:
+        if name in hosted or _HOSTS_FILE.fullmatch(name):
+            raise ConfigError(
+                f"the name {name!r} is for what the host saves, and objects[{name!r}] is "
+                "something else. Hand it to the host, or give it another name."
+            )
 
 
 def _numbers(metrics: Any) -> Any:

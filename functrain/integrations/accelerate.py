@@ -2,22 +2,22 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Self
 
-from torch import nn
-
-from functrain.checkpoint.objects import check_objects, holds_weights
-from functrain.core.events import SKIPPED
+from functrain.checkpoint.objects import check_objects
+from functrain.core import checks
+from functrain.core.events import SKIPPED, Event
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
-from functrain.errors import ConfigError
-from functrain.integrations._checkpoints import Host
+from functrain.distributed.ranks import Ranks
+from functrain.errors import ConfigError, EffectError
+from functrain.integrations import Embedding
+from functrain.integrations import _accelerate_private as private
 from functrain.integrations._extras import requires
-from functrain.integrations._runner import HostRunner
+from functrain.runtime import runner
+from functrain.trackers import ProgressBar, TensorBoard, Tracker
 
 with requires("accelerate", "accelerate"):
     from accelerate import Accelerator
@@ -31,7 +31,7 @@ _FILE = "functrain.json"
 _NOT_HERE = ("background", "storage", "storage_options", "group", "io_ranks")
 
 
-class Runner(HostRunner):
+class Runner(runner.Runner):
     """A `functrain.Runner` whose checkpoints are those of `accelerator.save_state`.
 
     Pass `objects` as `accelerator.prepare` returned them, and call `step` after every batch: it
@@ -57,97 +57,105 @@ class Runner(HostRunner):
         **options: Any,
     ) -> None:
         _check(accelerator, options)
-        self._accelerator, self._hooks = accelerator, list[Any]()
         named = check_objects({} if objects is None else objects)
-        hosted = {name: each for name, each in named.items() if _is_saved_by(accelerator, each)}
-        advice = "To resume, leave the loading to start()."
-        host = Host(hosted, self._save, self._restore, advice)
-        extras = {name: each for name, each in named.items() if name not in hosted}
-        super().__init__(policy, folder, host, objects=extras, **options)
+        self._hosted = {n: each for n, each in named.items() if private.saves(accelerator, each)}
+        extras = {name: each for name, each in named.items() if name not in self._hosted}
+        self._accelerator, self._hooks = accelerator, list[Any]()
+        self._host = _Host(accelerator, policy, folder, objects=extras, **options)
+        self.folder = self._host.folder
+
+    @property
+    def is_main(self) -> bool:
+        return bool(self._accelerator.is_main_process)
+
+    @property
+    def state(self) -> TrainState:
+        return self._host.state
 
     def __enter__(self) -> Self:
-        super().__enter__()
+        self._host.open_run(self._hosted)
+        self.folder = self._host.folder
         self._hooks += [
             self._accelerator.register_save_state_pre_hook(self._write_record),
             self._accelerator.register_load_state_pre_hook(self._read_record),
         ]
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         while self._hooks:
             self._hooks.pop().remove()
-        super().__exit__(*exception)
+        self._host.close_run(error)
 
     def start(self) -> TrainState:
-        """Load the newest sound checkpoint, if any, dispatch `RunStarted`, and return the state."""
-        if self._phase == "entered" and self._checkpointer.loaded is None:
-            catalog = self._checkpointer.catalog
-            if name := self._on_main(catalog.newest_sound):
-                self._accelerator.load_state(str(catalog.path(name)))
-        return super().start()
+        host = self._host
+        if not self._hooks or host.is_running:
+            raise ConfigError("call start() once, inside `with Runner(...) as runner:`")
+        if not host.will_resume and (path := Ranks.of().on_main(host.latest_checkpoint)):
+            self._accelerator.load_state(path)
+        host.start(self._hosted)
+        return host.state
 
     def step(self, state: TrainState, metrics: Mapping[str, Any] | None = None) -> TrainState:
         """Report a batch. An update's metrics are the means over its batches."""
-        accelerator = self._accelerator
-        if not accelerator.sync_gradients:
-            self._running(state)
-            self._add_batch(metrics)
-            return state
-        if accelerator.scaler is not None:
+        accelerator, self._host.state = self._accelerator, state
+        if accelerator.sync_gradients and accelerator.scaler is not None:
             metrics = {SKIPPED: float(accelerator.optimizer_step_was_skipped), **(metrics or {})}
-        return super().step(state, metrics)
+        self._host.step(metrics, updated=accelerator.sync_gradients)
+        return self._host.state
+
+    def dispatch(self, state: TrainState, event: Event) -> TrainState:
+        self._host.state = state
+        self._host.dispatch(event)
+        return self._host.state
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        self._host.log(values)
+
+    def finish(self, state: TrainState) -> TrainState:
+        self._host.state = state
+        self._host.finish(close=False)
+        return self._host.state
 
     def _write_record(self, models: object, weights: object, folder: str) -> None:
-        if self.is_main and self._latest_state is not None:
-            Path(folder, _FILE).write_text(json.dumps(self._record(), indent=2), encoding="utf-8")
+        if self.is_main and self._host.is_running:
+            text = json.dumps(self._host.state_dict(), indent=2)
+            Path(folder, _FILE).write_text(text, encoding="utf-8")
 
     def _read_record(self, models: object, folder: str) -> None:
-        if self._phase == "entered" and (path := Path(folder, _FILE)).exists():
-            self._resume_from(json.loads(path.read_bytes()))
-
-    def _save(self, folder: Path, weights_only: bool) -> None:
-        left_out = ("_optimizers", "_schedulers", "_dataloaders") if weights_only else ()
-        with _swapped(self._accelerator, {name: [] for name in left_out}):
-            self._accelerator.save_state(str(folder))
-
-    def _restore(self, folder: Path, weights_only: bool) -> None:
-        """`load_state` takes everything back, so what must go forward is hidden from it."""
-        accelerator = self._accelerator
-        unmoved = SimpleNamespace(load_state_dict=lambda state: None)
-        changes: dict[str, Any] = {
-            "step": accelerator.step,
-            "scaler": None,
-            "_schedulers": [],
-            "_dataloaders": [],
-            "_optimizers": [] if weights_only else accelerator._optimizers,
-            "_custom_objects": [
-                each if holds_weights("", each) else unmoved for each in accelerator._custom_objects
-            ],
-        }
-        with _swapped(accelerator, changes):
-            accelerator.load_state(str(folder))
+        if (path := Path(folder, _FILE)).exists():
+            self._host.load_state_dict(json.loads(path.read_bytes()))
 
 
-def _is_saved_by(accelerator: Accelerator, value: object) -> bool:
-    """Whether `save_state` covers `value`, which may be inside a wrapper or around one."""
-    optimizers = accelerator._optimizers
-    inner = (getattr(each, "optimizer", None) for each in optimizers)
-    known = (*optimizers, *inner, *accelerator._schedulers, *accelerator._custom_objects)
-    if any(value is each for each in (*known, *accelerator._models)):
-        return True
-    prepared = {id(each) for model in accelerator._models for each in model.parameters()}
-    own = {id(each) for each in value.parameters()} if isinstance(value, nn.Module) else set()
-    return bool(own) and own <= prepared
+class _Host(Embedding):
+    how_to_resume = "To resume, leave the loading to start()."
 
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        *arguments: Any,
+        evaluate: Callable[[], Mapping[str, Any]] | None = None,
+        trackers: Iterable[Tracker] | None = None,
+        **options: Any,
+    ) -> None:
+        trackers = [TensorBoard(), ProgressBar()] if trackers is None else trackers
+        super().__init__(*arguments, trackers=trackers, **options)
+        if evaluate is not None:
+            checks.function("evaluate", evaluate, "a function that returns a dict of metrics")
+        self._accelerator, self._evaluator = accelerator, evaluate
 
-@contextmanager
-def _swapped(owner: object, changes: Mapping[str, Any]) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in changes}
-    vars(owner).update(changes)
-    try:
-        yield
-    finally:
-        vars(owner).update(before)
+    def evaluate(self) -> Mapping[str, Any]:
+        if self._evaluator is None:
+            raise EffectError("a policy asks for an evaluation, but the runner has no evaluator")
+        return self._evaluator()
+
+    def save(self, folder: Path, weights_only: bool) -> None:
+        private.save_state(self._accelerator, str(folder), weights_only)
+
+    def restore(self, folder: Path, weights_only: bool) -> None:
+        private.load_tensors(self._accelerator, str(folder), weights_only)
+
+    def halt(self) -> None:
+        """The loop is the user's, and reads `state.stopped`."""
 
 
 def _check(accelerator: Accelerator, options: Mapping[str, Any]) -> None:

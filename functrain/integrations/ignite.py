@@ -11,10 +11,11 @@ from functrain.checkpoint.objects import check_objects, holds_weights, is_optimi
 from functrain.core import checks
 from functrain.core.reducer import Policy
 from functrain.errors import ConfigError, EffectError, MetricError
-from functrain.integrations._embedding import Embedding
+from functrain.integrations import Embedding
 from functrain.integrations._extras import requires
 
 with requires("ignite", "ignite"):
+    from ignite import distributed
     from ignite.engine import Engine, Events
     from ignite.handlers import Checkpoint
 
@@ -88,7 +89,7 @@ class PolicyHandler(Embedding):
         # A handler of EXCEPTION_RAISED would take the decision to raise away from the user's own.
         def guarded_run(*args: Any, **kwargs: Any) -> Any:
             self._loaded_iteration = engine.state.iteration
-            with self._closing_on_error():
+            with self.closing_on_error():
                 return run(*args, **kwargs)
 
         engine.run = guarded_run  # type: ignore[method-assign]
@@ -102,11 +103,11 @@ class PolicyHandler(Embedding):
 
     def _on_started(self, engine: Engine) -> None:
         state = engine.state
-        if self._loaded is not None and self._loaded_iteration > state.iteration:
+        if self.will_resume and self._loaded_iteration > state.iteration:
             # An engine that was loaded at its limit begins again from iteration 0.
             state.iteration = self._loaded_iteration
             state.epoch = state.iteration // (state.epoch_length or 1)
-        if not self._policy_evaluates:
+        if not self.policy_evaluates:
             # Last, so that an epoch's checkpoint has what the user's handlers pass to evaluated().
             engine.remove_event_handler(self.end_epoch, Events.EPOCH_COMPLETED)
             engine.add_event_handler(Events.EPOCH_COMPLETED, self.end_epoch)
@@ -116,12 +117,12 @@ class PolicyHandler(Embedding):
         length = engine.state.epoch_length
         self.step(
             _as_metrics(self._output_transform(engine.state.output)),
-            updated=self._running()._shared_optimizers.stepped,
+            updated=None,
             last=bool(length and engine.state.iteration % length == 0),
         )
 
     def _on_end(self, engine: Engine) -> None:
-        if self._runner is not None:
+        if self.is_running:
             self.finish()
 
     def halt(self) -> None:
@@ -137,7 +138,7 @@ class PolicyHandler(Embedding):
 
     def save(self, folder: Path, weights_only: bool) -> None:
         def write(checkpoint: Mapping[str, Any], *name_and_metadata: object) -> None:
-            if self._running().is_main:
+            if distributed.get_rank() == 0:
                 torch.save(checkpoint, folder / self.checkpoint_file)
 
         to_save = {**self._weights(), "functrain": self} if weights_only else self.to_save

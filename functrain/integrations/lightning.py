@@ -1,12 +1,12 @@
 """Policies inside Lightning's `Trainer`, and Lightning's loggers as trackers."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from functrain.errors import ConfigError, EffectError
-from functrain.integrations._embedding import Embedding
+from functrain.integrations import Embedding
 from functrain.integrations._extras import requires
 
 with requires("lightning", "lightning"):
@@ -14,6 +14,7 @@ with requires("lightning", "lightning"):
     from lightning.pytorch.callbacks import Checkpoint
     from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
+from functrain.integrations import _lightning_private as private
 from functrain.trackers.lightning_logger import as_tracker
 
 __all__ = ["PolicyCallback", "as_tracker"]
@@ -21,7 +22,6 @@ __all__ = ["PolicyCallback", "as_tracker"]
 # Where Lightning's WeightAveraging puts the live weights, as "state_dict" then has the average.
 _LIVE_WEIGHTS = "current_model_state"
 _ONLY_FOR_RESUMING = ("optimizer_states", "lr_schedulers", "callbacks", _LIVE_WEIGHTS)
-_LAST_IN_EPOCH = "update_train_epoch_metrics"
 
 
 class PolicyCallback(Embedding, Callback):
@@ -42,6 +42,7 @@ class PolicyCallback(Embedding, Callback):
     _trainer: Trainer
     _has_started = False
     _evaluating = False
+    _scores: Mapping[str, Any]
 
     @property
     def state_key(self) -> str:
@@ -52,7 +53,8 @@ class PolicyCallback(Embedding, Callback):
         vars(self).pop("log", None)  # Lightning puts the module's log() on every callback
         if stage != "fit":
             return
-        self._trainer, self._has_started, self._loaded = trainer, False, None
+        self._trainer, self._has_started = trainer, False
+        self.load_state_dict({})
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if sum(isinstance(each, PolicyCallback) for each in callbacks) > 1:
             raise ConfigError("a Trainer takes one PolicyCallback. Join the policies with chain.")
@@ -72,10 +74,11 @@ class PolicyCallback(Embedding, Callback):
             )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.fail(ConfigError("the Trainer started again without finishing"))
         self._has_started, self._global_step = True, trainer.global_step
         self._seen: dict[str, Any] = {}
         self._validation_period = trainer.check_val_every_n_epoch
-        if self._policy_evaluates:
+        if self.policy_evaluates:
             trainer.check_val_every_n_epoch = sys.maxsize
         optimizers = {
             f"optimizer_{index}" if index else "optimizer": optimizer
@@ -89,38 +92,37 @@ class PolicyCallback(Embedding, Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        metrics = self._logged_by_batch()
+        metrics = private.logged_by_batch(trainer, self._seen)
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if loss is not None:
             # Lightning has divided it by the number of batches in an update.
             metrics.setdefault("loss", loss.detach().reshape(()) * trainer.accumulate_grad_batches)
         updated, self._global_step = trainer.global_step > self._global_step, trainer.global_step
-        loop: Any = trainer.fit_loop
-        is_due = loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
+        is_due = private.is_about_to_validate(trainer)
         self.step(metrics, updated=updated, last=trainer.is_last_batch, evaluation_due=is_due)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._evaluating:
-            self._scores = self._logged_by_validation()
-        elif self._runner is not None and not trainer.sanity_checking:
-            self.evaluated(self._logged_by_validation())
+            self._scores = private.logged_by_validation(trainer)
+        elif self.is_running and not trainer.sanity_checking:
+            self.evaluated(private.logged_by_validation(trainer))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         was_cut_short = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         if was_cut_short and not trainer.is_last_batch:
             return
-        if self._policy_evaluates and pl_module.automatic_optimization:
+        if self.policy_evaluates and pl_module.automatic_optimization:
             self.end_epoch()  # now, as a plateau scheduler is about to look for the score
         else:
             # No hook comes after the module's own, and after the schedulers that it may step.
-            _after_next_call(trainer._logger_connector, _LAST_IN_EPOCH, self.end_epoch)
+            private.at_the_epochs_end(trainer, self.end_epoch)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.finish()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Resumed at its limit, Lightning skips all training hooks, and the end is still owed.
-        if not self._has_started and self._loaded is not None:
+        if not self._has_started and self.will_resume:
             trainer.strategy.model_to_device()
             self.on_train_start(trainer, pl_module)
             self.finish()
@@ -131,40 +133,12 @@ class PolicyCallback(Embedding, Callback):
     ) -> None:
         self.fail(exception)
 
-    def _close(self, error: BaseException | None) -> None:
-        if self._has_started:
-            self._trainer.check_val_every_n_epoch = self._validation_period
-            vars(self._trainer._logger_connector).pop(_LAST_IN_EPOCH, None)
-        super()._close(error)
+    def after_close(self) -> None:
+        self._trainer.check_val_every_n_epoch = self._validation_period
+        private.at_the_epochs_end(self._trainer, None)
 
     def halt(self) -> None:
         self._trainer.should_stop = True
-
-    # `trainer.callback_metrics` would be simpler than these two, but it has stale values too.
-
-    def _logged_by_batch(self) -> dict[str, Any]:
-        results: Any = self._trainer._results
-        before, self._seen = self._seen, {key: each._forward_cache for key, each in results.items()}
-        fresh = {
-            name
-            for key, each in results.items()
-            if self._seen[key] is not before.get(key)
-            for name in results._forked_name(each, True)
-        }
-        logged = results.metrics(on_step=True)["callback"]
-        return {name: value for name, value in logged.items() if name in fresh}
-
-    def _logged_by_validation(self) -> dict[str, Any]:
-        results: Any = self._trainer._results
-        current, logged = results.dataloader_idx, dict[str, Any]()
-        try:
-            # The results show one loader's metrics at a time.
-            for index in dict.fromkeys(each.meta.dataloader_idx for each in results.values()):
-                results.dataloader_idx = index
-                logged |= results.metrics(on_step=False)["callback"]
-        finally:
-            results.dataloader_idx = current
-        return logged
 
     def evaluate(self) -> Mapping[str, Any]:
         trainer = self._trainer
@@ -173,16 +147,11 @@ class PolicyCallback(Embedding, Callback):
                 "a policy asks for an evaluation, and this Trainer cannot validate. It needs a "
                 "validation_step, a validation loader, and limit_val_batches above 0."
             )
-        loop, connector = trainer.fit_loop.epoch_loop.val_loop, trainer._logger_connector
-        interrupted = trainer.state.stage, connector._first_loop_iter
         self._evaluating, self._scores = True, {}
-        trainer.validating, connector._first_loop_iter = True, None
-        loop.restarting = False  # or it would skip the batches that a checkpoint says are done
         try:
-            loop.run()
+            private.validate(trainer)
         finally:
             self._evaluating = False
-            trainer.state.stage, connector._first_loop_iter = interrupted
         if not self._scores:
             raise EffectError("a policy asks for an evaluation, and validation_step logs nothing")
         return self._scores
@@ -190,12 +159,12 @@ class PolicyCallback(Embedding, Callback):
     def save(self, folder: Path, weights_only: bool) -> None:
         # As trainer.save_checkpoint, without a barrier that a failed write would never reach.
         # Its weights-only form passes over callbacks, so it would lack the average that scored.
-        checkpoint = self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        checkpoint = private.whole_checkpoint(self._trainer)
         for key in _ONLY_FOR_RESUMING if weights_only else ():
             checkpoint.pop(key, None)
         record = self.state_dict()
         checkpoint.setdefault("callbacks", {})[self.state_key] = record
-        _set_position(checkpoint, record)
+        private.set_position(checkpoint, record)
         self._trainer.strategy.save_checkpoint(checkpoint, folder / self.checkpoint_file)
 
     def restore(self, folder: Path, weights_only: bool) -> None:
@@ -208,35 +177,3 @@ class PolicyCallback(Embedding, Callback):
         strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
         if not weights_only:
             strategy.load_optimizer_state_dict(checkpoint)
-
-
-def _after_next_call(owner: object, method: str, then: Callable[[], None]) -> None:
-    def once() -> None:
-        del vars(owner)[method]
-        getattr(owner, method)()
-        then()
-
-    vars(owner)[method] = once
-
-
-def _set_position(checkpoint: dict[str, Any], record: Mapping[str, Any]) -> None:
-    """Make Lightning resume with the batch after the last one that the policy has seen.
-
-    It infers that from where its counters stood, which is wrong for some of the hooks that a
-    policy saves in: after a stop in mid-epoch, for one, it would skip the rest of the epoch.
-    """
-    state, epoch_over = record["state"], record["ledger"]["epoch_over"]
-    loop = checkpoint["loops"]["fit_loop"]
-    epochs, mid_epoch = state["epoch"] + epoch_over, state["batch"] > 0 and not epoch_over
-    checkpoint["epoch"] = epochs
-    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = state["step"] - mid_epoch
-    batches = loop["epoch_loop.batch_progress"]
-    batches["is_last_batch"] = False
-    for span in ("total", "current"):
-        begun = epochs + mid_epoch
-        loop["epoch_progress"][span].update(
-            ready=begun, started=begun, processed=epochs, completed=epochs
-        )
-        done = batches[span]["ready"] if mid_epoch or span == "total" else 0
-        # One short of completed is how a checkpoint from on_train_batch_end looks.
-        batches[span].update(ready=done, started=done, processed=done, completed=done - mid_epoch)

@@ -18,8 +18,10 @@ from typing import Any
 from functrain.checkpoint.catalog import FOLDER
 from functrain.core.events import SKIPPED
 from functrain.core.state import step_of
+from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, EffectError
-from functrain.integrations._embedding import Embedding
+from functrain.integrations import Embedding
+from functrain.integrations import _transformers_private as private
 from functrain.integrations._extras import requires
 
 with requires("transformers", "transformers", "accelerate"):
@@ -52,8 +54,10 @@ class PolicyCallback(Embedding, TrainerCallback):
         "To resume, call trainer.train(resume_from_checkpoint=callback.latest_checkpoint())."
     )
 
+    overrules_scheduler = True  # a Trainer always has one
+
     _trainer: Any = None
-    _replaced: Mapping[str, Any] = {}
+    _unwrap: Callable[[], None] | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer, self._ignored_keys = _calling_trainer(state)
@@ -61,24 +65,27 @@ class PolicyCallback(Embedding, TrainerCallback):
         self.fail(ConfigError("the Trainer started again without finishing"))
         self._trainer, self._loss, self._epoch_waits = trainer, 0.0, False
         self._has_begun_an_epoch = False
-        self._wrap(
-            _run_epoch=self._run_epoch,
-            training_step=self._training_step,
-            _get_learning_rate=self._applied_rate,
-            _evaluate=self._scheduled_evaluation,
-            _save_checkpoint=self._scheduled_save,
-        )
         self.load_state_dict(state.stateful_callbacks.get(_KEY, {}))
-        with self._closing_on_error():
+        self._unwrap = private.wrap(
+            trainer,
+            epoch=self._run_epoch,
+            step=self._training_step,
+            rate=self._applied_rate,
+            evaluation=self._scheduled_evaluation,
+            save=self._scheduled_save,
+        )
+        try:
             objects = {"model": trainer.model, "optimizer": trainer.optimizer}
             self.start(objects, resumed=state.global_step > 0)
+        except BaseException:
+            self.after_close()
+            raise
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         accelerator = self._trainer.accelerator
         metrics, self._loss = {"loss": self._loss}, 0.0
         if accelerator.scaler is not None:
             metrics[SKIPPED] = float(accelerator.optimizer_step_was_skipped)
-        self._running()._shared_optimizers.overrule()  # a Trainer always has a scheduler
         self._ran_out = has_length(kwargs["train_dataloader"]) and float(state.epoch).is_integer()
         by_epoch = args.eval_strategy == "epoch" and args.eval_delay <= state.epoch
         is_due = control.should_evaluate or (self._ran_out and by_epoch)
@@ -97,23 +104,12 @@ class PolicyCallback(Embedding, TrainerCallback):
     def halt(self) -> None:
         self._trainer.control.should_training_stop = True
 
+    def after_close(self) -> None:
+        unwrap, self._unwrap = self._unwrap, None
+        if unwrap:
+            unwrap()
+
     # The Trainer's methods, each given the original first.
-
-    def _wrap(self, **wrappers: Callable[..., Any]) -> None:
-        self._replaced = {name: vars(self._trainer).get(name) for name in wrappers}
-        for name, wrapper in wrappers.items():
-            setattr(self._trainer, name, partial(wrapper, getattr(self._trainer, name)))
-
-    def _close(self, error: BaseException | None) -> None:
-        try:
-            super()._close(error)
-        finally:
-            replaced, self._replaced = self._replaced, {}
-            for name, earlier in replaced.items():
-                if earlier is None:
-                    delattr(self._trainer, name)
-                else:
-                    setattr(self._trainer, name, earlier)
 
     def _run_epoch(self, run: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         trainer, self._ran_out, self._has_begun_an_epoch = self._trainer, False, True
@@ -121,7 +117,7 @@ class PolicyCallback(Embedding, TrainerCallback):
         if self.state.stopped or trainer.state.global_step >= trainer.state.max_steps:
             trainer.control.should_training_stop = True
             return
-        with self._closing_on_error():
+        with self.closing_on_error():
             run(*args, **kwargs)
 
     def _training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -135,7 +131,7 @@ class PolicyCallback(Embedding, TrainerCallback):
         return float(self._trainer.optimizer.param_groups[0]["lr"])
 
     def _scheduled_evaluation(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._closing_on_error():
+        with self.closing_on_error():
             metrics = evaluate(*args, **kwargs)
             if self._has_begun_an_epoch:  # eval_on_start comes again with every resume
                 self.evaluated(metrics)
@@ -145,13 +141,12 @@ class PolicyCallback(Embedding, TrainerCallback):
         return metrics
 
     def _scheduled_save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        trainer, runner = self._trainer, self._running()
-        self._heed(runner._show_guards())
-        if self.state.stopped and self.state.stopped.reason == "diverged":
+        trainer = self._trainer
+        if not self.may_save():
             return
         trainer.state.stateful_callbacks[_KEY] = self.state_dict()
         # The Trainer would write through a link of this step's name, into a committed checkpoint.
-        runner._on_main(partial(self._unlink, trainer.state.global_step))
+        Ranks.of().on_main(partial(self._unlink, trainer.state.global_step))
         save(*args, **kwargs)
 
     # The effects.
@@ -171,11 +166,7 @@ class PolicyCallback(Embedding, TrainerCallback):
         trainer = self._trainer
         trainer.store_flos()
         with _under_own_names(trainer):
-            trainer.save_model(str(folder), _internal_call=True)
-        if not weights_only:
-            trainer._save_optimizer_and_scheduler(str(folder))
-            trainer._save_scaler(str(folder))
-            trainer._save_rng_state(str(folder))
+            private.save(trainer, str(folder), weights_only)
         if trainer.args.should_save:
             callbacks = [*trainer.callback_handler.callbacks, trainer.control]
             exportable: Any = [each for each in callbacks if isinstance(each, ExportableState)]
@@ -184,26 +175,18 @@ class PolicyCallback(Embedding, TrainerCallback):
             trainer.state.save_to_json(str(folder / TRAINER_STATE_NAME))
 
     def restore(self, folder: Path, weights_only: bool) -> None:
-        trainer = self._trainer
-        trainer._load_from_checkpoint(str(folder))
-        if not weights_only:
-            position = trainer.lr_scheduler.state_dict()
-            trainer._load_optimizer_and_scheduler(str(folder))
-            trainer.lr_scheduler.load_state_dict(position)
+        private.load(self._trainer, str(folder), weights_only)
 
     # resume_from_checkpoint=True looks for output_dir/checkpoint-<step>, so that is made a link.
 
-    def _committed(self) -> None:
-        name = self._running()._newest_resumable()
-        if name is None:
-            return
+    def after_commit(self, resumable: Path) -> None:
         self._unlink()
         output = Path(self._trainer.args.output_dir).resolve()
-        link = output / f"checkpoint-{step_of(name)}"
+        link = output / f"checkpoint-{step_of(resumable.name)}"
         try:
             if not link.exists():
                 output.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(os.path.relpath(Path(self._path(name)).resolve(), output), True)
+                link.symlink_to(os.path.relpath(resumable.resolve(), output), True)
         except (OSError, ValueError) as error:
             warnings.warn(f"cannot link {link}: {error}. {self.how_to_resume}", stacklevel=2)
 

@@ -1,19 +1,17 @@
 """Policies that say when to save and what to keep."""
 
-import math
-
 from attrs import frozen
 
 from functrain.core import checks
+from functrain.core.declaration import Declaration
 from functrain.core.effects import RemoveCheckpoints, RestoreBest, Save
 from functrain.core.events import Event, Failed, Interrupted, RunEnded, RunStarted, class_name
 from functrain.core.monitor import Monitor, check_monitor
 from functrain.core.reducer import Policy, Transition
-from functrain.core.state import Score, TrainState, replace, step_name
+from functrain.core.state import TrainState, step_name
+from functrain.core.toolkit import SCORE_EVENTS, hold_best, hold_next, hold_top_k, observe
 from functrain.core.triggers import Condition, check_trigger
-from functrain.core.values import assoc
 from functrain.errors import ConfigError
-from functrain.policies.scores import EVERY_STEP, is_best, observe, with_checkpoint
 
 
 @frozen
@@ -22,27 +20,16 @@ class KeepTopK:
     k: int | None
     weights_only: bool
 
-    _ignores = EVERY_STEP
-
     @property
-    def _memory(self) -> str:
-        return f"keep_top_k/{self.monitor.name}"
+    def declaration(self) -> Declaration:
+        memory = [f"keep_top_k/{self.monitor.name}"]
+        return Declaration(events=SCORE_EVENTS, memory=memory, monitors=[self.monitor])
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         state, score = observe(self.monitor, state, event)
-        table = state.top_k.get(self.monitor.name, ())
-        if score is None or not math.isfinite(score.value):
-            shrunk = table and isinstance(event, RunStarted)
-            return self._with_table(state, table) if shrunk else state, ()
-        place = sum(not self.monitor.beats(score.value, row.value) for row in table)
-        if self.k is not None and place >= self.k:
+        if score is None and not isinstance(event, RunStarted):
             return state, ()
-        state, score = with_checkpoint(self.monitor, state, score)
-        state = self._with_table(state, (*table[:place], score, *table[place:]))
-        return state, (Save(self.weights_only),)
-
-    def _with_table(self, state: TrainState, table: tuple[Score, ...]) -> TrainState:
-        return replace(state, top_k=assoc(state.top_k, self.monitor.name, table[: self.k]))
+        return hold_top_k(self.monitor, state, score, k=self.k, weights_only=self.weights_only)
 
 
 def keep_top_k(monitor: Monitor, *, k: int | None = 1, weights_only: bool = False) -> Policy:
@@ -61,14 +48,6 @@ def keep_top_k(monitor: Monitor, *, k: int | None = 1, weights_only: bool = Fals
     return KeepTopK(monitor, limit, checks.flag("weights_only", weights_only))
 
 
-def _hold_next(state: TrainState, owner: str, limit: int | None = None) -> TrainState:
-    """Add the coming checkpoint to `owner`'s, in place of an earlier one of the same step."""
-    this_step = step_name(state.step) + "-"
-    names = [name for name in state.held.get(owner, ()) if not f"{name}-".startswith(this_step)]
-    names.append(state.next_checkpoint)
-    return state.hold(owner, names[-limit:] if limit else names)
-
-
 @frozen
 class KeepLatest:
     trigger: Condition
@@ -78,6 +57,11 @@ class KeepLatest:
     @property
     def _memory(self) -> str:
         return "keep_latest/weights" if self.weights_only else "keep_latest"
+
+    @property
+    def declaration(self) -> Declaration:
+        events = (Interrupted, RunEnded)
+        return Declaration(events=events, triggers=[self.trigger], memory=[self._memory])
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         if isinstance(event, Interrupted):
@@ -91,7 +75,7 @@ class KeepLatest:
             state = state.with_slot(self._memory, (state.step, state.epoch))
         elif not self.trigger(state, event):
             return state, ()
-        return _hold_next(state, self._memory, self.n), (Save(self.weights_only),)
+        return hold_next(state, self._memory, n=self.n, weights_only=self.weights_only)
 
     def _has_saved_the_end(self, state: TrainState) -> bool:
         held = state.held.get(self._memory, ())
@@ -117,10 +101,14 @@ class KeepMilestones:
     def _memory(self) -> str:
         return "keep_milestones/weights" if self.weights_only else "keep_milestones"
 
+    @property
+    def declaration(self) -> Declaration:
+        return Declaration(events=(), triggers=[self.trigger], memory=[self._memory])
+
     def __call__(self, state: TrainState, event: Event) -> Transition:
         if not self.trigger(state, event):
             return state, ()
-        return _hold_next(state, self._memory), (Save(self.weights_only),)
+        return hold_next(state, self._memory, weights_only=self.weights_only)
 
 
 def keep_milestones(trigger: Condition, *, weights_only: bool = False) -> Policy:
@@ -133,13 +121,15 @@ def keep_milestones(trigger: Condition, *, weights_only: bool = False) -> Policy
 class RestoreBestAtEnd:
     monitor: Monitor
 
-    _memory = "restore_best"
-    _ignores = EVERY_STEP
+    @property
+    def declaration(self) -> Declaration:
+        events = (*SCORE_EVENTS, RunEnded)
+        return Declaration(events=events, manages=["restore_best"], monitors=[self.monitor])
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         state, score = observe(self.monitor, state, event)
-        if score and is_best(self.monitor, state, score):
-            return with_checkpoint(self.monitor, state, score)[0], (Save(weights_only=True),)
+        if score:
+            return hold_best(self.monitor, state, score, weights_only=True)
         if isinstance(event, RunEnded) and state.healthy:
             return state, (RestoreBest(self.monitor.name),)
         return state, ()
@@ -154,6 +144,8 @@ def restore_best(monitor: Monitor) -> Policy:
 @frozen
 class SaveOnError:
     kinds: tuple[str, ...]
+
+    declaration = Declaration(events=[Failed])
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         if isinstance(event, Failed) and not set(self.kinds).isdisjoint(event.kinds):
@@ -176,7 +168,7 @@ def save_on_error(*kinds: type[BaseException]) -> Policy:
 class RemoveAtEnd:
     keep_best: bool
 
-    _memory = "remove_checkpoints"
+    declaration = Declaration(events=[RunEnded], manages=["remove_checkpoints"])
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         if isinstance(event, RunEnded) and state.healthy:

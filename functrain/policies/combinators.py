@@ -1,11 +1,12 @@
 """Policies made from a condition and something else."""
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from functrain.core import checks
-from functrain.core.effects import Effect, StepObject
+from functrain.core.declaration import Declaration, declaration_of
+from functrain.core.effects import Effect, Evaluate, StepObject
 from functrain.core.events import Event
-from functrain.core.reducer import POLICY, Policy, Transition
+from functrain.core.reducer import Policy, Transition, check_policy
 from functrain.core.state import TrainState
 from functrain.core.triggers import Condition, check_trigger
 from functrain.errors import ConfigError
@@ -15,6 +16,11 @@ from functrain.errors import ConfigError
 class When:
     condition: Condition
     policy: Policy
+
+    @property
+    def declaration(self) -> Declaration:
+        # It may take turns with a rival, or override one.
+        return evolve(declaration_of(self.policy), manages=())
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         return self.policy(state, event) if self.condition(state, event) else (state, ())
@@ -30,7 +36,7 @@ def when(condition: Condition, policy: Policy) -> Policy:
     ()
     """
     checks.function("condition", condition, "a callable (state, event) -> bool")
-    checks.function("policy", policy, POLICY)
+    check_policy("policy", policy)
     return When(condition, policy)
 
 
@@ -38,6 +44,11 @@ def when(condition: Condition, policy: Policy) -> Policy:
 class Request:
     trigger: Condition
     effect: Effect
+
+    @property
+    def declaration(self) -> Declaration:
+        evaluates = None if isinstance(self.effect, Evaluate) else False
+        return Declaration(events=(), triggers=[self.trigger], evaluates=evaluates)
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         return state, (self.effect,) if self.trigger(state, event) else ()

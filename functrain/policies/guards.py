@@ -8,13 +8,14 @@ from attrs import frozen
 
 from functrain.core import checks
 from functrain.core.checks import counted
+from functrain.core.declaration import Declaration
 from functrain.core.effects import Log, Restore, Save
-from functrain.core.events import SKIPPED, Event, Measured, RunStarted, StepEnded
+from functrain.core.events import SKIPPED, Event, Measured, RunStarted
 from functrain.core.reducer import Policy, Transition
 from functrain.core.state import TrainState, step_of
+from functrain.core.toolkit import scale_rate
 from functrain.core.triggers import Condition, check_trigger
 from functrain.errors import MonitorError
-from functrain.policies.rates import rescale, scheduled_value
 
 # Shared, so that a chain refuses a guard that would stop what the other would recover from.
 _GUARD = "what happens on divergence"
@@ -33,9 +34,8 @@ class StopOnNonfinite:
     names: tuple[str, ...]
     max_skipped: int
 
-    _memory = _GUARD
     _slot = "stop_on_nonfinite"
-    _ignores = (StepEnded,)
+    declaration = Declaration(events=[RunStarted, Measured], memory=[_slot], manages=[_GUARD])
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         if isinstance(event, Measured):
@@ -98,14 +98,19 @@ class Recover:
     max_tries: int
     rate_factor: float
 
-    _memory = _GUARD
     _slot = "recover"
+
+    @property
+    def declaration(self) -> Declaration:
+        events, triggers = (RunStarted, Measured), [self.trigger]
+        return Declaration(events=events, triggers=triggers, memory=[self._slot], manages=[_GUARD])
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         memory = state.slots.get(self._slot, _FRESH)
         held = state.held.get(self._slot, ())
         if memory["gave_up"]:
-            return state.stop("diverged", memory["gave_up"]), ()
+            is_heard = isinstance(event, RunStarted | Measured)
+            return state.stop("diverged", memory["gave_up"]) if is_heard else state, ()
         if (isinstance(event, RunStarted) and not held) or self.trigger(state, event):
             # The steps that vouch for the last checkpoint may be measured only after this event.
             waiting = [name for name in held[1:] if step_of(name) < state.step][-1:]
@@ -153,8 +158,7 @@ class Recover:
         note = Log(state.step, {"recover": f"{fault}: rolled back to {good[0]}"})
         if self.rate_factor == 1:
             return state, (Restore(good[0]), note)
-        scheduled_value(state, "recover(rate_factor=...)")
-        state, rates = rescale(state, state.schedule.scale * self.rate_factor)
+        state, rates = scale_rate(state, self.rate_factor)
         return state, (Restore(good[0]), note, *rates)
 
 

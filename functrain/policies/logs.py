@@ -6,6 +6,7 @@ from typing import Any
 from attrs import frozen
 
 from functrain.core import checks
+from functrain.core.declaration import Declaration
 from functrain.core.effects import Log, LogStatistics, Trace
 from functrain.core.events import SKIPPED, Evaluated, Event, Measured, RunEnded, StepEnded
 from functrain.core.reducer import Policy, Transition
@@ -28,6 +29,11 @@ class LogMetrics:
 
     _memory = "log_metrics"
 
+    @property
+    def declaration(self) -> Declaration:
+        events = (Measured, Evaluated, RunEnded)
+        return Declaration(events=events, triggers=[self.trigger], memory=[self._memory])
+
     def __call__(self, state: TrainState, event: Event) -> Transition:
         due, sums, rate = state.slots.get(self._memory) or ((), EMPTY, None)
         if isinstance(event, Measured):
@@ -38,7 +44,11 @@ class LogMetrics:
             return self._emit(state, event.step, later, sums, event.lr)
         if isinstance(event, Evaluated):
             self._refuse_shared_names(event, sums)
-            return state, (Log(state.step, event.metrics),)
+            scores = Log(state.step, event.metrics)
+            if not (self.trigger(state, event) and any(count for _, count in sums.values())):
+                return state, (scores,)
+            state, means = self._emit(state, state.step, due, sums, rate)
+            return state, (scores, *means)
         if self.trigger(state, event) or (isinstance(event, RunEnded) and _is_final(state)):
             if isinstance(event, StepEnded):
                 # This step's metrics are still to come.
@@ -112,6 +122,8 @@ def log_statistics(trigger: Condition, *, histograms: bool = False, name: str = 
 
 @frozen
 class TraceEvents:
+    declaration = Declaration()
+
     def __call__(self, state: TrainState, event: Event) -> Transition:
         return state, (Trace(f"step {state.step} epoch {state.epoch}: {event!r}"),)
 

@@ -2,19 +2,29 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 from attrs import evolve, frozen
 
 from functrain.core import checks
+from functrain.core.declaration import Declaration
 from functrain.core.effects import SetRate, StepObject
-from functrain.core.events import Event, Measured, RunStarted, StepEnded
+from functrain.core.events import Event, RunStarted, StepEnded
 from functrain.core.monitor import Monitor
 from functrain.core.reducer import Policy, Transition
-from functrain.core.state import ScheduleState, TrainState, replace
+from functrain.core.slots import Slot
+from functrain.core.state import TrainState
+from functrain.core.toolkit import (
+    SCORE_EVENTS,
+    Patience,
+    Stall,
+    observe,
+    rate_target,
+    scale_rate,
+    set_rate,
+)
 from functrain.core.triggers import Condition, check_trigger
-from functrain.core.values import assoc
 from functrain.errors import ConfigError
-from functrain.policies.scores import EVERY_STEP, Patience, observe, patience_for
 
 
 @frozen
@@ -24,15 +34,10 @@ class FollowSchedule:
     group: int | None
     optimizer: str | None
 
-    _ignores = (Measured,)
-
     @property
-    def _target(self) -> str:
-        return f"{self.optimizer or ''}:{'' if self.group is None else self.group}"
-
-    @property
-    def _memory(self) -> str:
-        return f"{self.setting} {self._target}".removesuffix(" :")
+    def declaration(self) -> Declaration:
+        job = f"{self.setting} {rate_target(self.group, self.optimizer)}".removesuffix(" :")
+        return Declaration(events=[RunStarted, StepEnded], manages=[job])
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         if not isinstance(event, (StepEnded, RunStarted)):
@@ -44,14 +49,7 @@ class FollowSchedule:
             )
         if self.setting != "lr":
             return state, (SetRate(value, self.setting, self.group, self.optimizer),)
-        old = state.schedule
-        if self.group is None and self.optimizer is None:
-            new = ScheduleState(state.step, value, old.scale, old.targeted)
-        else:
-            targeted = assoc(old.targeted, self._target, value)
-            new = ScheduleState(state.step, old.value, old.scale, targeted)
-        rate = SetRate(value * old.scale, "lr", self.group, self.optimizer)
-        return replace(state, schedule=new), (rate,)
+        return set_rate(state, value, group=self.group, optimizer=self.optimizer)
 
 
 def follow_schedule(
@@ -81,25 +79,9 @@ def follow_schedule(
     )
 
 
-def scheduled_value(state: TrainState, policy: str) -> float:
-    """The rate before scaling: the main schedule's, or else the highest of the others."""
-    schedule = state.schedule
-    if schedule.value is None and not schedule.targeted:
-        raise ConfigError(
-            f"{policy} scales a scheduled rate, and no schedule has set one. "
-            "Add follow_schedule(schedules.constant(value=...)) to the chain."
-        )
-    return max(schedule.targeted.values()) if schedule.value is None else schedule.value
-
-
-def rescale(state: TrainState, scale: float) -> Transition:
-    """Set the scale, and apply it to every scheduled rate."""
-    state = replace(state, schedule=evolve(state.schedule, scale=scale))
-    rates = [] if state.lr is None else [SetRate(state.lr)]
-    for target, value in sorted(state.schedule.targeted.items()):
-        optimizer, _, group = target.rpartition(":")
-        rates.append(SetRate(value * scale, "lr", int(group) if group else None, optimizer or None))
-    return state, rates
+@frozen
+class _Plateau(Stall):
+    cooldown: int = 0
 
 
 @frozen
@@ -110,26 +92,32 @@ class ReduceOnPlateau:
     cooldown: int
     floor: float
 
-    # Two plateaus would race for the floor, so a run has one, whatever it monitors.
-    _memory = "reduce_on_plateau"
-    _ignores = EVERY_STEP
+    @cached_property
+    def _slot(self) -> Slot[_Plateau]:
+        return Slot(f"reduce_on_plateau/{self.progress.monitor.name}", _Plateau())
+
+    @property
+    def declaration(self) -> Declaration:
+        return Declaration(
+            events=SCORE_EVENTS,
+            memory=[self._slot.name],
+            manages=["reduce_on_plateau"],  # whatever it monitors, as two would race for the floor
+            monitors=[self.progress.monitor],
+        )
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         state, score = observe(self.progress.monitor, state, event)
         if score is None:
             return state, ()
-        value = scheduled_value(state, "reduce_on_plateau")
-        slot = f"{self._memory}/{self.progress.monitor.name}"
-        old = state.slot(slot)
-        memory = self.progress.count(old, score) | {"cooldown": 0}
-        if old and old["cooldown"]:
-            memory |= {"bad": 0, "cooldown": old["cooldown"] - 1}
-        if memory["bad"] < self.patience:
-            return state.with_slot(slot, memory), ()
-        scale = state.schedule.scale
-        lowest = min(scale, self.floor / value) if value else scale if self.floor else 0.0
-        state = state.with_slot(slot, memory | {"bad": 0, "cooldown": self.cooldown})
-        return rescale(state, max(scale * self.factor, lowest))
+        # Worked out at every score, so that a missing schedule fails long before the plateau.
+        lowered, rates = scale_rate(state, self.factor, floor=self.floor)
+        slot = self._slot
+        memory = self.progress.count(slot.get(state), score)
+        if memory.cooldown:
+            memory = evolve(memory, bad=0, cooldown=memory.cooldown - 1)
+        if memory.bad < self.patience:
+            return slot.set(state, memory), ()
+        return slot.set(lowered, evolve(memory, bad=0, cooldown=self.cooldown)), rates
 
 
 def reduce_on_plateau(
@@ -149,7 +137,9 @@ def reduce_on_plateau(
     though the schedule itself may. The other arguments are as in `early_stop`.
     """
     return ReduceOnPlateau(
-        patience_for(monitor, min_delta, relative, grace_evaluations),
+        Patience(
+            monitor, min_delta=min_delta, relative=relative, grace_evaluations=grace_evaluations
+        ),
         checks.number("factor", factor, above=0, below=1),
         checks.whole("patience", patience),
         checks.whole("cooldown", cooldown, minimum=0),
@@ -161,6 +151,12 @@ def reduce_on_plateau(
 class StepScheduler:
     on: Condition | Monitor
     name: str
+
+    @property
+    def declaration(self) -> Declaration:
+        if isinstance(self.on, Monitor):
+            return Declaration(events=SCORE_EVENTS, monitors=[self.on])
+        return Declaration(events=(), triggers=[self.on])
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         if not isinstance(self.on, Monitor):

@@ -1,15 +1,20 @@
 """Policies that end a run. Each derives its stop again when the run resumes."""
 
-from attrs import frozen
+from functools import cached_property
+
+from attrs import asdict, frozen
 
 from functrain.core import checks
 from functrain.core.checks import counted
-from functrain.core.events import EpochEnded, Event, Measured, RunStarted, StepEnded
+from functrain.core.declaration import Declaration
+from functrain.core.events import EpochEnded, Event, RunStarted, StepEnded
 from functrain.core.monitor import Monitor
 from functrain.core.reducer import Policy, Transition
+from functrain.core.slots import Slot
 from functrain.core.state import TrainState
+from functrain.core.toolkit import SCORE_EVENTS, Patience, Stall, observe
+from functrain.core.triggers import every
 from functrain.errors import ConfigError
-from functrain.policies.scores import EVERY_STEP, Patience, observe, patience_for
 
 
 @frozen
@@ -18,7 +23,11 @@ class StopAfter:
     epochs: int | None
     seconds: float | None
 
-    _ignores = (Measured,)
+    @property
+    def declaration(self) -> Declaration:
+        limits = {unit: limit for unit, limit in asdict(self).items() if limit is not None}
+        reached = [every(steps=1).after(**{unit: limit}) for unit, limit in limits.items()]
+        return Declaration(events=[RunStarted, EpochEnded], triggers=reached, limits=limits)
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         if isinstance(event, (StepEnded, EpochEnded, RunStarted)):
@@ -55,17 +64,19 @@ class EarlyStop:
     patience: int | None
     target: float | None
 
-    _ignores = EVERY_STEP
+    @cached_property
+    def _slot(self) -> Slot[Stall]:
+        return Slot(f"early_stop/{self.progress.monitor.name}", Stall())
 
     @property
-    def _memory(self) -> str:
-        return f"early_stop/{self.progress.monitor.name}"
+    def declaration(self) -> Declaration:
+        monitors = [self.progress.monitor]
+        return Declaration(events=SCORE_EVENTS, memory=[self._slot.name], monitors=monitors)
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         state, score = observe(self.progress.monitor, state, event)
         if score:
-            memory = self.progress.count(state.slot(self._memory), score)
-            state = state.with_slot(self._memory, memory)
+            state = self._slot.set(state, self.progress.count(self._slot.get(state), score))
         return self._judge(state) if score or isinstance(event, RunStarted) else state, ()
 
     def _judge(self, state: TrainState) -> TrainState:
@@ -73,7 +84,7 @@ class EarlyStop:
         best = state.best.get(monitor.name)
         if best and self.target is not None and not monitor.beats(self.target, best.value):
             return state.stop("target", f"{monitor.name} reached the target of {self.target:g}")
-        bad = state.slot(self._memory, {"bad": 0})["bad"]
+        bad = self._slot.get(state).bad
         past_grace = state.evaluations > self.progress.grace_evaluations
         if self.patience is not None and bad >= self.patience and past_grace:
             message = f"{monitor.name} did not improve in {counted(bad, 'evaluation')}"
@@ -99,7 +110,9 @@ def early_stop(
     if patience is None and target is None:
         raise ConfigError("early_stop needs patience=, target= or both")
     return EarlyStop(
-        patience_for(monitor, min_delta, relative, grace_evaluations),
+        Patience(
+            monitor, min_delta=min_delta, relative=relative, grace_evaluations=grace_evaluations
+        ),
         None if patience is None else checks.whole("patience", patience),
         None if target is None else checks.number("target", target),
     )

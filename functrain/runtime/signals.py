@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -26,6 +26,7 @@ class Signals:
         self._process = os.getpid()
         self._interrupts = 0
         self.received: int | None = None
+        self.listener: Callable[[int], object] | None = None
 
     def install(self) -> None:
         """Python delivers signals to the main thread only, so elsewhere this does nothing."""
@@ -51,6 +52,8 @@ class Signals:
             if self._interrupts > 1:
                 raise KeyboardInterrupt
         self.received = self.received or number
+        if self.listener is not None:
+            self.listener(self.received)
 
 
 def _shield_loader_worker() -> None:

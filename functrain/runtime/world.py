@@ -1,163 +1,137 @@
-"""The real `World` behind a runner: devices, ranks, clocks, signals, checkpoints and logs."""
+"""The real `World`: it hands each effect to the layer that carries it out."""
 
-import signal
+import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import perf_counter
-from typing import Any
-
-from attrs import evolve
+from typing import TYPE_CHECKING, Any
 
 from functrain.checkpoint.objects import refuse_ruined
-from functrain.core.effects import Effect, Evaluate, Log, Restore, SetRate
-from functrain.core.events import Evaluated, Event, Interrupted, Measured, TrialEvaluated
-from functrain.core.settle import Kind
+from functrain.core import checks
+from functrain.core.disk import Kind
+from functrain.core.effects import (
+    BUILT_IN,
+    Effect,
+    Evaluate,
+    Log,
+    LogStatistics,
+    RemoveCheckpoints,
+    Restore,
+    RestoreBest,
+    Save,
+    SetRate,
+    StepObject,
+    Trace,
+)
+from functrain.core.events import Evaluated, Event, StepEnded, TrialEvaluated
 from functrain.core.state import TrainState
 from functrain.core.values import as_metrics
 from functrain.distributed.interruption import EvaluationCutShort, interruptible
-from functrain.distributed.ranks import Ranks
-from functrain.errors import EffectError, MetricError, RankError
-from functrain.journal.writer import Journal
-from functrain.runtime.checkpointer import Checkpointer
-from functrain.runtime.ending import as_warning
-from functrain.runtime.performer import Performer
-from functrain.runtime.report import Throughput
-from functrain.runtime.signals import Signals
+from functrain.errors import EffectError, MetricError
+from functrain.journal.format import event_name
+from functrain.runtime.handlers import hand_over
+from functrain.runtime.lockstep import Lockstep
+from functrain.runtime.oversights import warn_of_lost_events
 from functrain.tensors import random_streams
-from functrain.tensors.meter import Meter, mean_over_ranks
-from functrain.trackers.broadcast import Broadcast
+from functrain.tensors.meter import mean_over_ranks
+from functrain.trackers.report import Throughput
+from functrain.trackers.statistics import statistics
+from functrain.trackers.values import loggable, printable
+
+if TYPE_CHECKING:
+    from functrain.runtime.run import Run
 
 Evaluator = Callable[[], Mapping[str, Any] | None]
 
-_SIGNAL_SECONDS = 2.0
 
+class RunWorld(Lockstep):
+    """`owed` names the events that followed the checkpoint resumed from, before the next step."""
 
-class RunWorld:
-    def __init__(
-        self,
-        state: TrainState,
-        *,
-        ranks: Ranks,
-        signals: Signals,
-        evaluator: Evaluator | None,
-        performer: Performer,
-        checkpointer: Checkpointer,
-        trackers: Broadcast,
-        journal: Journal | None,
-    ) -> None:
-        self._ranks, self._signals, self._evaluator = ranks, signals, evaluator
-        self._performer, self._checkpointer = performer, checkpointer
-        self._trackers, self._journal = trackers, journal
-        self._throughput = Throughput(state.step)
-        self._clock, self._unreported_seconds = perf_counter(), 0.0
+    def __init__(self, run: "Run", step: int, owed: list[str]) -> None:
+        super().__init__(step, run.ranks, run.signals, run.store.background, run.sync_every)
+        self._run, self._owed = run, owed
+        self._store, self._journal, self._optimizers = run.store, run.journal, run.optimizers
+        self._throughput = Throughput(step)
         self._event: Event = None
-        self._agreed_signal: int | None = None
-        self._next_poll, self._last_poll = 0, (state.step, self._clock)
-        self.meter = Meter()
-        self.state = state
-        self.rollbacks = 0
         # Set once an exception has parted this rank from the others.
         self.alone = False
 
-    # What the ranks must agree on before it becomes an event.
-
-    def sync(self) -> None:
-        """One transfer and one collective, for metrics, clock, signals and background failures."""
-        save_failed = self._checkpointer.background.error is not None
-        mine = (
-            self.meter.take_rows(),
-            perf_counter() - self._clock,
-            self._signals.received,
-            save_failed,
-        )
-        rows, seconds, signals, failures = zip(*self._ranks.gather(mine), strict=True)
-        if any(failures):
-            self._checkpointer.background.wait()
-        if len({tuple(row[0] for row in of_rank) for of_rank in rows}) > 1:
-            raise RankError("the ranks have taken different steps. Call runner.step on every rank.")
-        self.meter.accept(rows)
-        self._clock += mine[1]
-        self._unreported_seconds += seconds[0]
-        self._agreed_signal = self._agreed_signal or next(filter(None, signals), None)
-
-    def poll_signals(self, step: int) -> None:
-        """Between syncs, agree on signals if steps are so slow that waiting could cost the save.
-
-        It fetches no metrics, so it changes no event and no result.
-        """
-        if step >= self._next_poll:
-            last_step, last_time = self._last_poll
-            self._last_poll = step, perf_counter()
-            mine = (self._last_poll[1] - last_time) / (step - last_step), self._signals.received
-            paces, signals = zip(*self._ranks.gather(mine), strict=True)
-            self._agreed_signal = self._agreed_signal or next(filter(None, signals), None)
-            self._next_poll = step + max(1, int(_SIGNAL_SECONDS / max(*paces, 1e-3)))
-
-    def take_seconds(self) -> float:
-        """The time since the last call. Several ranks learn it only when they sync."""
-        seconds, self._unreported_seconds = self._unreported_seconds, 0.0
-        if self._ranks.size == 1:
-            now = perf_counter()
-            seconds, self._clock = seconds + now - self._clock, now
-        return int(seconds * 1e6) / 1e6  # whole microseconds are short, and quick to write
-
-    @property
-    def signal(self) -> int | None:
-        """A signal that every rank knows of."""
-        return self._signals.received if self._ranks.size == 1 else self._agreed_signal
-
-    def interruption(self) -> Interrupted:
-        return Interrupted(signal.Signals(self.signal).name) if self.signal else Interrupted()
-
-    def agree(self, event: Event) -> Event:
-        """The event with its metrics averaged over the ranks."""
-        if self._ranks.size > 1 and isinstance(event, Evaluated | TrialEvaluated | Measured):
-            return evolve(event, metrics=mean_over_ranks(self._ranks.gather(event.metrics)))
-        return event
-
-    # The `World` protocol.
-
     def record(self, event: Event, state: TrainState, effects: Sequence[Effect]) -> None:
-        self._event, self.state = event, state
+        self._event = event
         if self._journal is not None:
             self._journal.append(event)
+        if self._owed and isinstance(event, StepEnded):
+            owed, self._owed = self._owed, []
+            warn_of_lost_events(owed, state.step - 1)
+        elif self._owed and event_name(event) in self._owed:
+            self._owed.remove(event_name(event))
+
+    def warn(self, message: str) -> None:
+        warnings.warn(message, stacklevel=2)
 
     def perform(self, effect: Effect, state: TrainState) -> None:
         if type(effect) is SetRate:
-            self._performer.optimizers.apply(effect)
-            return
-        if isinstance(effect, Restore):
-            self._restore(effect)
-            return
-        if isinstance(effect, Log) and not isinstance(self._event, Evaluated):
-            effect = Log(effect.step, {**self._throughput.read(state.step), **effect.values})
-        if not self.alone:
-            self._performer.perform(effect, state)
-            return
-        # One failing handler must not cost the others, or the dump, their turn.
-        with as_warning(f"could not carry out {effect!r:.80}"):
-            self._performer.perform(effect, state, alone=True)
+            self._optimizers.apply(effect)
+        elif self.alone:
+            # One failing handler must not cost the others, or the dump, their turn.
+            with as_warning(f"could not carry out {effect!r:.80}"):
+                self._perform(effect, state)
+        else:
+            self._perform(effect, state)
+        if self._run.on_effect is not None:
+            self._run.on_effect(effect)
 
-    def measurements(self) -> Iterator[Measured]:
-        if self.alone:
-            return
-        if self.meter.waiting:
-            self.sync()
-        while self.meter.ready:
-            yield self.meter.ready.popleft()
+    def _perform(self, effect: Effect, state: TrainState) -> None:
+        run = self._run
+        is_own = type(effect) not in BUILT_IN
+        is_handled = is_own and hand_over(run.handlers, effect, state, run.ranks, self.alone)
+        # A user's subclass also does what its base does. The driver sees to those that wait.
+        match effect:
+            case SetRate():
+                self._optimizers.apply(effect)
+            case Restore():
+                self._restore(effect)
+            case Log():
+                pace = (
+                    {} if isinstance(self._event, Evaluated) else self._throughput.read(state.step)
+                )
+                run.trackers.log(loggable({**pace, **effect.values}), effect.step)
+            case LogStatistics():
+                run.trackers.log(statistics(self._object(effect), effect), state.step)
+            case StepObject():
+                self._object(effect).step(*(() if effect.value is None else (effect.value,)))
+            case Trace():
+                rank = f"[rank {run.ranks.rank}] " if run.ranks.size > 1 else ""
+                sys.stderr.write(f"{rank}{printable(effect.line)}\n")
+            case _ if not (
+                is_handled or isinstance(effect, Save | RestoreBest | RemoveCheckpoints)
+            ):
+                raise EffectError(
+                    f"a policy asks for {effect!r:.200}, and nothing here can do that. "
+                    f"Pass handlers={{{type(effect).__name__}: a function (effect, state)}}."
+                )
+
+    def _object(self, effect: LogStatistics | StepObject) -> Any:
+        if effect.name not in self._run.objects:
+            raise EffectError(
+                f"a policy asks for {effect}, but objects has no {effect.name!r}. "
+                + checks.alternatives(effect.name, self._run.objects)
+            )
+        return self._run.objects[effect.name]
 
     def evaluate(self, request: Evaluate, state: TrainState) -> Event:
-        if self._evaluator is None:
+        if self._run.evaluator is None:
             raise EffectError(
                 "a policy asks for an evaluation, but the runner has no evaluator. "
                 "Pass evaluate=, a function that returns a dict of metrics."
             )
-        if self.signal:
-            return self.interruption()
+        if self.interruption:
+            return self.interruption
         metrics: Mapping[str, float] | None
         try:
             with self._aside(), interruptible(lambda: bool(self._signals.received), self._ranks):
-                result = self._evaluator()
+                result = self._run.evaluator()
                 metrics = as_metrics({} if result is None else result)
         except EvaluationCutShort:
             metrics = None
@@ -165,7 +139,7 @@ class RunWorld:
         complete = [each for each in by_rank if each is not None]
         if len(complete) < len(by_rank):
             self.sync()
-            return self.interruption()
+            return self.interruption
         if not any(complete):
             raise MetricError("evaluate= returned no metrics. It must return a dict of numbers.")
         return (TrialEvaluated if request.trial else Evaluated)(mean_over_ranks(complete))
@@ -173,49 +147,35 @@ class RunWorld:
     def save(self, state: TrainState, name: str, kind: Kind) -> None:
         with self._aside():
             if kind == "dump":
-                self._checkpointer.dump(state, name)
+                self._store.dump(state, name, self._run.objects)
             else:
                 # A loss is from before its update, so a NaN gradient can pass every guard unseen.
-                self._ranks.on_each(lambda: refuse_ruined(self._performer.objects, state.step))
-                self._checkpointer.save(state, name, kind, self._bookmarks)
+                self._ranks.on_each(lambda: refuse_ruined(self._run.objects, state.step))
+                self._store.save(state, name, kind, self._run.bookmarks)
         self.note_commits()
 
     def remove(self, keep: frozenset[str]) -> None:
-        self._checkpointer.background.wait()
+        self._store.background.wait()
         self.note_commits()
-        self._ranks.on_main(self._note_removal)
-        self._checkpointer.remove_all_but(keep)
-
-    def note_commits(self) -> None:
-        while self._checkpointer.committed:
-            name, kind = self._checkpointer.committed.popleft()
-            if self._journal is not None:
-                self._journal.note("saved", checkpoint=name, kind=kind)
-
-    def _note_removal(self) -> None:
-        if self._journal is not None:
-            self._journal.note("removed")
-            self._journal.flush(durable=True)
-
-    def _bookmarks(self) -> dict[str, Any]:
-        journal = self._journal.position() if self._journal else None
-        return {
-            "journal": journal,
-            "trackers": self._trackers.flush(),
-            "optimizers": self._performer.optimizers.as_built(),
-        }
+        self._ranks.on_main(lambda: self.note("removed", durable=True))
+        self._store.remove_all_but(keep)
 
     def _restore(self, effect: Restore) -> None:
-        settings = self._performer.optimizers.settings()
+        settings = self._optimizers.settings()
         with self._aside():
-            self._checkpointer.restore(effect)
+            self._store.restore(effect)
         if not effect.weights_only:
-            self._performer.optimizers.put_back(settings)
-        self.rollbacks += 1
+            self._optimizers.put_back(settings)
+        self.note("restored", checkpoint=effect.checkpoint, weights_only=effect.weights_only)
+
+    def note_commits(self) -> None:
+        while self._store.committed:
+            name, kind = self._store.committed.popleft()
+            self.note("saved", checkpoint=name, kind=kind)
+
+    def note(self, record: str, **fields: Any) -> None:
         if self._journal is not None:
-            self._journal.note(
-                "restored", checkpoint=effect.checkpoint, weights_only=effect.weights_only
-            )
+            self._journal.note(record, **fields)
 
     @contextmanager
     def _aside(self) -> Iterator[None]:
@@ -224,3 +184,12 @@ class RunWorld:
         with random_streams.shielded():
             yield
         self._throughput.exclude(perf_counter() - started)
+
+
+@contextmanager
+def as_warning(what: str) -> Iterator[None]:
+    """On the way out, a second failure must not hide the first."""
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(f"{what}: {error}", stacklevel=3)

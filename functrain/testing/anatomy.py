@@ -1,13 +1,13 @@
-"""Looks inside policies, events and effects, which can be objects of any kind."""
+"""Copies policies and events, and watches calls, for the law check."""
 
 import copy
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from types import CellType, FrameType, FunctionType, MemberDescriptorType, ModuleType
+from types import CellType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from functrain.core.monitor import Monitor
+from functrain.core.anatomy import contents, parts
 from functrain.core.reducer import Policy
 
 _CLOCKS = frozenset(
@@ -21,49 +21,12 @@ _CLOCKS = frozenset(
 )
 
 
-def _contents(value: Any) -> dict[Any, Any] | None:
-    """What a container or an object holds, or None if it cannot be opened."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    if isinstance(value, type | ModuleType | FunctionType | str | int | float | None):
-        return None
-    slots = {
-        name: getattr(value, name, None)
-        for kind in type(value).__mro__
-        if "__slots__" in vars(kind)
-        for name, member in vars(kind).items()
-        if isinstance(member, MemberDescriptorType)
-    }
-    if hasattr(value, "__dict__") or hasattr(value, "__slots__"):
-        return slots | getattr(value, "__dict__", {})
-    return None
-
-
-def parts(value: Any) -> list[Any]:
-    """`value` and everything that it holds, each once."""
-    found, unseen = {}, [value]
-    while unseen:
-        part = unseen.pop()
-        if id(part) not in found:
-            found[id(part)] = part
-            unseen += (_contents(part) or {}).values()
-    return list(found.values())
-
-
-def monitored_names(policy: Policy) -> list[str]:
-    """The metrics that the monitors in `policy` name."""
-    metrics = [part.metric for part in parts(policy) if isinstance(part, Monitor)]
-    return sorted({metric for metric in metrics if isinstance(metric, str)})
-
-
 def snapshot(value: Any, depth: int = 8) -> Any:
     """A copy of what `value` holds now, to compare. It needs no `__eq__`, and NaN equals NaN."""
-    contents = _contents(value) if depth else {}
-    if contents is None:
+    inside = contents(value) if depth else {}
+    if inside is None:
         return value.__code__ if isinstance(value, FunctionType) else repr(value)
-    return type(value), {key: snapshot(item, depth - 1) for key, item in contents.items()}
+    return type(value), {key: snapshot(item, depth - 1) for key, item in inside.items()}
 
 
 def renewer(policy: Policy) -> Callable[[], Policy]:

@@ -8,6 +8,9 @@ from typing import Any
 import attrs
 
 from functrain.core import checks
+from functrain.core.anatomy import monitored_names
+from functrain.core.declaration import declaration_of
+from functrain.core.disk import Disk
 from functrain.core.events import (
     CheckpointsRemoved,
     Event,
@@ -16,11 +19,11 @@ from functrain.core.events import (
     RunStarted,
     StepEnded,
 )
-from functrain.core.reducer import POLICY, Chain, Policy, Transition
+from functrain.core.reducer import Chain, Policy, Transition, check_policy, members
 from functrain.core.serialize import from_json, to_json
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError, FunctrainError, MonitorError, StateError
-from functrain.testing.anatomy import clocks_read, monitored_names, renewer, snapshot
+from functrain.testing.anatomy import clocks_read, renewer, snapshot
 from functrain.testing.scripts import Move, script, shortest
 from functrain.testing.world import MemoryRun
 
@@ -28,6 +31,7 @@ _ADVICE = {
     "deterministic": "Keep memory in state.with_slot(...), and take the time from state.elapsed.",
     "changes no input": "Build a new value instead, as with state.with_slot(name, {**old, ...}).",
     "survives JSON": "Keep only None, bool, int, float, str, and lists and dicts of those.",
+    "declares what it needs": "Add the event's class, or a trigger, to its Declaration.",
     "resumes exactly": (
         "Keep all memory in the state, and leave it alone on RunStarted. That event clears the "
         "stop and the rate, so derive those again."
@@ -62,10 +66,11 @@ def check_laws(
 ) -> None:
     """Raise `BrokenLaw`, with the shortest sequence of events found, if `policy` breaks a law.
 
-    A policy is deterministic, changes no input, keeps a state that survives JSON, and gives the
-    unbroken result when it is resumed at any event. This tries `runs` generated runs of up to
-    `steps` steps, which should be more than the policy's longest period. They have the metrics
-    named here and by the policy's monitors, and your own `events` among the usual ones.
+    A policy is deterministic, changes no input, keeps a state that survives JSON, gives the
+    unbroken result when it is resumed at any event, and ignores what it declares no need for.
+    This tries `runs` generated runs of up to `steps` steps, which should be more than the policy's
+    longest period. They have the metrics named here and by the policy's monitors, and your own
+    `events` among the usual ones.
 
     >>> from functrain import every, policies
     >>> check_laws(policies.keep_latest(every(steps=3)), steps=10)
@@ -73,7 +78,7 @@ def check_laws(
     Traceback (most recent call last):
     functrain.testing.laws.BrokenLaw: the policy breaks the law 'survives JSON': ...
     """
-    checks.function("policy", policy, POLICY)
+    check_policy("policy", policy)
     scored = sorted({*_names("evaluation_metrics", evaluation_metrics), *monitored_names(policy)})
     measured, own_events = _names("step_metrics", step_metrics), list(events)
     longest, count = checks.whole("steps", steps), checks.whole("runs", runs)
@@ -125,30 +130,30 @@ def _first_breach(renew: Callable[[], Policy], moves: list[Move]) -> BrokenLaw |
 
 
 class _Trial:
-    """Plays one script. It stands between `settle` and the policy, and so sees every call."""
+    """Plays one script. It stands between the driver and the policy, and so sees every call."""
 
     def __init__(self, renew: Callable[[], Policy], scores: Mapping[str, float]) -> None:
         self.renew = renew
-        self.policy = Chain((renew(),))
+        self.policy = Chain(members(renew()))
         self.events: list[Event] = []
         self.calls: list[tuple[TrainState, Event, Transition]] = []
         self.scores = scores
 
     def play(self, moves: list[Move]) -> None:
-        run = MemoryRun(self._checked, lambda request: self.scores, TrainState())
-        run.dispatch(RunStarted())
+        run = MemoryRun(self._checked, lambda request: self.scores, TrainState(), Disk())
+        run.driver.start()
         self._restart(run)
         for move in moves:
-            if run.state.stopped or isinstance(move.event, RunEnded):
+            if run.driver.state.stopped or isinstance(move.event, RunEnded):
                 break
             self.scores = move.scores
             if isinstance(move.event, StepEnded):
                 run.step(move.measured, move.event.seconds)
             else:
-                run.dispatch(deepcopy(move.event))
+                run.driver.dispatch(deepcopy(move.event))
             self._restart(run)
         if not isinstance(self.events[-1], Failed):
-            run.dispatch(RunEnded())
+            run.driver.dispatch(RunEnded())
             self._restart(run)
         self._repeat_all()
 
@@ -175,16 +180,23 @@ class _Trial:
         if found := _difference(result, resumed):
             finding = f"the running policy and a new one with the reloaded state gave {found}"
             raise self._broken("resumes exactly", finding)
+        for member in self.policy.policies:
+            is_needed = declaration_of(member).needs(state, event)
+            if not is_needed and (found := _difference((state, ()), member(state, event))):
+                finding = f"{member} acts on an event that it does not declare: {found}"
+                raise self._broken("declares what it needs", finding)
         self.calls.append((state, event, result))
         return result
 
     def _restart(self, run: MemoryRun) -> None:
         """A new process must settle on this same state. With the other laws, the rest follows."""
-        if not run.state.healthy or isinstance(self.events[-1], CheckpointsRemoved):
+        if not run.driver.state.healthy or isinstance(self.events[-1], CheckpointsRemoved):
             return
-        resumed = MemoryRun(self.renew(), run.score, self._reloaded(run.state), dict(run.disk))
-        resumed.dispatch(RunStarted())
-        if found := _difference((run.state, ()), (resumed.state, ())):
+        resumed = MemoryRun(
+            self.renew(), run.score, self._reloaded(run.driver.state), run.disk.copy()
+        )
+        resumed.driver.start()
+        if found := _difference((run.driver.state, ()), (resumed.driver.state, ())):
             self.events.append(RunStarted())
             raise self._broken("resumes exactly", f"before and after a restart it has {found}")
 

@@ -1,5 +1,6 @@
 """`simulate`: what a policy would do with these scores and losses."""
 
+import warnings
 from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
@@ -7,16 +8,18 @@ from typing import Any, TypeAlias
 from attrs import frozen
 
 from functrain.core import checks
+from functrain.core.anatomy import monitored_names, parts
+from functrain.core.declaration import declaration_of
+from functrain.core.disk import Disk
 from functrain.core.effects import Effect, Evaluate, Log, RemoveCheckpoints
-from functrain.core.events import EpochEnded, Event, Failed, Measured, RunEnded, RunStarted
-from functrain.core.reducer import POLICY, Policy, chain
+from functrain.core.events import EpochEnded, Event, Failed, Measured, RunEnded
+from functrain.core.reducer import Policy, chain, check_policy
 from functrain.core.serialize import from_json, to_json
 from functrain.core.state import Stop, TrainState, step_of
 from functrain.core.triggers import every
 from functrain.errors import ConfigError
-from functrain.policies.evaluation import EvaluateOn, evaluate
-from functrain.testing.anatomy import monitored_names, parts
-from functrain.testing.world import MemoryRun, Reduction, Saved
+from functrain.policies import evaluate
+from functrain.testing.world import MemoryRun, Reduction
 
 Values: TypeAlias = Iterable[float | Mapping[str, Any]]
 
@@ -34,7 +37,7 @@ class Simulation:
     state: TrainState
     history: list[Reduction]
     restores: list[str]
-    _disk: dict[str, Saved]
+    _disk: Disk
 
     @property
     def stopped(self) -> Stop | None:
@@ -72,12 +75,12 @@ class Simulation:
     @property
     def checkpoints(self) -> list[str]:
         """The names of the checkpoints that would be on disk, oldest first."""
-        return list(self._disk)
+        return list(self._disk.kinds)
 
     @property
     def checkpoint_steps(self) -> list[int]:
         """The step of each of `checkpoints`."""
-        return list(map(step_of, self._disk))
+        return list(map(step_of, self._disk.kinds))
 
     def __repr__(self) -> str:
         return (
@@ -117,7 +120,7 @@ def simulate(
     >>> run.state.step, run.stopped.reason, run.checkpoint_steps
     (4, 'early_stop', [2, 3])
     """
-    checks.function("policy", policy, POLICY)
+    check_policy("policy", policy)
     epoch_length = checks.whole("steps_per_epoch", steps_per_epoch)
     if checks.whole("sync_every", sync_every) > 1 and epoch_length == 1:
         raise ConfigError(
@@ -137,18 +140,17 @@ def simulate(
         policy = chain(policy, evaluate(every(epochs=1)))
 
     run = MemoryRun(policy, answers, *_beginning(resume), sync_every)
-    run.dispatch(RunStarted())
-    taken = 0
-    while True:
-        if run.state.step in extra and not run.state.stopped:
-            run.dispatch(extra.pop(run.state.step))
-        if run.state.stopped:
-            break
-        if run.state.batch >= epoch_length:
-            run.dispatch(EpochEnded())
+    driver, taken = run.driver, 0
+    driver.start()
+    while not (state := driver.state).stopped:
+        if state.step in extra:
+            driver.dispatch(extra.pop(state.step))
+            continue
+        if state.batch >= epoch_length:
+            driver.dispatch(EpochEnded())
             continue
         if taken == limit or (limit is None and scores is not None and not answers.left):
-            run.flush()
+            driver.catch_up()
             break
         if limit is None and taken == _MOST_STEPS:
             raise ConfigError(
@@ -158,9 +160,11 @@ def simulate(
         run.step(measured[taken] if measured else {"loss": 1.0}, seconds)
         taken += 1
     # An exception leaves the loop without reaching `finish`.
-    if run.state.stopped and not any(isinstance(each.event, Failed) for each in run.history):
-        run.dispatch(RunEnded())
-    return Simulation(run.state, run.history, run.restores, run.disk)
+    if driver.state.stopped and not any(isinstance(each.event, Failed) for each in run.history):
+        driver.dispatch(RunEnded())
+    for message in dict.fromkeys(run.warnings):
+        warnings.warn(message, stacklevel=2)
+    return Simulation(driver.state, run.history, run.restores, run.disk)
 
 
 @frozen
@@ -199,22 +203,25 @@ def _extra_events(events: Mapping[int, Event] | None) -> dict[int, Event]:
 
 
 def _evaluates(policy: Policy) -> bool:
-    return any(isinstance(part, EvaluateOn | Evaluate) for part in parts(policy))
+    return any(
+        isinstance(part, Evaluate) or declaration_of(part).evaluates for part in parts(policy)
+    )
 
 
-def _beginning(resume: Simulation | TrainState | None) -> tuple[TrainState, dict[str, Saved]]:
+def _beginning(resume: Simulation | TrainState | None) -> tuple[TrainState, Disk]:
     if resume is None:
-        return TrainState(), {}
+        return TrainState(), Disk()
     if isinstance(resume, TrainState):
-        return resume, dict.fromkeys(sorted(resume.checkpoints), Saved("resumable", resume))
+        names = sorted(resume.checkpoints)
+        newest = (names[-1], resume) if names else None
+        return resume, Disk(dict.fromkeys(names, "resumable"), newest)
     if not isinstance(resume, Simulation):
         raise ConfigError(f"resume must be a Simulation or a TrainState, got {resume!r:.80}")
     if any(isinstance(effect, RemoveCheckpoints) for effect in resume.effects):
         raise ConfigError("the earlier simulation removed its checkpoints, so it cannot go on")
-    states = [saved.state for saved in resume._disk.values() if saved.kind == "resumable"]
-    if not states:
+    if resume._disk.resumable is None:
         raise ConfigError(
             "the earlier simulation left no checkpoint to resume from. Add "
             "policies.keep_latest(...) to its policy, or pass resume=earlier.state."
         )
-    return from_json(to_json(states[-1])), dict(resume._disk)
+    return from_json(to_json(resume._disk.resumable[1])), resume._disk.copy()

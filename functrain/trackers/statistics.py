@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from functrain.core.effects import LogStatistics
 from functrain.distributed.sharding import whole
+from functrain.errors import EffectError
 from functrain.tensors.meter import to_host
 from functrain.tensors.modules import plain_name
 from functrain.trackers.protocol import Histogram
@@ -15,9 +17,11 @@ from functrain.trackers.values import BINS
 _SCALARS = ("mean", "std", "norm", "min", "max")
 
 
-def statistics(model: nn.Module, *, histograms: bool) -> dict[str, Any]:
+def statistics(model: object, request: LogStatistics) -> dict[str, Any]:
     """Values to log, under "parameters/<name>/..." and "gradients/<name>/..."."""
-    rows = {}
+    if not isinstance(model, nn.Module):
+        raise EffectError(f"log_statistics needs objects[{request.name!r}] to be a Module")
+    rows, histograms = {}, request.histograms
     for name, parameter in model.named_parameters():
         for group, tensor in (("parameters", parameter), ("gradients", parameter.grad)):
             if tensor is not None and tensor.numel():

@@ -272,7 +272,7 @@ def test_a_journal_that_was_written_out_again_reads_the_same(plain_run, tmp_path
         ('{"event":"Evaluated","metrics":{"val/loss":"low"}}', "must be a number"),
         ('{"event":"StepEnd', "not valid JSON"),
         ("[]", "neither an event nor a record"),
-        ("[" * 100_000, "deeper than 64"),
+        ("[" * 100_000, "nests too deeply"),
         ("x" * (2**24 + 1), "longer than 16,777,216"),
     ],
     ids=range(6),

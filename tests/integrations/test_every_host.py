@@ -11,7 +11,7 @@ from attrs import frozen
 
 import functrain as ft
 from functrain import errors, history, policies
-from functrain.integrations._checkpoints import HostCatalog
+from functrain.checkpoint.catalog import Catalog
 from tests.integrations.hosts import (
     FILES,
     HOSTS,
@@ -146,7 +146,7 @@ def test_weights_only_checkpoints_are_restored_but_never_resumed(name, tmp_path)
     job = Job({2: 1.0})
     HOSTS[name](policy, tmp_path, job)
     assert int(job.model.updates) == 2
-    sizes = {each.name: each.size for each in HostCatalog(tmp_path).scan().manifests}
+    sizes = {each.name: each.size for each in Catalog(tmp_path).scan().manifests}
     assert sizes["step-00000002"] < sizes["step-00000005"]
     # transformers alone would go on without an optimizer. The others object by themselves.
     message = "has weights only" if name == "transformers" else "optimizer"

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from functrain import history
-from functrain.integrations._record import FORMAT
+from functrain.checkpoint.record import FORMAT
 from tests.integrations.hosts import HOSTS, SCORE
 from tests.stored import host_runs
 

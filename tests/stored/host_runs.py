@@ -4,7 +4,7 @@ from pathlib import Path
 
 import functrain as ft
 from functrain import policies
-from functrain.integrations._record import FORMAT
+from functrain.checkpoint.record import FORMAT
 from tests.integrations.hosts import HOSTS, SCORE, Job
 
 HERE = Path(__file__).parent

@@ -8,7 +8,7 @@ import functrain as ft
 from functrain import history
 from functrain.checkpoint import manifest
 from functrain.core import serialize
-from functrain.journal import writer as journal
+from functrain.journal import format as journal
 from tests import job
 from tests.stored import runs
 

@@ -46,7 +46,7 @@ def server(folder, fast):
             opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             yield lambda path: json.load(opener.open(url + path, timeout=30))
         finally:
-            process.terminate()
+            process.kill()  # it can hang while it handles SIGTERM
 
 
 @pytest.mark.parametrize("fast", ["true", "false"], ids=["rust", "python"])

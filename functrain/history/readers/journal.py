@@ -1,10 +1,9 @@
-"""Reads a run's journal. `functrain.journal.writer` explains its segments.
+"""Reads a run's journal. `functrain.journal.format` explains its segments.
 
 One pass finds the segments that make up the run's true history, and another streams their events.
 """
 
 import json
-import re
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,7 +16,6 @@ from functrain.core.events import (
     CheckpointsRemoved,
     Evaluated,
     Event,
-    Measured,
     RunStarted,
     StepEnded,
     class_name,
@@ -28,15 +26,17 @@ from functrain.core.values import FLOAT_TAG, freeze
 from functrain.errors import ConfigError, HistoryError, StateError
 from functrain.history.readers.text import fault, numbered_lines
 from functrain.history.recording import Recording
-from functrain.journal.writer import BUILT_IN_EVENTS, FORMAT
+from functrain.journal.format import (
+    BUILT_IN_EVENTS,
+    EVENT,
+    FORMAT,
+    LONGEST_LINE,
+    MEASURED,
+    PLAIN_STEP,
+    STEP,
+    built_in_event,
+)
 
-# A start line holds a whole state, with all its tables.
-LONGEST_JOURNAL_LINE = 1 << 24
-
-_EVENT = '{"event":"'
-_STEP = _EVENT + 'StepEnded"'
-_MEASURED = _EVENT + 'Measured"'
-_PLAIN_STEP = re.compile(re.escape(_STEP) + r',"seconds":([0-9]{1,9}\.[0-9]+(?:e-[0-9]+)?)}\n')
 _MALFORMED = (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError)
 
 
@@ -85,14 +85,14 @@ class JournalRecording(Recording):
         return None
 
     def _lines(self) -> Iterator[tuple[int, str]]:
-        return numbered_lines(self.path, LONGEST_JOURNAL_LINE)
+        return numbered_lines(self.path, LONGEST_LINE)
 
     def _all_segments(self) -> list[Segment]:
         segments: list[Segment] = []
         for number, line in self._lines():
-            if segments and line.startswith(_EVENT) and line[-1] == "\n":
+            if segments and line.startswith(EVENT) and line[-1] == "\n":
                 segments[-1].events += 1
-                segments[-1].steps += line.startswith(_STEP)
+                segments[-1].steps += line.startswith(STEP)
                 continue
             if not line.strip():
                 continue
@@ -139,7 +139,7 @@ class JournalRecording(Recording):
         try:
             record = json.loads(line)
         except RecursionError:
-            raise fault(self.path, number, "this line nests far deeper than 64 levels.") from None
+            raise fault(self.path, number, "this line nests too deeply.") from None
         except ValueError as error:
             raise fault(self.path, number, f"this is not valid JSON: {error!s:.80}.") from None
         if not isinstance(record, dict) or not ("event" in record or "record" in record):
@@ -162,7 +162,7 @@ class JournalRecording(Recording):
                 if not line:
                     raise fault(self.path, None, "the journal was replaced while it was read.")
                 if number > segment.line and (
-                    line.startswith(_EVENT)
+                    line.startswith(EVENT)
                     or (line.strip() and "event" in self._parse(number, line))
                 ):
                     left -= 1
@@ -183,9 +183,9 @@ class JournalRecording(Recording):
         step = self.start.step
         names: set[str] = set()
         for number, line, _ in self._event_lines():
-            if line.startswith(_MEASURED):
+            if line.startswith(MEASURED):
                 continue
-            event = StepEnded if line.startswith(_STEP) else self._event(number, line, quiet=True)
+            event = StepEnded if line.startswith(STEP) else self._event(number, line, quiet=True)
             step += event is StepEnded or type(event) is StepEnded
             if type(event) is Evaluated:
                 names.update(event.metrics)
@@ -198,7 +198,7 @@ class JournalRecording(Recording):
         return steps, values
 
     def _event(self, number: int, line: str, *, quiet: bool = False) -> Event | None:
-        if step := _PLAIN_STEP.fullmatch(line):  # half of all lines
+        if step := PLAIN_STEP.fullmatch(line):  # half of all lines
             return StepEnded(float(step[1]))
         fields = self._parse(number, line)
         name = fields.pop("event", None)
@@ -207,12 +207,10 @@ class JournalRecording(Recording):
                 fields = decode(fields)
             if name not in BUILT_IN_EVENTS:
                 return None if quiet else self._users_event(name, fields)
-            event: Event = BUILT_IN_EVENTS[name](**fields)
-            _check_fields(event)
+            return built_in_event(name, fields)
         except _MALFORMED as error:
             cause = f"this {name!s:.60} event is malformed: {error!s:.200}"
             raise fault(self.path, number, cause) from None
-        return event
 
     def _users_event(self, name: str, record: Mapping[str, Any]) -> Event | None:
         """Build it from a class that the caller gave. A name in a file never causes an import."""
@@ -228,18 +226,3 @@ class JournalRecording(Recording):
             event: Event = kinds[0](**freeze(record["fields"], name))
             return event
         return None
-
-
-def _check_fields(event: Any) -> None:
-    """Events trust their maker, but a file may have been edited."""
-    kind = type(event)
-    if kind is StepEnded:
-        is_sound = type(event.seconds) in (int, float) and abs(float(event.seconds)) < 1e18
-    elif kind is Measured:
-        is_sound = type(event.step) is int and type(event.lr) in (int, float, type(None))
-    else:
-        texts = [getattr(event, "cause", ""), getattr(event, "message", "")]
-        texts += [*getattr(event, "kinds", ()), *getattr(event, "names", ())]
-        is_sound = all(type(text) is str for text in texts)
-    if not is_sound:
-        raise TypeError("a field has the wrong type")

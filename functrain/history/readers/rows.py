@@ -63,7 +63,7 @@ def find_layout(path: Path, step_column: str | None) -> Layout:
                 break
     if unconfirmed:
         return unconfirmed[0]  # reading it will say what is wrong with the rows
-    if any("\0" in line for _, line in lines):
+    if any(min(line) < "\t" for _, line in lines):
         raise fault(path, None, "this is not a text file or a TensorBoard event file.")
     column = repr(step_column) if step_column else "step or epoch"
     raise fault(

@@ -14,7 +14,7 @@ from functrain.history.readers.table import read_table
 from functrain.history.readers.text import fault, open_text
 from functrain.history.readers.trainer_state import read_trainer_state
 from functrain.history.recording import Recording
-from functrain.journal.writer import FILE_NAME as JOURNAL
+from functrain.journal.format import FILE_NAME as JOURNAL
 
 _TRAINER_STATE = "trainer_state.json"
 _USUAL_NAMES = (JOURNAL, _TRAINER_STATE, "metrics.csv", "results.csv")

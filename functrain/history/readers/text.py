@@ -4,7 +4,7 @@ import codecs
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from functrain.errors import HistoryError
 
@@ -18,6 +18,14 @@ _NOT_TEXT = {
 }
 
 
+def _as_windows_1252(error: Any) -> tuple[str, int]:
+    """Spreadsheets write this code page. A stray byte is never taken for part of a number."""
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("functrain", _as_windows_1252)
+
+
 def fault(path: Path, line: int | None, cause: str) -> HistoryError:
     return HistoryError(f"{path}{'' if line is None else f', line {line}'}: {cause}")
 
@@ -25,26 +33,11 @@ def fault(path: Path, line: int | None, cause: str) -> HistoryError:
 def open_text(path: Path) -> TextIO:
     """Open `path` with its own encoding and with every kind of line end read as a newline."""
     with path.open("rb") as file:
-        start = file.read(1 << 16)
+        start = file.read(4)
     for magic, kind in _NOT_TEXT.items():
         if start.startswith(magic):
             raise fault(path, None, f"this file is {kind}.")
-    # A byte that does not decode becomes U+FFFD, which is never taken for part of a number.
-    return path.open(encoding=_encoding(start), errors="replace")
-
-
-def _encoding(start: bytes) -> str:
-    # chardet and charset-normalizer misjudge a log with a stray byte or a crash's zeros.
-    if (marked := json.detect_encoding(start)) in ("utf-8-sig", "utf-16", "utf-32"):
-        return marked
-    sample = start[:64].rstrip(b"\0")
-    if sample.count(0) > len(sample) // 4:
-        return "utf-16-be" if sample[::2].count(0) > sample[1::2].count(0) else "utf-16-le"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(start)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
+    return path.open(encoding=json.detect_encoding(start), errors="functrain")
 
 
 def numbered_lines(path: Path, longest: int = LONGEST_LINE) -> Iterator[tuple[int, str]]:

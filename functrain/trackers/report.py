@@ -1,25 +1,13 @@
 """What a run tells people and trackers about itself."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from time import perf_counter
+from typing import Any
 
-from functrain.core.reducer import Policy, members
 from functrain.core.state import TrainState
-from functrain.policies.stopping import StopAfter
-
-
-def describe_policies(policy: Policy) -> tuple[str, ...]:
-    # A function's repr has its address, which would differ from one start to the next.
-    return tuple(getattr(each, "__qualname__", None) or repr(each) for each in members(policy))
-
-
-def limits_of(policy: Policy) -> dict[str, float]:
-    limits: dict[str, float] = {}
-    for each in members(policy):
-        for unit in ("steps", "epochs", "seconds") if isinstance(each, StopAfter) else ():
-            if (limit := getattr(each, unit)) is not None:
-                limits[unit] = min(limit, limits.get(unit, limit))
-    return limits
+from functrain.trackers.protocol import Tracker
+from functrain.trackers.values import printable
 
 
 def summary(state: TrainState, locate: Callable[[str], str], resumable: str | None) -> str:
@@ -52,3 +40,14 @@ class Throughput:
         rate = (step - self._step) / (now - self._since)
         self._step, self._since = step, now
         return {"throughput/steps_per_second": rate}
+
+
+class Summary(Tracker):
+    """A host draws its own progress bar, and knows nothing of why the run stopped."""
+
+    def log(self, values: Mapping[str, Any], step: int) -> None:
+        if "recover" in values:
+            print(printable(str(values["recover"])), file=sys.stderr)
+
+    def close(self, state: TrainState, summary: str) -> None:
+        print(printable(summary), file=sys.stderr)

@@ -1,10 +1,12 @@
 import math
+from collections import deque
 
 import pytest
 
 import functrain as ft
 from functrain import every, policies
-from functrain.core.settle import Stored, expendable, settle
+from functrain.core.disk import Disk
+from functrain.core.driver import Driver
 from functrain.errors import EffectError
 
 LOSS = ft.Monitor("val", mode="min")
@@ -18,6 +20,8 @@ class Diary:
         self.waiting = [ft.Measured(1, {"loss": loss})]
         self.answer = answer or ft.Evaluated({"val": 0.5})
         self.done, self.saved = [], None
+        self.ready, self.interruption, self.warnings = deque(), None, []
+        self.warn = self.warnings.append
 
     def record(self, event, state, effects):
         self.done.append(type(event).__name__)
@@ -25,9 +29,9 @@ class Diary:
     def perform(self, effect, state):
         self.done.append(effect)
 
-    def measurements(self):
-        waiting, self.waiting = self.waiting, []
-        return waiting
+    def fetch(self):
+        self.ready += self.waiting
+        self.waiting = []
 
     def evaluate(self, request, state):
         return self.answer
@@ -38,6 +42,12 @@ class Diary:
 
     def remove(self, keep):
         self.done.append(set(keep))
+
+
+def settle(policy, state, event, world):
+    driver = Driver(policy, state, world)
+    driver.settle(event)
+    return driver.state
 
 
 def step(world, *members):
@@ -99,7 +109,6 @@ def test_holding_a_checkpoint_without_saving_it_is_an_error():
 @pytest.mark.parametrize(
     ("stored", "expected"),
     [
-        ([], []),
         ([("a", "resumable", ""), ("b", "resumable", "")], ["a"]),
         ([("a", "weights", ""), ("b", "resumable", "a")], []),
         ([("a", "weights", ""), ("b", "resumable", "a"), ("c", "weights", "")], []),
@@ -109,4 +118,6 @@ def test_holding_a_checkpoint_without_saving_it_is_an_error():
     ],
 )
 def test_only_what_no_resume_could_need_is_expendable(stored, expected):
-    assert expendable([Stored(n, kind, frozenset(holds)) for n, kind, holds in stored]) == expected
+    disk = Disk()
+    gone = [disk.commit(n, kind, ft.TrainState().hold("x", [*holds])) for n, kind, holds in stored]
+    assert gone[-1] == expected

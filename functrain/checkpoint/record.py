@@ -4,23 +4,23 @@ from collections.abc import Mapping
 from typing import Any
 
 import attrs
-from attrs import define, frozen
+from attrs import frozen
 
 from functrain.core import checks
+from functrain.core.disk import Kind
 from functrain.core.serialize import from_plain, to_plain
-from functrain.core.settle import Kind
 from functrain.core.state import TrainState
 from functrain.errors import StateError
 
 FORMAT = 1
 
 
-@define
+@frozen
 class Ledger:
     """What a resumed host would not tell the policy again, or would tell it twice.
 
     `epoch_over`: the data has run out, and `EpochEnded` is still to come.
-    `scored_at`: the step of the last evaluation.
+    `scored_at`: the state's step, if that has had an evaluation.
     `due_at`: the last step after which the host was about to evaluate on its own schedule.
     """
 

@@ -8,9 +8,18 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from functrain.errors import RunFolderError
+from functrain.checkpoint.storage import is_url
+from functrain.errors import ConfigError, RunFolderError
 
 LOCK_NAME = ".lock"
+
+
+def local(folder: str | os.PathLike[str]) -> Path:
+    if not isinstance(folder, str | os.PathLike) or is_url(folder) or folder == "":
+        raise ConfigError(
+            f"folder must be a local path, got {folder!r}. A Runner takes a URL in storage=."
+        )
+    return Path(folder).expanduser()
 
 
 def make_fresh(folder: Path) -> Path:
@@ -55,7 +64,7 @@ def warn_unless_shared(folder: Path) -> None:
         warnings.warn(
             f"this rank's {folder} is not the main rank's, so it could not resume. All ranks need "
             "the same folder on a shared file system, or a storage= URL.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -1,71 +1,120 @@
-"""Saves and loads a live run's objects, on all its ranks."""
+"""The one checkpoint store: it saves and loads a live run's objects, on all its ranks."""
 
+import secrets
 import shutil
 import tempfile
 import warnings
 from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+from attrs import frozen
 from torch.optim.lr_scheduler import LRScheduler
 
 from functrain.checkpoint import objects as stateful
+from functrain.checkpoint import resume, tree
 from functrain.checkpoint import snapshot as snapshots
-from functrain.checkpoint import tree
 from functrain.checkpoint.background import Background
-from functrain.checkpoint.catalog import Catalog, unused
+from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.commit import Committer, Draft
+from functrain.checkpoint.folder import unwritable
 from functrain.checkpoint.loading import load_objects, read_state_dict
 from functrain.checkpoint.lookup import find
 from functrain.checkpoint.manifest import Manifest
+from functrain.checkpoint.record import Record
+from functrain.core.disk import Kind, check_restorable, free_name, unused
 from functrain.core.effects import Restore
-from functrain.core.settle import Kind, expendable
 from functrain.core.state import TrainState
 from functrain.distributed.agreement import check_same_state
 from functrain.distributed.ranks import Ranks
 from functrain.distributed.sharding import is_sharded
 from functrain.errors import CheckpointError
-from functrain.runtime import resume
-from functrain.runtime.folder import unwritable
 from functrain.tensors import random_streams
 
 Export = Callable[[Path, TrainState], object]
 
 
-class Checkpointer:
+class Payload(Protocol):
+    """The part of a checkpoint that a host writes in its own format. `Embedding` explains it."""
+
+    how_to_resume: str
+
+    def save(self, folder: Path, weights_only: bool) -> None: ...
+
+    def restore(self, folder: Path, weights_only: bool) -> None: ...
+
+    def after_commit(self, resumable: Path) -> None: ...
+
+
+@frozen
+class Resumed:
+    """Where a run goes on from. `ranks` is how many saved it."""
+
+    name: str
+    state: TrainState
+    bookmarks: Mapping[str, Any]
+    ranks: int
+
+
+class Store:
+    """Saves `objects` in functrain's format. A host's `payload` adds its files beside them.
+
+    `writing` is the checkpoint that the payload is being asked for, if any.
+    """
+
     def __init__(
         self,
         catalog: Catalog,
         objects: Mapping[str, Any],
         ranks: Ranks,
         *,
+        payload: Payload | None,
         export: Export | None,
         background: bool,
         io_ranks: int | None,
     ) -> None:
         self.catalog, self._objects, self._ranks = catalog, objects, ranks
-        self._export, self._io_ranks = export, io_ranks
+        self._payload, self._export, self._io_ranks = payload, export, io_ranks
         self._buffers = snapshots.Buffers() if background else None
         self._thread_ranks = ranks.for_thread() if background else ranks
-        self._committer = Committer(catalog, (), io_ranks)
+        self._committer = Committer(catalog, io_ranks, self._write_payload if payload else None)
         self._streams: Any = None
         self.background = Background()
         self.committed: deque[tuple[str, Kind]] = deque()
+        self.run_id = ""
+        self.writing: Draft | None = None
 
-    def resume(self, folder: Path) -> Manifest | None:
-        """Load the newest sound checkpoint, if there is one, except for its random streams."""
+    def resume(self, folder: Path, loaded: Record | None) -> Resumed | None:
+        """Load what the run resumes from, if anything, except for its random streams.
+
+        `loaded` is the record in the checkpoint that a host has loaded.
+        """
         self._ranks.on_each(self._check_savable)
-        chosen = self._ranks.on_main(lambda: self._choose(folder))
+        if (
+            self._payload
+            and len(set(steps := self._ranks.gather(loaded and loaded.state.step))) > 1
+        ):
+            raise CheckpointError(f"the ranks resumed from different steps: {steps}")
+        chosen, new_id = self._ranks.on_main(
+            lambda: (self._choose(folder, loaded), secrets.token_hex(8))
+        )
+        self.run_id = loaded.run if loaded else new_id
         if chosen is not None:
             self._ranks.on_each(lambda: self._load_all(chosen), at_once=self._io_ranks)
-            # A kill between publishing and deleting leaves older ones behind.
-            names = [each.name for each in self._committer.stored]
             if self._ranks.is_main:
-                self._committer.delete(
-                    expendable(self._committer.stored[: names.index(chosen.name) + 1])
-                )
-        return chosen
+                self._committer.finish_deleting(chosen)
+            return Resumed(chosen.name, chosen.state, chosen.bookmarks, chosen.ranks)
+        if loaded is None or self._payload is None:
+            return None
+        if self._objects:
+            raise CheckpointError(
+                f"the checkpoint that was loaded lacks {sorted(self._objects)}, which only those "
+                f"in {self.catalog.describe()} have. {self._payload.how_to_resume}"
+            )
+        name = loaded.checkpoint or f"a checkpoint at step {loaded.state.step}"
+        # The record does not say how many ranks saved it, so no change is assumed.
+        return Resumed(name, loaded.state, loaded.bookmarks, self._ranks.size)
 
     def _check_savable(self) -> None:
         """Fail now rather than at the first save, hours in."""
@@ -73,12 +122,13 @@ class Checkpointer:
             if not stateful.is_lazy(value):
                 tree.split(stateful.read(value), repr(name))
 
-    def _choose(self, folder: Path) -> Manifest | None:
+    def _choose(self, folder: Path, loaded: Record | None) -> Manifest | None:
+        advice = self._payload.how_to_resume if self._payload else None
         try:
-            chosen, existing = resume.choose(self.catalog, folder)
+            chosen, existing = resume.choose(self.catalog, folder, loaded, advice)
         except OSError as error:
             raise unwritable(Path(self.catalog.describe()), error) from error
-        self._committer = Committer(self.catalog, existing, self._io_ranks)
+        self._committer.take_over(existing)
         return chosen
 
     def _load_all(self, manifest: Manifest) -> None:
@@ -115,12 +165,13 @@ class Checkpointer:
 
     def missing(self, state: TrainState) -> list[str]:
         """The checkpoints that `state` holds and the storage lacks."""
-        stored = self._ranks.on_main(lambda: [each.name for each in self._committer.stored])
-        return sorted(state.checkpoints.difference(stored))
+        disk = self._committer.disk
+        return self._ranks.on_main(lambda: sorted(state.checkpoints.difference(disk.kinds)))
 
     def newest_resumable(self) -> str | None:
-        names = [each.name for each in self._committer.stored if each.kind == "resumable"]
-        return names[-1] if names else None
+        """Known on the main rank only."""
+        resumable = self._committer.disk.resumable
+        return resumable[0] if resumable else None
 
     def save(
         self, state: TrainState, name: str, kind: Kind, bookmarks: Callable[[], Mapping[str, Any]]
@@ -129,8 +180,14 @@ class Checkpointer:
         check_same_state(state, self._ranks)
         snapshot = snapshots.take(self._objects, kind, self._ranks)
         name, marks, exported = self._ranks.on_main(
-            lambda: (self._free_name(name, state), bookmarks(), self._run_export(state))
+            lambda: (
+                free_name(name, state, self.catalog.names),
+                bookmarks(),
+                self._run_export(state),
+            )
         )
+        if self._payload:
+            marks = {**marks, "run": self.run_id}
         if self._buffers is not None:
             snapshot = self._buffers.copy(snapshot)
         draft = Draft(name, kind, state, snapshot, marks, exported if self._ranks.is_main else None)
@@ -138,12 +195,20 @@ class Checkpointer:
             self._commit(draft, self._ranks)
         else:
             self.background.start(lambda: self._commit(draft, self._thread_ranks))
+        if self._payload:
+            self._ranks.on_main(self._announce)
 
-    def _free_name(self, name: str, state: TrainState) -> str:
-        """A run interrupted twice at one step must not overwrite what it would resume from."""
-        if state.healthy or name in state.checkpoints:
-            return name
-        return unused(name, self.catalog.names())
+    def _write_payload(self, draft: Draft, folder: Path) -> None:
+        self.writing = draft
+        try:
+            if self._payload:
+                self._payload.save(folder, draft.kind == "weights")
+        finally:
+            self.writing = None
+
+    def _announce(self) -> None:
+        if self._payload and (name := self.newest_resumable()):
+            self._payload.after_commit(self.catalog.path(name))
 
     def _run_export(self, state: TrainState) -> Path | None:
         if self._export is None:
@@ -164,14 +229,17 @@ class Checkpointer:
             if draft.exported is not None:
                 shutil.rmtree(draft.exported, ignore_errors=True)
 
-    def dump(self, state: TrainState, name: str) -> None:
-        """Save this rank's objects with no collective, since the other ranks may be anywhere."""
-        for key, value in self._objects.items():
+    def dump(self, state: TrainState, name: str, objects: Mapping[str, Any]) -> None:
+        """Save this rank's objects with no collective, since the other ranks may be anywhere.
+
+        A host's are saved in our format too, as its own save may wait for ranks that are gone.
+        """
+        for key, value in objects.items():
             if any(map(is_sharded, tree.split(stateful.read(value), repr(key))[1].values())):
                 raise CheckpointError(f"{key!r} is sharded, and one rank cannot save it alone")
         if self._ranks.size > 1:
             name += f"-rank-{self._ranks.rank}"
-        snapshot = snapshots.take(self._objects, "dump", Ranks())
+        snapshot = snapshots.take(objects, "dump", Ranks())
         draft = Draft(unused(name, self.catalog.names()), "dump", state, snapshot, {}, None)
         self._commit(draft, Ranks())
 
@@ -185,22 +253,20 @@ class Checkpointer:
             if name in manifest.objects and _is_restored(effect, value, manifest.objects[name])
         }
         self._ranks.on_each(lambda: self._load(manifest, objects), at_once=self._io_ranks)
+        if payload := self._payload:
+            folder = self.catalog.path(effect.checkpoint)
+            self._ranks.on_each(lambda: payload.restore(folder, effect.weights_only))
 
     def _verified(self, effect: Restore) -> Manifest:
         manifest = find(self.catalog, effect.checkpoint, None)
-        if manifest.kind == "weights" and not effect.weights_only:
-            raise CheckpointError(
-                f"{self.catalog.describe(manifest.name)} has weights only, so the optimizer cannot "
-                "be rolled back to it. Use Restore(..., weights_only=True)."
-            )
+        check_restorable(effect, manifest.kind, self.catalog.describe(manifest.name))
         self.catalog.verify(manifest)
         return manifest
 
     def remove_all_but(self, keep: frozenset[str]) -> None:
         self.background.wait()
-        stored = self._committer.stored
-        doomed = [each.name for each in stored if each.name not in keep and each.kind != "dump"]
-        self._ranks.on_main(lambda: self._committer.delete(doomed))
+        committer = self._committer
+        self._ranks.on_main(lambda: committer.delete(committer.disk.keep_only(keep)))
 
 
 def _is_restored(effect: Restore, value: Any, layout: Mapping[str, Any]) -> bool:

@@ -1,0 +1,104 @@
+"""What a policy may say about itself, so that nothing has to know its class."""
+
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from attrs import Factory, field, frozen
+
+from functrain.core import checks
+from functrain.core.events import Event
+from functrain.core.monitor import Monitor, check_monitor
+from functrain.core.state import TrainState
+from functrain.core.triggers import Condition, check_trigger
+from functrain.core.values import EMPTY, frozen_map
+from functrain.errors import ConfigError
+
+
+def _listed(items: Iterable[Any]) -> tuple[Any, ...]:
+    if isinstance(items, str) or not isinstance(items, Iterable):
+        raise ConfigError(f"a Declaration takes lists, as in [{items!r:.80}]")
+    return tuple(items)
+
+
+def _listed_or_all(kinds: Iterable[type] | None) -> tuple[type, ...] | None:
+    return None if kinds is None else _listed(kinds)
+
+
+@frozen(kw_only=True)
+class Declaration:
+    """What a policy says about itself, as its attribute `declaration` or through `declare`.
+
+    Args:
+        events: The event classes that it needs. By default, all events.
+        triggers: It also needs any event on which one of these fires. A run does not call it for
+            other events, so it must ignore those.
+        memory: The names of its slots and of the checkpoint tables that it holds. A chain warns
+            if two policies share one.
+        manages: What no other policy may do beside it. A chain refuses two that manage one thing,
+            unless one is inside `when`. By default, its `memory`.
+        monitors: What it reads from evaluations. `simulate` and replay supply those metrics.
+        limits: Where it stops the run, by unit, as in `{"steps": 100}`. The bar counts to these.
+        evaluates: True if it decides when the run is evaluated, so that a host's own schedule
+            gives way. None if it may ask for evaluations besides those.
+    """
+
+    events: tuple[type, ...] | None = field(default=None, converter=_listed_or_all)
+    triggers: tuple[Condition, ...] = field(default=(), converter=_listed)
+    memory: tuple[str, ...] = field(default=(), converter=_listed)
+    manages: tuple[str, ...] = field(
+        default=Factory(lambda self: self.memory, takes_self=True), converter=_listed
+    )
+    monitors: tuple[Monitor, ...] = field(default=(), converter=_listed)
+    limits: Mapping[str, float] = field(default=EMPTY, converter=frozen_map)
+    evaluates: bool | None = False
+
+    def __attrs_post_init__(self) -> None:
+        for kind in self.events or ():
+            if not isinstance(kind, type):
+                raise ConfigError(f"events must be classes, such as Evaluated, got {kind!r:.80}")
+        for trigger in self.triggers:
+            check_trigger(trigger)
+        for name in (*self.memory, *self.manages):
+            checks.text("a name in memory or manages", name)
+        for monitor in self.monitors:
+            check_monitor(monitor)
+        for unit, limit in self.limits.items():
+            checks.one_of("a unit in limits", unit, ("steps", "epochs", "seconds"))
+            checks.number(f"the limit in {unit}", limit, above=0)
+        checks.one_of("evaluates", self.evaluates, (True, False, None))
+
+    def needs(self, state: TrainState, event: Event) -> bool:
+        """Whether the policy has to see `event`."""
+        if self.events is None or isinstance(event, self.events):
+            return True
+        return any(trigger(state, event) for trigger in self.triggers)
+
+
+_UNDECLARED = Declaration(evaluates=None)
+
+
+def declaration_of(policy: object) -> Declaration:
+    """What `policy` declares. One that declares nothing needs every event, and may evaluate."""
+    # Statically, as a wrapper that forwards attributes may do more than the policy inside it.
+    has_one = inspect.getattr_static(policy, "declaration", None) is not None
+    found = getattr(policy, "declaration", None) if has_one else None
+    return found if isinstance(found, Declaration) else _UNDECLARED
+
+
+def joined(parts: Sequence[Declaration]) -> Declaration:
+    """The declaration of a policy that applies all of these."""
+    limits: dict[str, float] = {}
+    for unit, limit in (item for part in parts for item in part.limits.items()):
+        limits[unit] = min(limit, limits.get(unit, limit))
+    needs_all = any(part.events is None for part in parts)
+    verdicts = {part.evaluates for part in parts}
+    return Declaration(
+        events=None if needs_all else [kind for part in parts for kind in part.events or ()],
+        triggers=[trigger for part in parts for trigger in part.triggers],
+        memory=[name for part in parts for name in part.memory],
+        manages=[name for part in parts for name in part.manages],
+        monitors=[monitor for part in parts for monitor in part.monitors],
+        limits=limits,
+        evaluates=True if True in verdicts else None if None in verdicts else False,
+    )

@@ -1,0 +1,261 @@
+"""The driver: the one order in which events and their consequences happen.
+
+The runner, the hosts, `simulate` and replay all hand their events to a `Driver`. They differ only
+in the `World` that it acts on, so they cannot disagree about what follows from an event.
+
+    metrics still waiting ─▶ the event ─▶ metrics that have arrived ─▶ an interruption
+
+Each of those is *settled* before the next begins:
+
+1. The event is reduced. Effects such as rates, logs and rollbacks are performed at once.
+2. If weights are to be evaluated or saved, the guards first see every step's metrics.
+3. The evaluation runs and is reduced.
+4. All requests to save become one checkpoint of the settled state, unless the run diverged.
+5. The best weights are restored, and then checkpoints are removed, if that was asked.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Protocol
+
+from functrain.core.audience import Audience
+from functrain.core.disk import Kind
+from functrain.core.effects import Effect, Evaluate, RemoveCheckpoints, Restore, RestoreBest, Save
+from functrain.core.events import (
+    CheckpointsRemoved,
+    EpochEnded,
+    Evaluated,
+    Event,
+    Failed,
+    Interrupted,
+    Measured,
+    RunEnded,
+    RunStarted,
+    StepEnded,
+)
+from functrain.core.reducer import Policy, advance, apply
+from functrain.core.state import TrainState, replace, step_name
+from functrain.errors import ConfigError, EffectError
+
+_DEFERRED = (Evaluate, Save, RestoreBest, RemoveCheckpoints)
+_KEEP_IT = "Keep what each call returns, as in `state = runner.step(state, metrics)`."
+
+
+class World(Protocol):
+    """Whatever carries out effects: a real run, a simulation or a recording."""
+
+    #: The metrics that have arrived, and that policies have not yet seen.
+    ready: deque[Measured]
+    #: A request to stop that has arrived.
+    interruption: Interrupted | None
+
+    def fetch(self) -> None:
+        """Make the metrics of all steps so far `ready`."""
+
+    def record(self, event: Event, state: TrainState, effects: Sequence[Effect]) -> None:
+        """Note that `event` was reduced, with this result."""
+
+    def perform(self, effect: Effect, state: TrainState) -> None:
+        """Carry out any effect that the methods below do not cover, or raise."""
+
+    def evaluate(self, request: Evaluate, state: TrainState) -> Event | None:
+        """Return the result, or the event that cut it short, or None if there is neither."""
+
+    def save(self, state: TrainState, name: str, kind: Kind) -> None:
+        """Commit a checkpoint, then delete those that `Disk.commit` names."""
+
+    def remove(self, keep: frozenset[str]) -> None:
+        """Delete all the run's checkpoints except these and dumps."""
+
+    def warn(self, message: str) -> None:
+        """Tell the user of something that did not go as a policy or a loop asked."""
+
+
+class Driver:
+    """`state` is always the latest one, also after an exception."""
+
+    def __init__(self, policy: Policy, state: TrainState, world: World) -> None:
+        self.state, self._world = state, world
+        self._audience = Audience(policy)
+        self._rollbacks = 0
+        # The states that the loop was given at this step, and that later ones have replaced.
+        self._replaced: deque[TrainState] = deque(maxlen=16)
+
+    def start(self, missing: Sequence[str] = ()) -> TrainState:
+        """Begin or resume. `missing` are checkpoints that the state holds and the disk lacks."""
+        if missing:
+            self._world.warn(f"the run no longer has the checkpoints {missing}")
+            self.settle(CheckpointsRemoved(missing))
+        self.settle(RunStarted())
+        return self.state
+
+    def step(self, event: StepEnded) -> TrainState:
+        world = self._world
+        self.settle(event)
+        while world.ready:
+            self.settle(world.ready.popleft())
+        return self.state if world.interruption is None else self.heed()
+
+    def dispatch(self, event: Event) -> TrainState:
+        """Any event of a run under way."""
+        if isinstance(event, StepEnded):
+            return self.step(event)
+        if isinstance(event, Failed):
+            self.settle(event)  # with no metrics first, as the device may be what failed
+            return self.state
+        self._replaced.append(self.state)
+        rollbacks = self._rollbacks
+        self.catch_up()
+        if isinstance(event, RunEnded):
+            self.heed()
+            self.settle(event)
+            return self.state
+        if isinstance(event, Evaluated) and self._rollbacks > rollbacks:
+            self._world.warn("ignoring an evaluation of weights since rolled back")
+        elif self.state.healthy or not isinstance(event, EpochEnded):
+            # A loop that breaks on a signal reports the epoch's end, though most of it is to come.
+            self.settle(event)
+        return self.heed()
+
+    def catch_up(self) -> TrainState:
+        """Show the policy the metrics of every step so far."""
+        self._world.fetch()
+        while self._world.ready:
+            self.settle(self._world.ready.popleft())
+        return self.state
+
+    def heed(self) -> TrainState:
+        """Stop, if that has been requested."""
+        if self._world.interruption is not None and self.state.healthy:
+            self.catch_up()
+            self.settle(self._world.interruption)
+        return self.state
+
+    def adopt(self, given: TrainState) -> None:
+        """Go on from a state that the loop has edited, but never from one that is out of date."""
+        latest = self.state
+        if not isinstance(given, TrainState) or given.step != latest.step:
+            raise ConfigError(
+                f"the run is at step {latest.step}, and was given {given!r:.60}. {_KEEP_IT}"
+            )
+        if given is latest:
+            return
+        stale = [each for each in self._replaced if each.step == latest.step]
+        if any(given is each for each in stale):
+            self._world.warn(f"a state was dropped, so the run goes on from its own. {_KEEP_IT}")
+        elif given.saves < latest.saves or (
+            latest.checkpoints - given.checkpoints
+            and any((each.saves, each.held) == (given.saves, given.held) for each in stale)
+            and given.held != latest.held
+        ):
+            raise ConfigError(
+                f"this state was made from one that is out of date, and would lose "
+                f"{sorted(latest.checkpoints - given.checkpoints)}. {_KEEP_IT}"
+            )
+        else:
+            self._replaced.append(latest)
+            self.state = given
+
+    def settle(self, event: Event, *, may_remove: bool = True) -> None:
+        """Reduce this one event, and carry out all that follows from it."""
+        before = self.state
+        requests = self._react(event)
+        if requests:
+            self._answer(requests, before, is_dump=isinstance(event, Failed))
+            if self.state.healthy:
+                self._wind_up(requests, may_remove)
+        elif self.state.held is not before.held:
+            _refuse_unsaved(self.state)
+
+    def _react(self, event: Event) -> list[Effect]:
+        """Reduce one event and perform what cannot wait. Return the requests that do wait."""
+        state = advance(self.state, event)
+        state, effects = apply(self._audience.of(state, event), state, event)
+        self.state, world = state, self._world
+        world.record(event, state, effects)
+        requests: list[Effect] = []
+        for effect in effects:
+            if not isinstance(effect, _DEFERRED):
+                world.perform(effect, state)
+                self._rollbacks += isinstance(effect, Restore)
+                continue
+            if type(effect) not in _DEFERRED:
+                world.perform(effect, state)  # a user's subclass, which may have a handler
+            requests.append(effect)
+            stop = state.stopped
+            if stop and not stop.normal and not _survives(effect, stop.reason, event):
+                world.warn(f"{effect} is refused, as the run has stopped: {stop.message}")
+        return requests
+
+    def _answer(self, requests: list[Effect], before: TrainState, *, is_dump: bool) -> None:
+        world = self._world
+        if not is_dump:
+            world.fetch()
+            while world.ready:
+                requests += self._react(world.ready.popleft())
+        for request in (Evaluate(trial=True), Evaluate()):
+            if request in requests and self.state.healthy:
+                answer = world.evaluate(request, self.state)
+                later = [] if answer is None else self._react(answer)
+                if request in later or Evaluate(trial=True) in later:
+                    world.warn(
+                        f"a policy answers {type(answer).__name__} with Evaluate, and gets no "
+                        "second evaluation. To have one, ask for it on an event of your own."
+                    )
+                requests += later
+        if saves := [request for request in requests if isinstance(request, Save)]:
+            weights_only = all(save.weights_only for save in saves)
+            self._save(before, "dump" if is_dump else "weights" if weights_only else "resumable")
+        else:
+            _refuse_unsaved(self.state)
+
+    def _save(self, before: TrainState, kind: Kind) -> None:
+        state = self.state
+        stop, name = state.stopped, state.next_checkpoint
+        if stop and stop.reason == "diverged" and kind != "dump":
+            self.state = replace(state, best=before.best, top_k=before.top_k, held=before.held)
+            return
+        if stop and not stop.normal and (kind == "dump" or name not in state.checkpoints):
+            # An unbroken run has no such checkpoint, so it must leave no mark on the state.
+            name = f"{step_name(state.step)}-{stop.reason}"
+        else:
+            state = replace(state, saves=state.saves + 1)
+        self._world.save(state, name, kind)
+        self.state = state
+
+    def _wind_up(self, requests: Sequence[Effect], may_remove: bool) -> None:
+        state = self.state
+        for name in (each.monitor for each in requests if isinstance(each, RestoreBest)):
+            saved = state.best_saved(name)
+            if saved is None or saved != state.best.get(name):
+                used = f"those of step {saved.step}" if saved else "its last weights"
+                self._world.warn(f"no checkpoint has the best {name}, so the model has {used}")
+            if saved and saved.checkpoint:
+                self._world.perform(Restore(saved.checkpoint, weights_only=True), state)
+        removals = [each for each in requests if isinstance(each, RemoveCheckpoints)]
+        if removals and may_remove:
+            keep = _bests(state) if all(each.keep_best for each in removals) else frozenset()
+            self._world.remove(keep)
+            self.settle(CheckpointsRemoved(sorted(state.checkpoints - keep)), may_remove=False)
+
+
+def _survives(effect: Effect, reason: str, event: Event) -> bool:
+    """Whether a request is carried out in a run that diverged, failed or was interrupted."""
+    if not isinstance(effect, Save):
+        return False
+    # An interruption asks for a save whatever came before it, and a divergence speaks for itself.
+    return reason != "diverged" or isinstance(event, Failed | Interrupted)
+
+
+def _bests(state: TrainState) -> frozenset[str]:
+    best = frozenset(each.checkpoint for each in map(state.best_saved, state.best) if each)
+    # If no best was ever saved, the run must not be left with no weights at all.
+    return frozenset(filter(None, best or sorted(state.checkpoints)[-1:]))
+
+
+def _refuse_unsaved(state: TrainState) -> None:
+    if state.next_checkpoint in state.checkpoints:
+        raise EffectError(
+            f"a policy holds the checkpoint {state.next_checkpoint!r}, but none asked to write "
+            "it. Return Save() together with the state that holds it."
+        )

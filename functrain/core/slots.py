@@ -1,0 +1,108 @@
+"""Typed memory for policies. A record is stored as the JSON object of its fields."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from types import UnionType
+from typing import Any, Generic, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from attrs import frozen
+
+from functrain.core.state import TrainState
+from functrain.core.values import record_fields
+from functrain.errors import StateError
+
+T = TypeVar("T")
+
+
+@frozen
+class Slot(Generic[T]):
+    """A named place in the state, whose value comes back with the type of `default`.
+
+    It holds JSON values, attrs records, dataclasses and named tuples. A record inside another is
+    known by its field's annotation. A field that was added since a save takes its own default.
+
+    >>> from typing import NamedTuple
+    >>> class Streak(NamedTuple):
+    ...     length: int = 0
+    >>> STREAK = Slot("streak", Streak())
+    >>> state = STREAK.set(TrainState(), Streak(2))
+    >>> STREAK.get(state), state.slots
+    (Streak(length=2), {'streak': {'length': 2}})
+    """
+
+    name: str
+    default: T
+
+    def __attrs_post_init__(self) -> None:
+        self.get(TrainState())  # so that a bad name or default fails where it is written
+
+    def get(self, state: TrainState) -> T:
+        """The value in `state`, or a copy of the default."""
+        if self.name not in state.slots:
+            state = self.set(state, self.default)
+        try:
+            value: T = _built(state.slots[self.name], type(self.default))
+        except TypeError as error:
+            raise StateError(
+                f"slot {self.name!r} holds {state.slots[self.name]!r:.200}, which does not fit "
+                f"{type(self.default).__name__}: {error}. To start it anew, rename the slot."
+            ) from None
+        return value
+
+    def set(self, state: TrainState, value: T) -> TrainState:
+        """`state` with this value."""
+        return state.with_slot(self.name, _plain(value, type(self.default), f"slot {self.name!r}"))
+
+
+def _plain(value: Any, hint: Any, path: str) -> Any:
+    kind, inner = _read(hint)
+    fields = record_fields(type(value))
+    if type(value) is not kind and value is not None and (fields or record_fields(kind)):
+        raise StateError(
+            f"{path} is given a {type(value).__name__}, and would come back as another type. A "
+            "record's class must be that of the slot's default, or be in its field's annotation."
+        )
+    if fields is not None:
+        hints = _hints(kind)
+        return {
+            key: _plain(getattr(value, name), hints.get(name), f"{path}.{name}")
+            for key, name in fields.items()
+        }
+    if isinstance(value, Mapping):
+        return {key: _plain(item, inner(-1), f"{path}[{key!r}]") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, inner(n), f"{path}[{n}]") for n, item in enumerate(value)]
+    return value
+
+
+def _built(stored: Any, hint: Any) -> Any:
+    if stored is None:
+        return None
+    kind, inner = _read(hint)
+    if (fields := record_fields(kind)) is not None:
+        hints, items = _hints(kind), {**stored}.items()
+        return kind(**{key: _built(item, hints.get(fields.get(key, key))) for key, item in items})
+    if isinstance(stored, Mapping):
+        return {key: _built(item, inner(-1)) for key, item in stored.items()}
+    if isinstance(stored, tuple):
+        found = [_built(item, inner(n)) for n, item in enumerate(stored)]
+        return found if kind is list else tuple(found)
+    return stored
+
+
+@cache
+def _read(hint: Any) -> tuple[Any, Any]:
+    """The class in an annotation, and a function from an item's position to that item's hint."""
+    if get_origin(hint) in (Union, UnionType):
+        choices = [each for each in get_args(hint) if each is not type(None)]
+        return _read(choices[0] if len(choices) == 1 else None)
+    items = [each for each in get_args(hint) if each is not ...] or [None]
+    return get_origin(hint) or hint, lambda position: items[min(position, len(items) - 1)]
+
+
+@cache
+def _hints(kind: type) -> dict[str, Any]:
+    with suppress(NameError):  # the name of a class that is local to a function
+        return get_type_hints(kind)
+    return {}

@@ -1,0 +1,191 @@
+"""What the built-in policies are made of: scores, patience, rates and held checkpoints."""
+
+import math
+from typing import TypeVar
+
+from attrs import evolve, field, frozen
+
+from functrain.core import checks
+from functrain.core.effects import Save, SetRate
+from functrain.core.events import Evaluated, Event, RunStarted, TrialEvaluated
+from functrain.core.monitor import Monitor, check_monitor
+from functrain.core.reducer import Transition
+from functrain.core.state import ScheduleState, Score, TrainState, replace, step_name
+from functrain.core.values import assoc
+from functrain.errors import ConfigError, MonitorError
+
+#: The events that `observe` has to see.
+SCORE_EVENTS = (RunStarted, Evaluated, TrialEvaluated)
+
+
+def observe(monitor: Monitor, state: TrainState, event: Event) -> tuple[TrainState, Score | None]:
+    """Keep `state.best` up to date, and return the score if `event` has one for `monitor`.
+
+    Any number of policies may do this for one event, in any order. The score may be non-finite.
+    On `RunStarted` and `TrialEvaluated` it checks the monitor's mode and name.
+
+    >>> state, score = observe(Monitor("loss", mode="min"), TrainState(), Evaluated({"loss": 2}))
+    >>> score.value, state.best["loss"] == score
+    (2.0, True)
+    """
+    if not isinstance(event, SCORE_EVENTS):
+        return state, None
+    best = state.best.get(monitor.name)
+    if best and best.mode != monitor.mode:
+        raise MonitorError(
+            f"this run ranks {monitor.name!r} with mode={best.mode!r}, but a monitor has "
+            f"mode={monitor.mode!r}. Change it back, or start a fresh run."
+        )
+    value = None if isinstance(event, RunStarted) else monitor.read(event.metrics)
+    if value is None or not isinstance(event, Evaluated):
+        return state, None
+    score = Score(value, state.step, state.epoch, event.metrics, state.evaluations, monitor.mode)
+    if math.isfinite(value) and (best is None or monitor.beats(value, best.value)):
+        state = replace(state, best=assoc(state.best, monitor.name, score))
+    return state, score
+
+
+def hold_best(
+    monitor: Monitor, state: TrainState, score: Score, *, weights_only: bool = False
+) -> Transition:
+    """If `score`, from `observe`, is the best so far, save its checkpoint until a better comes."""
+    best = state.best.get(monitor.name)
+    if best is None or best.evaluation != score.evaluation:
+        return state, ()
+    saved = evolve(score, checkpoint=state.next_checkpoint)
+    return replace(state, best=assoc(state.best, monitor.name, saved)), (Save(weights_only),)
+
+
+def hold_top_k(
+    monitor: Monitor,
+    state: TrainState,
+    score: Score | None,
+    *,
+    k: int | None,
+    weights_only: bool = False,
+) -> Transition:
+    """If `score` is among the `k` best, enter it in `state.top_k` and save its checkpoint.
+
+    A non-finite score never ranks, and a tie keeps the earlier entry. With no score, it only cuts
+    the table down to `k`, which may have changed since a save.
+    """
+    table, effects = state.top_k.get(monitor.name, ()), list[Save]()
+    if score is not None and math.isfinite(score.value):
+        place = sum(not monitor.beats(score.value, row.value) for row in table)
+        if k is None or place < k:
+            state, effects = hold_best(monitor, state, score)[0], [Save(weights_only)]
+            saved = evolve(score, checkpoint=state.next_checkpoint)
+            table = (*table[:place], saved, *table[place:])
+    if table:
+        state = replace(state, top_k=assoc(state.top_k, monitor.name, table[:k]))
+    return state, tuple(effects)
+
+
+def hold_next(
+    state: TrainState, owner: str, *, n: int | None = None, weights_only: bool = False
+) -> Transition:
+    """Save a checkpoint and add it to those that `owner` holds, keeping the last `n` or all.
+
+    It takes the place of an earlier one of the same step.
+
+    >>> state, effects = hold_next(TrainState(step=3), "mine")
+    >>> state.held, effects
+    ({'mine': ('step-00000003',)}, (Save(weights_only=False),))
+    """
+    this_step = step_name(state.step) + "-"
+    names = [name for name in state.held.get(owner, ()) if not f"{name}-".startswith(this_step)]
+    names.append(state.next_checkpoint)
+    kept = names if n is None else names[-checks.whole("n", n) :]
+    return state.hold(owner, kept), (Save(weights_only),)
+
+
+@frozen
+class Stall:
+    """The last score that counted as an improvement, and the `bad` evaluations in a row since."""
+
+    reference: float | None = None
+    bad: int = 0
+
+
+S = TypeVar("S", bound=Stall)
+
+
+@frozen
+class Patience:
+    """Counts the evaluations in a row that did not improve. The arguments are `early_stop`'s.
+
+    >>> monitor = Monitor("loss", mode="min")
+    >>> _, score = observe(monitor, TrainState(evaluations=2), Evaluated({"loss": 0.95}))
+    >>> Patience(monitor, min_delta=0.1).count(Stall(reference=1.0), score)
+    Stall(reference=1.0, bad=1)
+    """
+
+    monitor: Monitor = field(validator=lambda self, field, value: check_monitor(value))
+    min_delta: float = field(default=0.0, kw_only=True)
+    relative: bool = field(default=False, kw_only=True)
+    grace_evaluations: int = field(default=0, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        # As plain numbers, since a journal knows a policy by its repr.
+        margin = checks.number("min_delta", self.min_delta, minimum=0)
+        grace = checks.whole("grace_evaluations", self.grace_evaluations, minimum=0)
+        object.__setattr__(self, "min_delta", margin)
+        object.__setattr__(self, "grace_evaluations", grace)
+        checks.flag("relative", self.relative)
+
+    def count(self, stall: S, score: Score) -> S:
+        """`stall` after one more score. Keep it in a `Slot`."""
+        reference = stall.reference
+        margin = self.min_delta * abs(reference or 0) if self.relative else self.min_delta
+        improves = reference is None or self.monitor.beats(score.value, reference, margin)
+        if improves and math.isfinite(score.value):
+            return evolve(stall, reference=score.value, bad=0)
+        return evolve(stall, bad=0 if score.evaluation <= self.grace_evaluations else stall.bad + 1)
+
+
+def set_rate(
+    state: TrainState, value: float, *, group: int | None = None, optimizer: str | None = None
+) -> Transition:
+    """Set the rate to `value` times the run's scale, so that `scale_rate` can lower it.
+
+    `RunStarted` clears it, so set it on that event too. `group` and `optimizer` narrow it.
+
+    >>> state, _ = set_rate(TrainState(), 0.5)
+    >>> scale_rate(state, 0.1)[1]
+    (SetRate(value=0.05, setting='lr', group=None, optimizer=None),)
+    """
+    if type(value) is not float or not 0 <= value < math.inf:
+        value = checks.number(f"the rate at step {state.step}", value, minimum=0)
+    old = state.schedule
+    if group is None and optimizer is None:
+        new = ScheduleState(state.step, value, old.scale, old.targeted)
+    else:
+        targeted = assoc(old.targeted, rate_target(group, optimizer), value)
+        new = ScheduleState(state.step, old.value, old.scale, targeted)
+    return replace(state, schedule=new), (SetRate(value * old.scale, "lr", group, optimizer),)
+
+
+def scale_rate(state: TrainState, factor: float, *, floor: float = 0.0) -> Transition:
+    """Multiply every rate that `set_rate` sets by `factor`, for the rest of the run.
+
+    It does not take the current rate below `floor`, though a schedule may later.
+    """
+    old = state.schedule
+    if old.value is None and not old.targeted:
+        raise ConfigError(
+            "a policy such as reduce_on_plateau or recover(rate_factor=...) scales a scheduled "
+            "rate, and no schedule has set one. Add follow_schedule(schedules.constant(value=...)) "
+            "to the chain, or use functrain.core.set_rate in a policy of your own."
+        )
+    value = max(old.targeted.values()) if old.value is None else old.value
+    lowest = min(old.scale, floor / value) if value else old.scale if floor else 0.0
+    scale = max(old.scale * checks.number("factor", factor, minimum=0), lowest)
+    rates = [] if old.value is None else [SetRate(old.value * scale)]
+    for target, value in sorted(old.targeted.items()):
+        optimizer, _, group = target.rpartition(":")
+        rates.append(SetRate(value * scale, "lr", int(group) if group else None, optimizer or None))
+    return replace(state, schedule=evolve(old, scale=scale)), tuple(rates)
+
+
+def rate_target(group: int | None, optimizer: str | None) -> str:
+    return f"{optimizer or ''}:{'' if group is None else group}"

@@ -1,0 +1,55 @@
+"""All that the adapter uses of an Accelerator's private names. A test checks that they exist."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+
+from functrain.checkpoint.objects import holds_weights
+
+
+def save_state(accelerator: Any, folder: str, weights_only: bool) -> None:
+    left_out = ("_optimizers", "_schedulers", "_dataloaders") if weights_only else ()
+    with _swapped(accelerator, {name: [] for name in left_out}):
+        accelerator.save_state(folder)
+
+
+def load_tensors(accelerator: Any, folder: str, weights_only: bool) -> None:
+    """`load_state` takes everything back, so what must go forward is hidden from it."""
+    unmoved = SimpleNamespace(load_state_dict=lambda state: None)
+    changes: dict[str, Any] = {
+        "step": accelerator.step,
+        "scaler": None,
+        "_schedulers": [],
+        "_dataloaders": [],
+        "_optimizers": [] if weights_only else accelerator._optimizers,
+        "_custom_objects": [
+            each if holds_weights("", each) else unmoved for each in accelerator._custom_objects
+        ],
+    }
+    with _swapped(accelerator, changes):
+        accelerator.load_state(folder)
+
+
+def saves(accelerator: Any, value: object) -> bool:
+    """Whether `save_state` covers `value`, which may be inside a wrapper or around one."""
+    optimizers = accelerator._optimizers
+    inner = (getattr(each, "optimizer", None) for each in optimizers)
+    known = (*optimizers, *inner, *accelerator._schedulers, *accelerator._custom_objects)
+    if any(value is each for each in (*known, *accelerator._models)):
+        return True
+    prepared = {id(each) for model in accelerator._models for each in model.parameters()}
+    own = {id(each) for each in value.parameters()} if isinstance(value, nn.Module) else set()
+    return bool(own) and own <= prepared
+
+
+@contextmanager
+def _swapped(owner: object, changes: Mapping[str, Any]) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in changes}
+    vars(owner).update(changes)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)

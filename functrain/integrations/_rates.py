@@ -1,0 +1,67 @@
+"""Watches optimizers whose rates a host's scheduler may move too."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from functrain.core.effects import Effect, SetRate, StepObject
+from functrain.errors import EffectError
+from functrain.tensors.optimizers import is_optimizer
+
+
+class RateWatch:
+    """`stepped` says whether any optimizer has stepped since `take_applied`."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._optimizers = list(filter(is_optimizer, objects.values()))
+        self._hooks: list[Any] = []
+        self._applied: Any = None
+        self._as_set: list[Any] | None = None
+        self.stepped = False
+
+    def watch(self) -> None:
+        for wrapped in self._optimizers:
+            # A wrapper, or an object that only looks like an optimizer, has nowhere to keep a hook.
+            with suppress(AttributeError):
+                optimizer = getattr(wrapped, "optimizer", wrapped)
+                self._hooks.append(optimizer.register_step_pre_hook(self._before_update))
+
+    def unwatch(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _before_update(self, *arguments: object) -> None:
+        rate = self._groups()[0].get("lr")
+        self._applied, self.stepped = rate.clone() if torch.is_tensor(rate) else rate, True
+
+    def take_applied(self) -> Any:
+        """The rate as it was at the update. A host steps its scheduler before it reports that."""
+        applied, self._applied, self.stepped = self._applied, None, False
+        return applied
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def _rates(self) -> list[Any]:
+        # A tensor may be on a device, and looking at it would make the host wait.
+        return [None if torch.is_tensor(g.get("lr")) else g.get("lr") for g in self._groups()]
+
+    def note(self, effect: Effect) -> None:
+        """Remember the rates as the policy left them, once it has set one."""
+        sets_rate = isinstance(effect, SetRate) and effect.setting == "lr"
+        if sets_rate or (self._as_set is not None and isinstance(effect, StepObject)):
+            self._as_set = self._rates()
+
+    def keep_the_policys(self, *, overrule: bool) -> None:
+        """Undo what a host's scheduler did to the rates that the policy set, or else refuse it."""
+        rows = zip(self._groups(), self._as_set or (), self._rates(), strict=False)
+        for group, ours, found in rows:
+            if overrule and ours is not None:
+                group["lr"] = ours
+            elif found != ours:
+                raise EffectError(
+                    f"the policy set the learning rate to {ours}, and something else changed it to "
+                    f"{found}. Remove the host's scheduler, or follow_schedule."
+                )

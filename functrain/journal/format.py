@@ -1,0 +1,107 @@
+"""The journal's format: every event of a run, one JSON object a line, only ever appended to.
+
+A line is an event, `{"event": name, ...its fields}`, or a *note*, `{"record": kind, ...}`:
+
+    start     opens a *segment*, once for each start of the runner. It has the state.
+    mark      a checkpoint is being saved, and `position` is what it remembers of the journal.
+    saved     that checkpoint was committed.
+    restored  tensors were loaded, by a rollback or for the best weights.
+    removed   `remove_checkpoints` is about to act.
+    end       the runner closed. It has the final state.
+
+A position is a segment and a count of its events. A segment that resumes from a checkpoint has
+that position as its `parent`. The run's true history is therefore the last segment, preceded by
+that many events of its parent, and so on back. Events past that point were undone by a crash, and
+stay in the file for people to read.
+"""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from functrain.core import events
+from functrain.core.events import Event, Measured, StepEnded
+from functrain.core.serialize import encode
+from functrain.core.values import freeze, record_fields
+from functrain.errors import StateError
+
+FORMAT = 1
+FILE_NAME = "journal.jsonl"
+
+# A start line holds a whole state, with all its tables.
+LONGEST_LINE = 1 << 24
+
+# How lines begin, for readers that need not parse them all.
+NOTE = '{"record":'
+EVENT = '{"event":"'
+STEP = EVENT + 'StepEnded"'
+MEASURED = EVENT + 'Measured"'
+PLAIN_STEP = re.compile(re.escape(STEP) + r',"seconds":([0-9]{1,9}\.[0-9]+(?:e-[0-9]+)?)}\n')
+
+BUILT_IN_EVENTS: Mapping[str, type] = {
+    kind.__name__: kind
+    for kind in (
+        events.RunStarted,
+        events.StepEnded,
+        events.Measured,
+        events.Evaluated,
+        events.TrialEvaluated,
+        events.EpochEnded,
+        events.Interrupted,
+        events.Failed,
+        events.RunEnded,
+        events.CheckpointsRemoved,
+    )
+}
+
+_to_line = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_quoted = json.encoder.encode_basestring_ascii
+
+
+def note_line(record: str, fields: Mapping[str, Any]) -> str:
+    time = datetime.now(UTC).isoformat(timespec="seconds")
+    return _to_line({"record": record, "format": FORMAT, "time": time, **fields})
+
+
+def event_name(event: Event) -> str:
+    kind = type(event)
+    return kind.__name__ if BUILT_IN_EVENTS.get(kind.__name__) is kind else events.class_name(kind)
+
+
+def event_line(event: Any) -> str:
+    kind = type(event)
+    if kind is StepEnded:
+        return f'{STEP},"seconds":{event.seconds!r}}}'
+    if kind is Measured and type(event.lr) is float and type(event.step) is int:
+        # Half of all lines. By hand it takes a quarter of the time, if no value needs tagging.
+        pairs = ",".join([f"{_quoted(name)}:{value!r}" for name, value in event.metrics.items()])
+        if math.isfinite(sum(event.metrics.values(), event.lr)):
+            return f'{MEASURED},"step":{event.step},"metrics":{{{pairs}}},"lr":{event.lr!r}}}'
+    name, names = event_name(event), record_fields(kind)
+    if name in BUILT_IN_EVENTS:
+        return _to_line({"event": name, **encode(event)})
+    if names is not None:
+        with suppress(StateError):
+            fields = freeze({key: getattr(event, each) for key, each in names.items()}, name)
+            return _to_line({"event": name, "fields": encode(fields)})
+    return _to_line({"event": name, "repr": f"{event!r:.1000}"})
+
+
+def built_in_event(name: str, fields: Mapping[str, Any]) -> Event:
+    """The event of a line. Events trust their maker, but a file may have been edited."""
+    event = BUILT_IN_EVENTS[name](**fields)
+    if type(event) is StepEnded:
+        is_sound = type(event.seconds) in (int, float) and abs(float(event.seconds)) < 1e18
+    elif type(event) is Measured:
+        is_sound = type(event.step) is int and type(event.lr) in (int, float, type(None))
+    else:
+        texts = [getattr(event, "cause", ""), getattr(event, "message", "")]
+        texts += [*getattr(event, "kinds", ()), *getattr(event, "names", ())]
+        is_sound = all(type(text) is str for text in texts)
+    if not is_sound:
+        raise TypeError("a field has the wrong type")
+    return event

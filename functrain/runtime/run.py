@@ -1,0 +1,282 @@
+"""A real run's life, from locking its folder to closing its logs, for a runner or a host."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from time import perf_counter
+from typing import Any
+
+from functrain.checkpoint import folder as folders
+from functrain.checkpoint import resume
+from functrain.checkpoint.catalog import Catalog
+from functrain.checkpoint.objects import check_objects
+from functrain.checkpoint.record import Record
+from functrain.checkpoint.store import Export, Payload, Resumed, Store
+from functrain.core import checks
+from functrain.core.declaration import declaration_of
+from functrain.core.driver import Driver
+from functrain.core.effects import Effect
+from functrain.core.events import Event, Failed, Measured, RunEnded, RunStarted, StepEnded
+from functrain.core.reducer import Policy, check_policy, describe
+from functrain.core.serialize import to_plain
+from functrain.core.state import TrainState
+from functrain.distributed.ranks import Ranks
+from functrain.errors import ConfigError
+from functrain.journal.reader import events_after
+from functrain.journal.writer import Journal
+from functrain.runtime import oversights
+from functrain.runtime.handlers import Handler, check_handlers
+from functrain.runtime.signals import Signals, exit_for
+from functrain.runtime.world import Evaluator, RunWorld, as_warning
+from functrain.tensors.optimizers import Optimizers
+from functrain.trackers.broadcast import Broadcast
+from functrain.trackers.protocol import RunInfo, Tracker
+from functrain.trackers.report import summary
+from functrain.trackers.values import loggable, plain_config
+
+_PROGRESS_SECONDS = 0.2
+# How long an exception waits for a background save, which may be stuck on a dead rank.
+_SAVE_GRACE_SECONDS = 5.0
+
+
+class Run:
+    """The arguments are `Runner`'s. A host adds its `payload`, the objects that this saves, as
+    `hosted`, and `on_effect`, which hears of each effect once it is performed.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        folder: str | os.PathLike[str],
+        *,
+        objects: Mapping[str, Any] | None,
+        evaluate: Evaluator | None,
+        handlers: Mapping[type, Handler] | None,
+        trackers: Iterable[Tracker] | None,
+        config: Any,
+        fresh: bool,
+        sync_every: int | None,
+        export: Export | None,
+        signals: Iterable[int],
+        on_signal: str | Callable[[TrainState], object],
+        background: bool = False,
+        storage: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        group: Any = None,
+        io_ranks: int | None = None,
+        payload: Payload | None = None,
+        hosted: Mapping[str, Any] | None = None,
+        on_effect: Callable[[Effect], object] | None = None,
+    ) -> None:
+        check_policy("policy", policy)
+        self.folder = folders.local(folder)
+        if evaluate is not None:
+            checks.function("evaluate", evaluate, "a function that returns a dict of metrics")
+        if export is not None:
+            checks.function("export", export, "a function (folder, state)")
+        if not callable(on_signal):
+            checks.one_of("on_signal", on_signal, ("exit", "continue"))
+        self._own = check_objects({} if objects is None else objects)
+        self.objects = check_objects({**(hosted or {}), **self._own})
+        self.evaluator, self.handlers, self.on_effect = (
+            evaluate,
+            check_handlers(handlers),
+            on_effect,
+        )
+        self._policy, self._payload, self._on_signal = policy, payload, on_signal
+        self._config, self._fresh = plain_config(config), checks.flag("fresh", fresh)
+        self.sync_every = None if sync_every is None else checks.whole("sync_every", sync_every)
+        self._storage, self._storage_options = storage, storage_options
+        self._saving: dict[str, Any] = {
+            "export": export,
+            "background": checks.flag("background", background),
+            "io_ranks": None if io_ranks is None else checks.whole("io_ranks", io_ranks),
+        }
+        self.signals, self.ranks = Signals(signals), Ranks.of(group)
+        self.trackers = Broadcast(trackers, active=self.ranks.is_main)
+        self.optimizers = Optimizers(self.objects)
+        self.journal: Journal | None = None
+        self.driver: Driver | None = None
+        self.phase = "new"
+        self._lock: Any = None
+        self._next_progress = 0.0
+
+    def open(self) -> None:
+        self._require("new", "a Runner can be entered once. Make a new one to resume")
+        storage = self._storage
+        if self._fresh:
+            old = self.folder
+            self.folder = self.ranks.on_main(lambda: folders.make_fresh(old))
+            storage = storage and folders.stamp_like(storage, old, self.folder)
+        catalog = Catalog(storage or self.folder, self._storage_options)
+        self.store = Store(catalog, self._own, self.ranks, payload=self._payload, **self._saving)
+        self._root = self.folder.absolute()
+        self.ranks.on_main(self._take_lock)
+        if storage is None:
+            folders.warn_unless_shared(self.folder)
+        self.signals.install()
+        self.phase = "entered"
+
+    def _take_lock(self) -> None:
+        self._lock = folders.lock(self.folder)
+
+    def start(self, loaded: Record | None = None) -> TrainState:
+        """`loaded` is what a host found in the checkpoint that it has loaded."""
+        self._require("entered", "call start() once, inside `with Runner(...) as runner:`")
+        resumed = self.store.resume(self._root, loaded)
+        state = resumed.state if resumed else TrainState()
+        if resumed:
+            # A host has loaded its optimizers already, so how they were built cannot be seen.
+            built = {} if self._payload else resumed.bookmarks.get("optimizers", {})
+            self.optimizers.after_resume(built)
+        owed = self.ranks.on_main(lambda: self._open_logs(state, resumed))
+        if self.evaluator and not self._payload:  # a host may evaluate on its own schedule
+            oversights.warn_if_nothing_evaluates(self._policy)
+        self._world = RunWorld(self, state.step, owed if self.ranks.is_main else [])
+        driver = self.driver = Driver(self._policy, state, self._world)
+        self.phase = "running"
+        # Before, for anything that RunStarted saves, and after, as an unbroken run had no restart.
+        self.store.restore_streams()
+        state = driver.start(self.store.missing(state))
+        self.store.restore_streams()
+        if resumed and self.ranks.is_main:
+            oversights.warn_if_ranks_changed(state, resumed.ranks, self.ranks.size)
+        return driver.heed()
+
+    def _open_logs(self, state: TrainState, resumed: Resumed | None) -> list[str]:
+        name, bookmarks = (resumed.name, resumed.bookmarks) if resumed else (None, {})
+        if name:
+            resume.refuse_to_repeat(self._root, name, state.step, self._policy)
+        position, policies = bookmarks.get("journal"), describe(self._policy)
+        owed = events_after(self._root, position) if position else []
+        try:
+            self.journal = Journal(self._root)
+        except OSError as error:
+            raise folders.unwritable(self.folder, error) from error
+        details = {
+            "resumed_from": name,
+            "ranks": self.ranks.size,
+            "storage": self._storage and self.store.catalog.storage.describe(""),
+            "config": self._config,
+            "policy": policies,
+        }
+        self.journal.start(state, position, details)
+        limits = dict(declaration_of(self._policy).limits)
+        run = RunInfo(self.folder, state, self._config, policies, limits, name)
+        self.trackers.start(run, bookmarks.get("trackers", {}))
+        return owed
+
+    def bookmarks(self) -> dict[str, Any]:
+        """How far the logs have come, for a checkpoint."""
+        return {
+            "journal": self.journal and self.journal.position(),
+            "trackers": self.trackers.flush(),
+            "optimizers": self.optimizers.as_built(),
+        }
+
+    def driver_at(self, state: TrainState) -> Driver:
+        """The driver, going on from the state that the loop gave."""
+        if self.phase != "running" or self.driver is None:
+            raise ConfigError(
+                f"this works between start() and finish() (this runner is {self.phase})"
+            )
+        self.driver.adopt(state)
+        return self.driver
+
+    def step(
+        self, state: TrainState, metrics: Mapping[str, Any] | None, rate: Any = None
+    ) -> TrainState:
+        """`rate` is the one that the update was made with, if the optimizer no longer has it."""
+        driver = self.driver
+        if driver is None or state is not driver.state or self.phase != "running":
+            driver = self.driver_at(state)
+            state = driver.state
+        if state.stopped is not None:
+            raise ConfigError(
+                f"the run has stopped ({state.stopped.message}), and the loop took another step. "
+                "Check state.stopped before each step, the first included."
+            )
+        world = self._world
+        rate = self.optimizers.applied_rate() if rate is None else rate
+        event = world.measure(state.step + 1, {} if metrics is None else metrics, rate)
+        latest = world.ready[-1] if world.ready else None
+        state = driver.step(event)
+        if latest is not None and (state.stopped or world.clock >= self._next_progress):
+            self._show_progress(state, latest)
+        return state
+
+    def _show_progress(self, state: TrainState, latest: Measured) -> None:
+        self._next_progress = perf_counter() + _PROGRESS_SECONDS
+        rate = {} if latest.lr is None else {"lr": latest.lr}
+        self.trackers.progress(state, {**latest.metrics, **rate})
+        if self.journal is not None:
+            self.journal.flush()
+        if self.ranks.size == 1 and not self.store.background.busy:
+            self.store.background.wait()
+        self._world.note_commits()
+
+    def dispatch(self, state: TrainState, event: Event) -> TrainState:
+        driver = self.driver_at(state)
+        if isinstance(event, RunStarted | RunEnded | Failed):
+            raise ConfigError(f"the runner dispatches {type(event).__name__} itself")
+        if isinstance(event, StepEnded):
+            return self.step(driver.state, None)
+        return driver.dispatch(self._world.agree(event))
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        if self.driver is None or self.phase == "closed":
+            raise ConfigError("log() works between start() and the end of the with block")
+        self.trackers.log(loggable(values), self.driver.state.step)
+
+    def finish(self, state: TrainState) -> TrainState:
+        driver = self.driver_at(state)
+        self._world.sync()
+        state = driver.dispatch(RunEnded())
+        self.store.background.wait()
+        self._world.sync()
+        oversights.warn_of_idle_averages(self.objects, state)
+        self.signals.uninstall()
+        self.phase = "finished"
+        return state
+
+    def _require(self, phase: str, advice: str) -> None:
+        if self.phase != phase:
+            raise ConfigError(f"{advice} (this runner is {self.phase})")
+
+    def close(self, error: BaseException | None) -> None:
+        try:
+            if self.driver is not None:
+                self._wind_down(self.driver, error)
+        finally:
+            self.phase = "closed"
+            self.signals.uninstall()
+            if self.journal is not None:
+                self.journal.close()
+            if self._lock is not None:
+                # The folder stays locked for as long as an abandoned background save still writes.
+                self.store.background.when_idle(self._lock.release)
+        if error is None and self.driver is not None and self._world.signal:
+            if callable(self._on_signal):
+                self._on_signal(self.driver.state)
+            elif self._on_signal == "exit":
+                exit_for(self._world.signal)
+
+    def _wind_down(self, driver: Driver, error: BaseException | None) -> None:
+        """There is no collective here: the other ranks may be dead or elsewhere."""
+        world, store = self._world, self.store
+        world.alone = True
+        if not isinstance(error, KeyboardInterrupt):
+            store.background.join(_SAVE_GRACE_SECONDS if error and self.ranks.size > 1 else None)
+        if error is not None and self.phase == "running":
+            failed = Failed.from_exception(error)
+            with as_warning("could not handle the failure"):
+                driver.dispatch(failed)
+            driver.state = driver.state.stop("failed", failed.message)
+        state = driver.state
+        with as_warning("could not complete the journal"):
+            world.note_commits()
+            world.note(
+                "end", finished=self.phase == "finished", state=to_plain(state), durable=True
+            )
+        self.trackers.close(state, summary(state, store.catalog.describe, store.newest_resumable()))
+        if error is None:
+            store.background.wait()
