@@ -144,13 +144,10 @@ class Driver:
         if any(given is each for each in stale):
             self._world.warn(f"a state was dropped, so the run goes on from its own. {_KEEP_IT}")
         elif given.saves < latest.saves or (
-            latest.checkpoints - given.checkpoints
-            and any((each.saves, each.held) == (given.saves, given.held) for each in stale)
-            and given.held != latest.held
+            given.held != latest.held and any(each.held == given.held for each in stale)
         ):
             raise ConfigError(
-                f"this state was made from one that is out of date, and would lose "
-                f"{sorted(latest.checkpoints - given.checkpoints)}. {_KEEP_IT}"
+                f"this state is an edit of an outdated one, so it lacks checkpoints. {_KEEP_IT}"
             )
         else:
             self._replaced.append(latest)

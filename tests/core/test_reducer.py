@@ -100,3 +100,8 @@ print(testing.simulate(policy, steps=1).rates, {"torch", "numpy"} & set(sys.modu
 """
     root = Path(__file__).parents[2]
     assert subprocess.check_output([sys.executable, "-c", code], cwd=root) == b"[0.5] set()\n"
+
+
+def test_the_public_modules_are_attributes_of_the_package():
+    code = "import functrain as ft; ft.policies, ft.schedules, ft.errors, ft.testing, ft.history"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -4,6 +4,7 @@ import pickle
 from collections import Counter
 from functools import partial
 from math import nan
+from pathlib import Path
 from random import Random
 
 import pytest
@@ -190,3 +191,9 @@ def test_the_best_saved_score_is_found_by_monitor_or_by_name():
 def test_a_simulation_does_not_guess_which_optimizer_comes_first():
     rates = [p.follow_schedule(RATE, optimizer=name) for name in ("generator", "critic")]
     assert simulate(ft.chain(*rates), steps=2).rates == [None, None]
+
+
+def test_built_ins_print_as_stored_journals_know_them():
+    # Replay tells by this whether a recorded run had the same policy.
+    stored = (Path(__file__).parents[1] / "stored/policies-format-1.txt").read_text().splitlines()
+    assert set(stored) <= set(map(repr, SAMPLES.values()))

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import functrain as ft
-from functrain import every, policies, schedules
+from functrain import every, history, policies, schedules
 from functrain.errors import ConfigError, RunFolderError
 from functrain.testing import simulate
+from tests import chains
 
 LOSS = ft.Monitor("val/loss", mode="min")
 EPOCH = 3
@@ -41,11 +42,15 @@ def really(folder, policy, scores, losses, sync_every, events):
         seen.append((state, event))
         return state, ()
 
+    def evaluate():
+        score = next(scores)
+        return score if isinstance(score, dict) else {"val/loss": score}
+
     runner = ft.Runner(
         ft.chain(policy, witness),
         folder,
         objects={"model": model, "optimizer": optimizer},
-        evaluate=lambda: {"val/loss": next(scores)},
+        evaluate=evaluate,
         trackers=[],
         sync_every=sync_every,
     )
@@ -65,7 +70,7 @@ def really(folder, policy, scores, losses, sync_every, events):
                 rates.append(optimizer.param_groups[0]["lr"])
                 state = runner.step(state, {"loss": torch.tensor(next(losses))})
         runner.finish(state)
-    names = sorted(path.name for path in (folder / "checkpoints").iterdir())
+    names = sorted(path.name for path in folder.glob("checkpoints/*"))
     return seen, rates, names
 
 
@@ -133,3 +138,38 @@ def test_they_agree_on_generated_runs(tmp_path, seed):
     losses = random.choices([1.0, 1.25, 64.0, nan], [20, 20, 1, 2], k=26)
     sync_every = random.choice([1, 2, 5])
     assert agree(tmp_path, ft.chain(RECIPE, RECOVER), scores, losses, sync_every=sync_every).stopped
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(60))
+def test_the_runner_simulate_and_replay_give_a_random_chain_the_same_states(tmp_path, seed):
+    random = Random(seed)
+    members, (scores, losses, events) = chains.members(random), chains.results(random)
+    sync_every, replayed = random.choice([1, 2, 5]), []
+
+    def witness(state, event):
+        replayed.append(attrs.evolve(state, elapsed=0.0))
+        return state, ()
+
+    # A trial evaluation uses up a score of the real run's, and none of the simulation's.
+    policy = ft.chain(*members)
+    has_trial = ft.Evaluate(trial=True) in ft.reduce(policy, ft.TrainState(), ft.RunStarted())[1]
+    options = {"steps_per_epoch": EPOCH, "seconds_per_step": 0, "auto_evaluate": False}
+    run = simulate(policy, scores, losses=losses, sync_every=sync_every, events=events, **options)
+    seen, rates, names = really(
+        tmp_path, policy, scores[:has_trial] + scores, losses, sync_every, events
+    )
+    recording = history.read(tmp_path, event_types=[chains.Tick])
+    result = history.replay(ft.chain(policy, witness), recording)
+    assert [attrs.evolve(state, elapsed=0.0) for state, _ in seen] == run.states == replayed
+    assert result.state == recording.final_state
+    assert (rates, names) == (run.rates, sorted(run.checkpoints))
+    assert list(result.checkpoints) == run.checkpoints
+
+
+@pytest.mark.filterwarnings("ignore:ignoring an evaluation")
+def test_they_agree_on_an_evaluation_of_weights_that_are_then_rolled_back(tmp_path):
+    policy = ft.chain(RECOVER, RECIPE)
+    losses, events = [1.0] * 6 + [nan] + [1.0] * 19, {7: ft.Evaluated({"val/loss": 0.0})}
+    run = agree(tmp_path, policy, SCORES, losses, sync_every=4, events=events)
+    assert run.state.best["val/loss"].value == 3
