@@ -27,6 +27,7 @@ from functrain.runtime import oversights
 from functrain.runtime.handlers import Handler, check_handlers
 from functrain.runtime.signals import Signals, exit_for
 from functrain.runtime.world import Evaluator, RunWorld, as_warning
+from functrain.tensors.fillers import forget_fillers
 from functrain.tensors.optimizers import Optimizers
 from functrain.trackers.broadcast import Broadcast
 from functrain.trackers.protocol import RunInfo, Tracker
@@ -235,6 +236,7 @@ class Run:
         self._world.sync()
         oversights.warn_of_idle_averages(self.objects, state)
         self.signals.uninstall()
+        forget_fillers()
         self.phase = "finished"
         return state
 

@@ -9,7 +9,6 @@ from functrain.core.state import TrainState
 from functrain.data.feed import Feed
 from functrain.errors import ConfigError
 from functrain.runtime.runner import Runner
-from functrain.tensors.fillers import forget_fillers
 
 
 def fit(runner: Runner, feed: Feed, step: Callable[[Any], Mapping[str, Any] | None]) -> TrainState:
@@ -24,5 +23,4 @@ def fit(runner: Runner, feed: Feed, step: Callable[[Any], Mapping[str, Any] | No
             state = runner.dispatch(state, EpochEnded())
         else:
             state = runner.step(state, step(batch))
-    forget_fillers()
     return runner.finish(state)
