@@ -4,6 +4,7 @@
 
 The job is a 64-64-10 MLP, batch 32, AdamW, on one thread. Every contender sets a cosine rate and
 checks the loss each step, and logs the mean loss and the rate to TensorBoard every 50 steps.
+Where gradients are clipped, the limit is so low that every step's are.
 """
 
 import argparse
@@ -27,7 +28,7 @@ import functrain as ft
 from functrain import policies, schedules
 from functrain.trackers import ProgressBar, TensorBoard
 
-BLOCK, BLOCKS, LOG_EVERY, PEAK, CLIP = 100, 21, 50, 1e-3, 1.0
+BLOCK, BLOCKS, LOG_EVERY, PEAK, CLIP = 100, 21, 50, 1e-3, 0.01
 STEPS = BLOCK * BLOCKS + 1
 
 

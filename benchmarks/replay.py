@@ -46,13 +46,15 @@ def records(steps, period):
 def write_journal(folder, rows):
     journal = Journal(folder)
     journal.start(ft.TrainState(), None, {})
-    journal.append(ft.RunStarted())
+    journal.waiting.append(ft.RunStarted())
     for step, training, scores in rows:
-        journal.append(ft.StepEnded(0.0123456789))
-        journal.append(ft.Measured(step, {"loss": training["loss"]}, training["lr"]))
+        journal.waiting.append(ft.StepEnded(0.0123456789))
+        journal.waiting.append(ft.Measured(step, {"loss": training["loss"]}, training["lr"]))
         if scores:
-            journal.append(ft.Evaluated(scores))
-    journal.append(ft.RunEnded())
+            journal.waiting.append(ft.Evaluated(scores))
+            journal.flush()
+    journal.waiting.append(ft.RunEnded())
+    journal.flush()
     journal.close()
 
 

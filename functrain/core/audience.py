@@ -1,55 +1,54 @@
 """Which members of a chain have to be called for an event, by what they declare."""
 
-from collections.abc import Sequence
+from types import FunctionType, MethodType
 
 from functrain.core.declaration import Declaration, declaration_of
-from functrain.core.events import Event, StepEnded
+from functrain.core.events import StepEnded
 from functrain.core.reducer import Policy, members
 from functrain.core.state import TrainState
-from functrain.core.triggers import NEVER, NOW, Due, due, may_fire_on, sooner
+from functrain.core.triggers import NEVER, due, may_fire_on
 
 
-class Audience:
+class Audience(dict[type, list[Policy]]):
+    """The policies for each class of event. For `StepEnded`, `of_step` knows better."""
+
     def __init__(self, policy: Policy) -> None:
-        self._members = [(each, declaration_of(each)) for each in members(policy)]
-        self._by_kind: dict[type, Sequence[Policy]] = {}
-        # In this epoch, from the first pair of steps and seconds up to the second, the only
-        # policies that need `StepEnded` are those that always do.
-        self._epoch, self._since, self._until = -1, NOW, NOW
+        self._members = [(_bound(each), declaration_of(each)) for each in members(policy)]
         self._always = [each for each, declared in self._members if _needs_all(declared, StepEnded)]
+        # From these steps and seconds up to those, in this epoch, no trigger fires.
+        self._quiet: tuple[float, ...] = (0, 0, 0, 0, -1)
 
-    def of(self, state: TrainState, event: Event) -> Sequence[Policy]:
+    def __missing__(self, kind: type) -> list[Policy]:
+        self[kind] = [
+            each
+            for each, declared in self._members
+            if _needs_all(declared, kind) or any(may_fire_on(t, kind) for t in declared.triggers)
+        ]
+        return self[kind]
+
+    def of_step(self, state: TrainState, event: StepEnded) -> list[Policy]:
         """`state` is the one that the policies will see, with its counters moved."""
-        if type(event) is StepEnded:
-            (step, seconds), (last_step, last_seconds) = self._since, self._until
-            is_quiet = step <= state.step < last_step and seconds <= state.elapsed < last_seconds
-            return (
-                self._always
-                if is_quiet and state.epoch == self._epoch
-                else self._wake(state, event)
-            )
-        kind = type(event)
-        if kind not in self._by_kind:
-            self._by_kind[kind] = [
-                each
-                for each, declared in self._members
-                if _needs_all(declared, kind)
-                or any(may_fire_on(t, kind) for t in declared.triggers)
-            ]
-        return self._by_kind[kind]
-
-    def _wake(self, state: TrainState, event: StepEnded) -> Sequence[Policy]:
-        self._epoch, self._since, self._until = state.epoch, (state.step, state.elapsed), NEVER
-        awake = []
+        step, seconds, last_step, last_seconds, epoch = self._quiet
+        is_quiet = step <= state.step < last_step and seconds <= state.elapsed < last_seconds
+        if is_quiet and state.epoch == epoch:
+            return self._always
+        awake, (last_step, last_seconds) = [], NEVER
         for each, declared in self._members:
-            if _needs_all(declared, StepEnded):
+            is_due = id(each) in map(id, self._always)
+            for trigger in () if is_due else declared.triggers:
+                step, seconds = due(trigger, state, event)
+                last_step, last_seconds = min(last_step, step), min(last_seconds, seconds)
+                is_due = is_due or state.step >= step or state.elapsed >= seconds
+            if is_due:
                 awake.append(each)
-                continue
-            next_due: Due = sooner(NEVER, *(due(t, state, event) for t in declared.triggers))
-            if state.step >= next_due[0] or state.elapsed >= next_due[1]:
-                awake.append(each)
-            self._until = sooner(self._until, next_due)
+        self._quiet = state.step, state.elapsed, last_step, last_seconds, state.epoch
         return awake
+
+
+def _bound(policy: Policy) -> Policy:
+    """Python enters an object's bound `__call__` sooner than it does the object."""
+    call = vars(type(policy)).get("__call__")
+    return MethodType(call, policy) if isinstance(call, FunctionType) else policy
 
 
 def _needs_all(declared: Declaration, kind: type) -> bool:

@@ -20,7 +20,15 @@ from typing import Protocol
 
 from functrain.core.audience import Audience
 from functrain.core.disk import Kind
-from functrain.core.effects import Effect, Evaluate, RemoveCheckpoints, Restore, RestoreBest, Save
+from functrain.core.effects import (
+    Effect,
+    Evaluate,
+    RemoveCheckpoints,
+    Restore,
+    RestoreBest,
+    Save,
+    SetRate,
+)
 from functrain.core.events import (
     CheckpointsRemoved,
     EpochEnded,
@@ -34,7 +42,7 @@ from functrain.core.events import (
     StepEnded,
 )
 from functrain.core.reducer import Policy, advance, apply
-from functrain.core.state import TrainState, replace, step_name
+from functrain.core.state import TrainState, after_step, replace, step_name
 from functrain.errors import ConfigError, EffectError
 
 _DEFERRED = (Evaluate, Save, RestoreBest, RemoveCheckpoints)
@@ -153,47 +161,58 @@ class Driver:
             self._replaced.append(latest)
             self.state = given
 
-    def settle(self, event: Event, *, may_remove: bool = True) -> None:
-        """Reduce this one event, and carry out all that follows from it."""
-        before = self.state
-        requests = self._react(event)
-        if requests:
-            self._answer(requests, before, is_dump=isinstance(event, Failed))
-            if self.state.healthy:
-                self._wind_up(requests, may_remove)
-        elif self.state.held is not before.held:
-            _refuse_unsaved(self.state)
+    def settle(self, event: Event, requests: list[Effect] | None = None) -> None:
+        """Reduce this one event, and carry out all that follows from it.
 
-    def _react(self, event: Event) -> list[Effect]:
-        """Reduce one event and perform what cannot wait. Return the requests that do wait."""
-        state = advance(self.state, event)
-        state, effects = apply(self._audience.of(state, event), state, event)
+        Within another event's settling, requests that have to wait only join its `requests`.
+        """
+        before = state = self.state
+        if type(event) is Measured:
+            policies = self._audience[Measured]
+        elif type(event) is StepEnded:
+            state = after_step(state, event.seconds)
+            policies = self._audience.of_step(state, event)
+        else:
+            state, policies = advance(state, event), self._audience[type(event)]
+        state, effects = apply(policies, state, event)
         self.state, world = state, self._world
         world.record(event, state, effects)
-        requests: list[Effect] = []
+        waiting = [] if requests is None else requests
         for effect in effects:
-            if not isinstance(effect, _DEFERRED):
+            if type(effect) is SetRate:  # first, as it comes every step
+                world.perform(effect, state)
+            elif isinstance(effect, _DEFERRED):
+                self._defer(effect, event, waiting)
+            else:
                 world.perform(effect, state)
                 self._rollbacks += isinstance(effect, Restore)
-                continue
-            if type(effect) not in _DEFERRED:
-                world.perform(effect, state)  # a user's subclass, which may have a handler
-            requests.append(effect)
-            stop = state.stopped
-            if stop and not stop.normal and not _survives(effect, stop.reason, event):
-                world.warn(f"{effect} is refused, as the run has stopped: {stop.message}")
-        return requests
+        if waiting and requests is None:
+            self._answer(waiting, before, is_dump=isinstance(event, Failed))
+            if self.state.healthy:
+                self._wind_up(waiting)
+        elif state.held is not before.held and requests is None:
+            _refuse_unsaved(state)
+
+    def _defer(self, effect: Effect, event: Event, requests: list[Effect]) -> None:
+        if type(effect) not in _DEFERRED:
+            self._world.perform(effect, self.state)  # a user's subclass, which may have a handler
+        stop = self.state.stopped
+        if stop and not stop.normal and not _survives(effect, stop.reason, event):
+            self._world.warn(f"{effect} is refused, as the run has stopped: {stop.message}")
+        requests.append(effect)
 
     def _answer(self, requests: list[Effect], before: TrainState, *, is_dump: bool) -> None:
         world = self._world
         if not is_dump:
             world.fetch()
             while world.ready:
-                requests += self._react(world.ready.popleft())
+                self.settle(world.ready.popleft(), requests)
         for request in (Evaluate(trial=True), Evaluate()):
             if request in requests and self.state.healthy:
                 answer = world.evaluate(request, self.state)
-                later = [] if answer is None else self._react(answer)
+                later: list[Effect] = []
+                if answer is not None:
+                    self.settle(answer, later)
                 if request in later or Evaluate(trial=True) in later:
                     world.warn(
                         f"a policy answers {type(answer).__name__} with Evaluate, and gets no "
@@ -220,7 +239,7 @@ class Driver:
         self._world.save(state, name, kind)
         self.state = state
 
-    def _wind_up(self, requests: Sequence[Effect], may_remove: bool) -> None:
+    def _wind_up(self, requests: Sequence[Effect]) -> None:
         state = self.state
         for name in (each.monitor for each in requests if isinstance(each, RestoreBest)):
             saved = state.best_saved(name)
@@ -230,10 +249,13 @@ class Driver:
             if saved and saved.checkpoint:
                 self._world.perform(Restore(saved.checkpoint, weights_only=True), state)
         removals = [each for each in requests if isinstance(each, RemoveCheckpoints)]
-        if removals and may_remove:
+        if removals:
             keep = _bests(state) if all(each.keep_best for each in removals) else frozenset()
             self._world.remove(keep)
-            self.settle(CheckpointsRemoved(sorted(state.checkpoints - keep)), may_remove=False)
+            later: list[Effect] = []
+            self.settle(CheckpointsRemoved(sorted(state.checkpoints - keep)), later)
+            self._answer(later, state, is_dump=False)
+            self._wind_up([each for each in later if isinstance(each, RestoreBest)])
 
 
 def _survives(effect: Effect, reason: str, event: Event) -> bool:

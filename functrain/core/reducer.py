@@ -24,7 +24,7 @@ from functrain.core.events import (
     RunStarted,
     StepEnded,
 )
-from functrain.core.state import ScheduleState, Score, TrainState, replace
+from functrain.core.state import ScheduleState, Score, TrainState, after_step, replace
 from functrain.errors import ConfigError
 
 Transition: TypeAlias = tuple[TrainState, Sequence[Effect]]
@@ -47,8 +47,7 @@ def advance(state: TrainState, event: Event) -> TrainState:
     """The counters after `event`."""
     match event:
         case StepEnded():
-            step, batch, elapsed = state.step + 1, state.batch + 1, state.elapsed + event.seconds
-            return replace(state, step=step, batch=batch, elapsed=elapsed, saves=0)
+            return after_step(state, event.seconds)
         case EpochEnded():
             return replace(state, epoch=state.epoch + 1, batch=0)
         case Evaluated():
@@ -99,6 +98,7 @@ def apply(
 
 
 def _not_a_transition(policy: Policy, event: Event, result: object) -> ConfigError:
+    policy = getattr(policy, "__self__", policy)
     return ConfigError(
         f"the policy {getattr(policy, '__name__', policy)} returned {result!r:.80} for "
         f"{type(event).__name__}. A policy returns (state, [effects]), and `state, ()` for "

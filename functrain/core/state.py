@@ -181,9 +181,19 @@ def replace(state: TrainState, **changes: Any) -> TrainState:
 
     It runs several times a step, and is about ten times as fast.
     """
-    copy = object.__new__(TrainState)
+    copy = _new(TrainState)
     _set_fields(copy, state.__dict__ | changes)
     return copy
 
 
-_set_fields = vars(TrainState)["__dict__"].__set__
+def after_step(state: TrainState, seconds: float) -> TrainState:
+    copy, fields = _new(TrainState), state.__dict__.copy()
+    fields["step"] += 1
+    fields["batch"] += 1
+    fields["elapsed"] += seconds
+    fields["saves"] = 0
+    _set_fields(copy, fields)
+    return copy
+
+
+_new, _set_fields = object.__new__, vars(TrainState)["__dict__"].__set__

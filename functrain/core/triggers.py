@@ -175,7 +175,8 @@ def due(trigger: Condition, state: TrainState, event: StepEnded) -> Due:
         case Every():
             return NEVER
         case Either(first, second):
-            return sooner(due(first, state, event), due(second, state, event))
+            steps, seconds = zip(due(first, state, event), due(second, state, event), strict=True)
+            return min(steps), min(seconds)
         case After(_, "steps" | "seconds" | "epochs" as unit, at) if state.progress(unit) < at:
             return at if unit == "steps" else math.inf, at if unit == "seconds" else math.inf
         case Until(_, "steps" | "seconds" as unit, at) if state.progress(unit) > at:
@@ -183,10 +184,6 @@ def due(trigger: Condition, state: TrainState, event: StepEnded) -> Due:
         case After(inner) | Until(inner) | Unless(inner):
             return due(inner, state, event)
     return NOW
-
-
-def sooner(*dues: Due) -> Due:
-    return min(step for step, _ in dues), min(seconds for _, seconds in dues)
 
 
 def _amount(caller: str, *amounts: float | None, minimum: int) -> tuple[str, float]:

@@ -39,7 +39,7 @@ EMPTY: FrozenMap[Any] = FrozenMap()
 
 
 def frozen_map(mapping: Mapping[str, Any]) -> Mapping[str, Any]:
-    return FrozenMap(mapping)
+    return mapping if type(mapping) is FrozenMap else FrozenMap(mapping)
 
 
 def _unpickle(items: dict[str, Any]) -> FrozenMap[Any]:
@@ -52,10 +52,14 @@ def share_nan(value: Any) -> Any:
     return NAN if isinstance(value, float) and value != value else value
 
 
+#: Sets a key of a `FrozenMap` that is still being built.
+fill = dict.__setitem__
+
+
 def assoc(mapping: Mapping[str, V], key: str, value: V) -> FrozenMap[V]:
     """A copy of `mapping` with one key set."""
     copy = FrozenMap(mapping)
-    dict.__setitem__(copy, key, value)
+    fill(copy, key, value)
     return copy
 
 
@@ -130,13 +134,17 @@ def as_float(name: str, value: Any) -> float:
 
 def as_metrics(metrics: Mapping[str, Any]) -> Mapping[str, float]:
     """Return possibly nested metrics as an immutable, flat mapping of names to floats."""
-    if isinstance(metrics, dict):
-        # This runs every step, and most steps have nothing to convert.
+    if type(metrics) is dict:
+        # This runs every step, and most steps have only numbers and 0-d tensors.
+        plain: FrozenMap[float] = FrozenMap()
         for name, value in metrics.items():
+            if type(value) is not float and getattr(value, "ndim", 1) == 0:
+                value = value.item()
             if type(value) is not float or value != value:
                 break
-            if type(name) is not str or name in ("", FLOAT_TAG):
+            if type(name) is not str or not name or name == FLOAT_TAG:
                 break
+            fill(plain, name, value)
         else:
-            return FrozenMap(metrics)
+            return plain
     return FrozenMap({name: as_float(name, value) for name, value in flatten(metrics).items()})

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from functrain.core.events import Event, Measured, StepEnded
+from functrain.core.events import Event
 from functrain.core.serialize import to_plain
 from functrain.core.state import TrainState
 from functrain.errors import RunFolderError
@@ -14,18 +14,15 @@ from functrain.journal.format import FILE_NAME, event_line, note_line
 from functrain.journal.reader import whole_lines_end
 from functrain.version import __version__
 
-_MOST_WAITING = 512
-_ROUTINE = (StepEnded, Measured)
-
 
 class Journal:
-    """Appends one segment. Events wait in memory and are written in batches."""
+    """Appends one segment. Events join `waiting`, and `flush` writes them in a batch."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE_NAME
         self._segment = secrets.token_hex(8)
         self._events = 0
-        self._waiting: list[Event] = []
+        self.waiting: list[Event] = []
         self._file = self._path.open("a+b", buffering=0)
         self._size = self._file.truncate(whole_lines_end(self._file))
 
@@ -42,32 +39,26 @@ class Journal:
             state=to_plain(state),
         )
 
-    def append(self, event: Event) -> None:
-        self._waiting.append(event)
-        # A user's event may be mutable, so it cannot wait to be encoded.
-        if type(event) not in _ROUTINE or len(self._waiting) >= _MOST_WAITING:
-            self.flush()
-
     def note(self, record: str, *, durable: bool = False, **fields: Any) -> None:
         """Write a line that is not an event."""
         self.flush(note_line(record, fields), durable=durable)
 
     def position(self) -> dict[str, Any]:
         """Make every event so far durable, and say where a resume from here continues."""
-        position = {"segment": self._segment, "events": self._events + len(self._waiting)}
+        position = {"segment": self._segment, "events": self._events + len(self.waiting)}
         self.note("mark", position=position, durable=True)
         return position
 
     def flush(self, *extra_lines: str, durable: bool = False) -> None:
-        lines = [*map(event_line, self._waiting), *extra_lines, ""]
+        lines = [*map(event_line, self.waiting), *extra_lines, ""]
         data = memoryview("\n".join(lines).encode())
         try:
             written = 0
             while written < len(data):
                 written += self._file.write(data[written:])
             self._size += written
-            self._events += len(self._waiting)
-            self._waiting.clear()
+            self._events += len(self.waiting)
+            self.waiting.clear()
             if durable:
                 os.fsync(self._file.fileno())
         except OSError as error:

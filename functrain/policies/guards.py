@@ -39,10 +39,13 @@ class StopOnNonfinite:
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         if isinstance(event, Measured):
+            if not (self.names or self._slot in state.slots or SKIPPED in event.metrics):
+                for value in event.metrics.values():
+                    if value - value:  # NaN, unless it is finite
+                        break
+                else:
+                    return state, ()
             memory = state.slots.get(self._slot)
-            is_quiet = memory is None and not self.names and SKIPPED not in event.metrics
-            if is_quiet and math.isfinite(sum(event.metrics.values())):
-                return state, ()
             if not isinstance(memory, str) and (found := self._judge(event, memory or 0)) != memory:
                 state = state.with_slot(self._slot, found)
         elif not isinstance(event, RunStarted):

@@ -12,7 +12,7 @@ from functrain.core.events import SKIPPED, Evaluated, Event, Measured, RunEnded,
 from functrain.core.reducer import Policy, Transition
 from functrain.core.state import TrainState, replace
 from functrain.core.triggers import Condition, check_trigger
-from functrain.core.values import EMPTY, NAN, FrozenMap, assoc
+from functrain.core.values import EMPTY, NAN, FrozenMap, assoc, fill
 from functrain.errors import ConfigError, MetricError
 from functrain.policies.combinators import request
 
@@ -37,9 +37,16 @@ class LogMetrics:
     def __call__(self, state: TrainState, event: Event) -> Transition:
         due, sums, rate = state.slots.get(self._memory) or ((), EMPTY, None)
         if isinstance(event, Measured):
-            sums = _add(sums, event.metrics)
+            metrics, sums = event.metrics, FrozenMap(sums)
+            # What a skipped update measured is infinite, or the mean of nothing.
+            for name in (SKIPPED,) if metrics.get(SKIPPED) else metrics:
+                total, count = sums.get(name, (0.0, 0))
+                total += metrics[name]
+                fill(sums, name, (total if total == total else NAN, count + 1))
             if event.step not in due:
-                return self._remember(state, due, sums, event.lr), ()
+                slots = FrozenMap(state.slots)  # as `_remember` does, with fewer calls a step
+                fill(slots, self._memory, (due, sums, event.lr))
+                return replace(state, slots=slots), ()
             later = tuple(step for step in due if step > event.step)
             return self._emit(state, event.step, later, sums, event.lr)
         if isinstance(event, Evaluated):
@@ -81,16 +88,6 @@ class LogMetrics:
                     f"the evaluation metric {tag!r} would share a curve with the "
                     f"training metric {name!r}. Rename it, or give log_metrics another prefix=."
                 )
-
-
-def _add(sums: Mapping[str, Any], metrics: Mapping[str, float]) -> Mapping[str, Any]:
-    new = dict(sums)
-    # What a skipped update measured is infinite, or the mean of nothing.
-    for name in (SKIPPED,) if metrics.get(SKIPPED) else metrics:
-        total, count = new.get(name, (0.0, 0))
-        total += metrics[name]
-        new[name] = (total if total == total else NAN, count + 1)
-    return FrozenMap(new)
 
 
 def _is_final(state: TrainState) -> bool:

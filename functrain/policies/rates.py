@@ -43,13 +43,13 @@ class FollowSchedule:
         if not isinstance(event, (StepEnded, RunStarted)):
             return state, ()
         value = float(self.schedule(state.step))
-        if not math.isfinite(value) or (value < 0 and self.setting == "lr"):
+        if self.setting == "lr" and 0 <= value < math.inf:
+            return set_rate(state, value, group=self.group, optimizer=self.optimizer)
+        if self.setting == "lr" or not math.isfinite(value):
             raise ConfigError(
                 f"the schedule {self.schedule} gives {self.setting} = {value} at step {state.step}"
             )
-        if self.setting != "lr":
-            return state, (SetRate(value, self.setting, self.group, self.optimizer),)
-        return set_rate(state, value, group=self.group, optimizer=self.optimizer)
+        return state, (SetRate(value, self.setting, self.group, self.optimizer),)
 
 
 def follow_schedule(

@@ -13,7 +13,7 @@ from functrain.core.events import Evaluated, Event, Interrupted, Measured, StepE
 from functrain.distributed.ranks import Ranks
 from functrain.errors import RankError
 from functrain.runtime.signals import Signals
-from functrain.tensors.meter import Meter, mean_over_ranks, measured_now
+from functrain.tensors.meter import Meter, mean_over_ranks
 
 _DEFAULT_SYNC_EVERY = 10
 _SIGNAL_SECONDS = 2.0
@@ -45,16 +45,17 @@ class Lockstep:
     def measure(self, step: int, metrics: Mapping[str, Any], rate: Any) -> StepEnded:
         """Take in a step's metrics. Several ranks learn its duration only when they sync."""
         if self._sync_every == 1 and self._is_single:
-            self.ready.append(measured_now(step, metrics, rate))
-        else:
-            self._meter.add(step, metrics, rate)
-            if self._sync_every is None:
-                is_costly = not self._is_single or self._meter.on_accelerator()
-                self._sync_every = _DEFAULT_SYNC_EVERY if is_costly else 1
-            if step % self._sync_every == 0:
-                self.sync()
-            elif self._polls_signals and step >= self._next_poll:
-                self._poll_signals(step)
+            self.ready.append(Measured(step, metrics, None if rate is None else float(rate)))
+            then, self.clock = self.clock, perf_counter()
+            return StepEnded(int((self.clock - then) * 1e6) / 1e6)
+        self._meter.add(step, metrics, rate)
+        if self._sync_every is None:
+            is_costly = not self._is_single or self._meter.on_accelerator()
+            self._sync_every = _DEFAULT_SYNC_EVERY if is_costly else 1
+        if step % self._sync_every == 0:
+            self.sync()
+        elif self._polls_signals and step >= self._next_poll:
+            self._poll_signals(step)
         seconds, self._unreported_seconds = self._unreported_seconds, 0.0
         if self._is_single:
             now = perf_counter()

@@ -24,7 +24,7 @@ from functrain.core.effects import (
     StepObject,
     Trace,
 )
-from functrain.core.events import Evaluated, Event, StepEnded, TrialEvaluated
+from functrain.core.events import Evaluated, Event, Measured, StepEnded, TrialEvaluated
 from functrain.core.state import TrainState
 from functrain.core.values import as_metrics
 from functrain.distributed.interruption import EvaluationCutShort, interruptible
@@ -60,11 +60,17 @@ class RunWorld(Lockstep):
     def record(self, event: Event, state: TrainState, effects: Sequence[Effect]) -> None:
         self._event = event
         if self._journal is not None:
-            self._journal.append(event)
-        if self._owed and isinstance(event, StepEnded):
+            self._journal.waiting.append(event)
+            if type(event) is not Measured and type(event) is not StepEnded:
+                self._journal.flush()  # a user's event may be mutable, so it cannot wait
+        if self._owed:
+            self._tick_off(event, state)
+
+    def _tick_off(self, event: Event, state: TrainState) -> None:
+        if isinstance(event, StepEnded):
             owed, self._owed = self._owed, []
             warn_of_lost_events(owed, state.step - 1)
-        elif self._owed and event_name(event) in self._owed:
+        elif event_name(event) in self._owed:
             self._owed.remove(event_name(event))
 
     def warn(self, message: str) -> None:

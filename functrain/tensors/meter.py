@@ -49,16 +49,6 @@ class Meter:
             self.ready.append(Measured(step, mean_over_ranks([row[1] for row in rows]), rate))
 
 
-def measured_now(step: int, metrics: Mapping[str, Any], rate: Any) -> Measured:
-    """The event for a step that need not wait, as in a single process that syncs every step."""
-    if type(metrics) is dict:
-        metrics = metrics.copy()
-        for name, value in metrics.items():
-            if type(value) is torch.Tensor and not value.ndim:
-                metrics[name] = value.item()
-    return Measured(step, metrics, None if rate is None else float(rate))
-
-
 def _keep(name: str, value: Any) -> Any:
     if type(value) is float:
         return value

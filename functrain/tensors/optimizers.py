@@ -13,6 +13,7 @@ from functrain.errors import EffectError
 _BETAS = {"beta1": 0, "beta2": 1}
 # Each group keeps the value it was built with under this prefix, as torch's schedulers do.
 _INITIAL = "initial_"
+_INITIAL_RATE = _INITIAL + "lr"
 
 
 def is_optimizer(value: object) -> bool:
@@ -26,6 +27,7 @@ class Optimizers:
         self._all = {name: each for name, each in objects.items() if is_optimizer(each)}
         self._first: Any = next(iter(self._all.values()), None)
         self._claimed: set[tuple[str, str, int | None]] = set()
+        self._is_alone = len(self._all) == 1  # and with no narrower schedule
         self._as_built = self.settings()
 
     def applied_rate(self) -> Any:
@@ -77,13 +79,12 @@ class Optimizers:
                     _warn_of_changes(name, group, built_then[name][index], built_now[name][index])
 
     def apply(self, effect: SetRate) -> None:
-        is_wide = effect.group is None and effect.optimizer is None
-        if is_wide and len(self._all) == 1 and not self._claimed:
-            # The usual case, in brief: one group, with a plain number that was set before.
-            first, *others = self._first.param_groups
-            setting = effect.setting
-            if not others and type(first.get(setting)) is float and _INITIAL + setting in first:
-                first[setting] = effect.value
+        if effect.group is None and effect.optimizer is None and self._is_alone:
+            # The usual case, in brief: one group, with a plain rate that was set before.
+            groups = self._first.param_groups
+            is_plain = effect.setting == "lr" and _INITIAL_RATE in groups[0]
+            if is_plain and len(groups) == 1 and type(groups[0]["lr"]) is float:
+                groups[0]["lr"] = effect.value
                 return
         groups = self._select(effect)
         setting = effect.setting
@@ -116,6 +117,7 @@ class Optimizers:
                 f"a policy names parameter group {effect.group}, which does not exist"
             )
         if effect.optimizer is not None or effect.group is not None:
+            self._is_alone = False
             self._claimed.add((effect.setting, effect.optimizer or "", effect.group))
         return groups
 
