@@ -1,6 +1,5 @@
 """The user's objects: what each one is, and whether a saved state fits it."""
 
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from functrain.distributed.sharding import local
 from functrain.errors import CheckpointError, ConfigError
 from functrain.tensors.modules import load_plain_state_dict, plain_state_dict
 from functrain.tensors.optimizers import is_optimizer as is_optimizer
@@ -45,26 +43,6 @@ def is_lazy(value: object) -> bool:
 def holds_weights(name: str, value: object) -> bool:
     """Whether weights-only checkpoints, and restoring the best, include this object."""
     return is_model(name, value) or getattr(value, "holds_weights", False) is True
-
-
-def refuse_ruined(objects: Mapping[str, Any], step: int) -> None:
-    for owner, value in objects.items():
-        for name, parameter in value.named_parameters() if isinstance(value, nn.Module) else ():
-            if _is_ruined(parameter):
-                raise CheckpointError(
-                    f"{name!r} of {owner!r} holds NaN or infinity at step {step}, so the run has "
-                    "diverged and was not saved. Earlier checkpoints are intact. A guard can act "
-                    "on this sooner if the step reports grad_norm."
-                )
-
-
-def _is_ruined(parameter: torch.Tensor) -> bool:
-    """Whether a trained parameter has NaN or infinity. Minus infinity alone may be a mask."""
-    if not parameter.requires_grad or nn.parameter.is_lazy(parameter):
-        return False
-    tensor = local(parameter.detach())
-    has_maximum = tensor.is_floating_point() and tensor.itemsize > 1 and not tensor.is_sparse
-    return bool(has_maximum and tensor.numel() and not tensor.max() < math.inf)
 
 
 def read(value: Any) -> Any:

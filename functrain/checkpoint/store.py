@@ -90,7 +90,6 @@ class Store:
 
         `loaded` is the record in the checkpoint that a host has loaded.
         """
-        self._ranks.on_each(self._check_savable)
         if (
             self._payload
             and len(set(steps := self._ranks.gather(loaded and loaded.state.step))) > 1
@@ -115,12 +114,6 @@ class Store:
         name = loaded.checkpoint or f"a checkpoint at step {loaded.state.step}"
         # The record does not say how many ranks saved it, so no change is assumed.
         return Resumed(name, loaded.state, loaded.bookmarks, self._ranks.size)
-
-    def _check_savable(self) -> None:
-        """Fail now rather than at the first save, hours in."""
-        for name, value in self._objects.items():
-            if not stateful.is_lazy(value):
-                tree.split(stateful.read(value), repr(name))
 
     def _choose(self, folder: Path, loaded: Record | None) -> Manifest | None:
         advice = self._payload.how_to_resume if self._payload else None

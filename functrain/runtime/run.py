@@ -11,6 +11,7 @@ from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.objects import check_objects
 from functrain.checkpoint.record import Record
 from functrain.checkpoint.store import Export, Payload, Resumed, Store
+from functrain.checkpoint.vetting import Vetting
 from functrain.core import checks
 from functrain.core.declaration import declaration_of
 from functrain.core.driver import Driver
@@ -78,11 +79,9 @@ class Run:
             checks.one_of("on_signal", on_signal, ("exit", "continue"))
         self._own = check_objects({} if objects is None else objects)
         self.objects = check_objects({**(hosted or {}), **self._own})
-        self.evaluator, self.handlers, self.on_effect = (
-            evaluate,
-            check_handlers(handlers),
-            on_effect,
-        )
+        self.vetting = Vetting(self._own, hosted or {})
+        self.evaluator, self.on_effect = evaluate, on_effect
+        self.handlers = check_handlers(handlers)
         self._policy, self._payload, self._on_signal = policy, payload, on_signal
         self._config, self._fresh = plain_config(config), checks.flag("fresh", fresh)
         self.sync_every = None if sync_every is None else checks.whole("sync_every", sync_every)
@@ -99,7 +98,7 @@ class Run:
         self.driver: Driver | None = None
         self.phase = "new"
         self._lock: Any = None
-        self._next_progress = 0.0
+        self._next_progress, self._has_stepped = 0.0, False
 
     def open(self) -> None:
         self._require("new", "a Runner can be entered once. Make a new one to resume")
@@ -123,7 +122,9 @@ class Run:
     def start(self, loaded: Record | None = None) -> TrainState:
         """`loaded` is what a host found in the checkpoint that it has loaded."""
         self._require("entered", "call start() once, inside `with Runner(...) as runner:`")
+        self.ranks.on_each(self.vetting.check_savable)
         resumed = self.store.resume(self._root, loaded)
+        self.ranks.on_each(self.vetting.note_start)
         state = resumed.state if resumed else TrainState()
         if resumed:
             # A host has loaded its optimizers already, so how they were built cannot be seen.
@@ -196,6 +197,9 @@ class Run:
                 f"the run has stopped ({state.stopped.message}), and the loop took another step. "
                 "Check state.stopped before each step, the first included."
             )
+        if not self._has_stepped:
+            self._has_stepped = True
+            self.ranks.on_each(self.vetting.check_savable)
         world = self._world
         rate = self.optimizers.applied_rate() if rate is None else rate
         event = world.measure(state.step + 1, {} if metrics is None else metrics, rate)

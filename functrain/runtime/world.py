@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from functrain.checkpoint.objects import refuse_ruined
 from functrain.core import checks
 from functrain.core.disk import Kind
 from functrain.core.effects import (
@@ -155,8 +154,7 @@ class RunWorld(Lockstep):
             if kind == "dump":
                 self._store.dump(state, name, self._run.objects)
             else:
-                # A loss is from before its update, so a NaN gradient can pass every guard unseen.
-                self._ranks.on_each(lambda: refuse_ruined(self._run.objects, state.step))
+                self._ranks.on_each(lambda: self._run.vetting.check_save(kind, state.step))
                 self._store.save(state, name, kind, self._run.bookmarks)
         self.note_commits()
 
