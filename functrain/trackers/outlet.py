@@ -5,14 +5,13 @@ import re
 import warnings
 from abc import abstractmethod
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from functrain.core.state import TrainState
 from functrain.trackers import Histogram, RunInfo, TensorBoard, Tracker
-from functrain.trackers.values import flat_config
+from functrain.trackers.values import flat_config, png
 
 
 class ThroughWriter(TensorBoard):
@@ -21,12 +20,6 @@ class ThroughWriter(TensorBoard):
     def __init__(self, writer: Any) -> None:
         super().__init__()
         self._writer = writer
-
-    @classmethod
-    def of(cls, writer: object) -> "ThroughWriter | None":
-        from torch.utils.tensorboard import SummaryWriter
-
-        return cls(writer) if isinstance(writer, SummaryWriter) else None
 
     def start(self, run: RunInfo) -> None:
         self._describe(run)
@@ -67,8 +60,10 @@ class Outlet(Tracker):
         """Return whether the target took it."""
 
     def _open(self, run: RunInfo, target: object, writer: object) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
         self._media, self._target_name = run.folder.absolute() / "media", type(target).__name__
-        self._writer = ThroughWriter.of(writer)
+        self._writer = ThroughWriter(writer) if isinstance(writer, SummaryWriter) else None
         if self._writer is not None:
             self._writer.start(run)
         elif run.config:
@@ -92,10 +87,9 @@ class Outlet(Tracker):
             elif hasattr(value, "savefig") and not self._figure(name, value, step):
                 self._keep(name, step, "png", png(value))
 
-    def _keep(self, name: str, step: int, suffix: str, content: bytes) -> Path:
-        path = self._media / file_name(name, step, suffix)
+    def _keep(self, name: str, step: int, suffix: str, content: bytes) -> None:
         self._media.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+        (self._media / file_name(name, step, suffix)).write_bytes(content)
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -103,7 +97,6 @@ class Outlet(Tracker):
                 f"{self._media}",
                 stacklevel=2,
             )
-        return path
 
     def flush(self) -> Any:
         if self._writer is not None:
@@ -121,12 +114,6 @@ def file_name(name: str, step: int, suffix: str) -> str:
     if plain != name:
         plain += "-" + xxhash.xxh32_hexdigest(name.encode(errors="replace"))
     return f"{plain}-{step:08d}.{suffix}"
-
-
-def png(figure: Any) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png")
-    return buffer.getvalue()
 
 
 def picture(figure: Any) -> Any:

@@ -37,9 +37,8 @@ class ProgressBar(Tracker):
             self._bar = tqdm(file=self._out, total=1.0, bar_format="{desc}", dynamic_ncols=True)
 
     def log(self, values: Mapping[str, Any], step: int) -> None:
-        for name, value in values.items():
-            if name == "recover":  # a rollback should not pass unseen
-                self._print(str(value))
+        if "recover" in values:  # a rollback should not pass unseen
+            self._print(str(values["recover"]))
 
     def progress(self, state: TrainState, metrics: Mapping[str, float]) -> None:
         self._metrics = metrics

@@ -17,7 +17,7 @@ from typing import IO, Any
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
 from functrain.trackers.protocol import Histogram, RunInfo, Tracker
-from functrain.trackers.values import flat_config
+from functrain.trackers.values import flat_config, png
 
 # Readers take files in the order of their names, so these are numbered rather than dated.
 _FILE = "events.out.tfevents.{:06d}.functrain"
@@ -122,11 +122,10 @@ def _entry(tag: str, value: Any) -> dict[str, Any]:
         return {"tag": tag, "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
     if isinstance(value, Histogram):
         return {"tag": tag, "histo": _histogram(value)}
-    png = io.BytesIO()
-    value.savefig(png, format="png")
-    width, height = struct.unpack(">II", png.getvalue()[16:24])
-    image = {"width": width, "height": height, "encoded_image_string": png.getvalue()}
-    return {"tag": tag, "image": {**image, "colorspace": 4}}
+    encoded = png(value)
+    width, height = struct.unpack(">II", encoded[16:24])
+    image = {"width": width, "height": height, "colorspace": 4, "encoded_image_string": encoded}
+    return {"tag": tag, "image": image}
 
 
 def _histogram(histogram: Histogram) -> dict[str, Any]:

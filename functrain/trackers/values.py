@@ -1,14 +1,12 @@
 """Turning what users log into the few kinds of value that trackers receive."""
 
-import dataclasses
+import io
 import math
 from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
-import attrs
-
-from functrain.core.values import as_float, flatten
+from functrain.core.values import as_float, flatten, record_fields
 from functrain.errors import ConfigError, MetricError
 from functrain.trackers.protocol import Histogram
 
@@ -42,6 +40,12 @@ def _histogram(name: str, array: Any) -> Histogram:
     )
 
 
+def png(figure: Any) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png")
+    return buffer.getvalue()
+
+
 def plain_config(config: Any) -> dict[str, Any]:
     """A dict, dataclass, attrs record or argparse namespace as JSON values. The rest is text."""
     plain = _plain({} if config is None else config)
@@ -53,10 +57,8 @@ def plain_config(config: Any) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, Namespace):
         value = vars(value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
-    elif attrs.has(type(value)):
-        value = attrs.asdict(value, recurse=False)
+    elif not isinstance(value, tuple) and (fields := record_fields(type(value))) is not None:
+        value = {name: getattr(value, name) for name in fields.values()}
     elif getattr(value, "shape", None) == ():
         value = value.item()
     if isinstance(value, Mapping):
