@@ -1,18 +1,17 @@
 """All that the adapter uses of an Accelerator's private names. A test checks that they exist."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
 
 from functrain.checkpoint.objects import holds_weights
+from functrain.integrations._overrides import overridden
 
 
 def save_state(accelerator: Any, folder: str, weights_only: bool) -> None:
     left_out = ("_optimizers", "_schedulers", "_dataloaders") if weights_only else ()
-    with _swapped(accelerator, {name: [] for name in left_out}):
+    with overridden(accelerator, {name: [] for name in left_out}):
         accelerator.save_state(folder)
 
 
@@ -29,7 +28,7 @@ def load_tensors(accelerator: Any, folder: str, weights_only: bool) -> None:
             each if holds_weights("", each) else unmoved for each in accelerator._custom_objects
         ],
     }
-    with _swapped(accelerator, changes):
+    with overridden(accelerator, changes):
         accelerator.load_state(folder)
 
 
@@ -43,13 +42,3 @@ def saves(accelerator: Any, value: object) -> bool:
     prepared = {id(each) for model in accelerator._models for each in model.parameters()}
     own = {id(each) for each in value.parameters()} if isinstance(value, nn.Module) else set()
     return bool(own) and own <= prepared
-
-
-@contextmanager
-def _swapped(owner: object, changes: Mapping[str, Any]) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in changes}
-    vars(owner).update(changes)
-    try:
-        yield
-    finally:
-        vars(owner).update(before)

@@ -135,11 +135,8 @@ class Embedding(ABC):
     @property
     def state(self) -> TrainState:
         """The policy's state, as of now. While the host trains, it may be set to an edited one."""
-        return (
-            self._hosted_run.driver.state
-            if self._hosted_run and self._hosted_run.driver
-            else self._state
-        )
+        run = self._hosted_run
+        return run.driver.state if run and run.driver else self._state
 
     @state.setter
     def state(self, state: TrainState) -> None:
@@ -224,7 +221,7 @@ class Embedding(ABC):
             self._policy,
             self._given_folder,
             objects=self._extras,
-            evaluate=self._scores_for_the_policy,
+            evaluate=lambda: _numbers(self.evaluate()),
             payload=self,
             hosted=objects,
             on_effect=self._rate_watch.note,
@@ -356,9 +353,6 @@ class Embedding(ABC):
     def _wants_hosts_score(self) -> bool:
         self._running()
         return self.state.healthy and not (self.policy_evaluates or self._is_scored)
-
-    def _scores_for_the_policy(self) -> Any:
-        return _numbers(self.evaluate())
 
     def _running(self) -> Run:
         if self._hosted_run is None:

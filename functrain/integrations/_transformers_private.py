@@ -13,18 +13,11 @@ _METHODS = {
 }
 
 
-def wrap(trainer: Any, **wrappers: Callable[..., Any]) -> Callable[[], None]:
-    """Replace methods of this instance, each given the original first. Return the undoing."""
-    replaced = {name: vars(trainer)[name] for name in _METHODS.values() if name in vars(trainer)}
-    for role, name in _METHODS.items():
-        setattr(trainer, name, partial(wrappers[role], getattr(trainer, name)))
-
-    def unwrap() -> None:
-        for name in _METHODS.values():
-            delattr(trainer, name)
-        vars(trainer).update(replaced)
-
-    return unwrap
+def wrapped(trainer: Any, **wrappers: Callable[..., Any]) -> dict[str, Any]:
+    """The methods to override, by name. Each wrapper is given the original first."""
+    return {
+        name: partial(wrappers[role], getattr(trainer, name)) for role, name in _METHODS.items()
+    }
 
 
 def save(trainer: Any, folder: str, weights_only: bool) -> None:

@@ -9,8 +9,8 @@ import inspect
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from functrain.errors import ConfigError, EffectError
 from functrain.integrations import Embedding
 from functrain.integrations import _transformers_private as private
 from functrain.integrations._extras import requires
+from functrain.integrations._overrides import overridden
 
 with requires("transformers", "transformers", "accelerate"):
     import accelerate  # noqa: F401  (the Trainer would miss it only later)
@@ -57,7 +58,7 @@ class PolicyCallback(Embedding, TrainerCallback):
     overrules_scheduler = True  # a Trainer always has one
 
     _trainer: Any = None
-    _unwrap: Callable[[], None] | None = None
+    _overrides = ExitStack()  # stays empty: each run has its own
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer, self._ignored_keys = _calling_trainer(state)
@@ -66,7 +67,7 @@ class PolicyCallback(Embedding, TrainerCallback):
         self._trainer, self._loss, self._epoch_waits = trainer, 0.0, False
         self._has_begun_an_epoch = False
         self.load_state_dict(state.stateful_callbacks.get(_KEY, {}))
-        self._unwrap = private.wrap(
+        methods = private.wrapped(
             trainer,
             epoch=self._run_epoch,
             step=self._training_step,
@@ -74,6 +75,8 @@ class PolicyCallback(Embedding, TrainerCallback):
             evaluation=self._scheduled_evaluation,
             save=self._scheduled_save,
         )
+        self._overrides = ExitStack()
+        self._overrides.enter_context(overridden(trainer, methods))
         try:
             objects = {"model": trainer.model, "optimizer": trainer.optimizer}
             self.start(objects, resumed=state.global_step > 0)
@@ -105,9 +108,7 @@ class PolicyCallback(Embedding, TrainerCallback):
         self._trainer.control.should_training_stop = True
 
     def after_close(self) -> None:
-        unwrap, self._unwrap = self._unwrap, None
-        if unwrap:
-            unwrap()
+        self._overrides.close()
 
     # The Trainer's methods, each given the original first.
 
@@ -198,18 +199,13 @@ class PolicyCallback(Embedding, TrainerCallback):
                 path.unlink()
 
 
-@contextmanager
-def _under_own_names(trainer: Any) -> Iterator[None]:
+def _under_own_names(trainer: Any) -> AbstractContextManager[None]:
     """`save_pretrained` renames some models' weights, and the Trainer then loads none of those."""
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     if not isinstance(model, PreTrainedModel) or "save_pretrained" in vars(model):
-        yield
-        return
-    vars(model)["save_pretrained"] = partial(model.save_pretrained, save_original_format=False)
-    try:
-        yield
-    finally:
-        del vars(model)["save_pretrained"]
+        return nullcontext()
+    save = partial(model.save_pretrained, save_original_format=False)
+    return overridden(model, {"save_pretrained": save})
 
 
 def _calling_trainer(state: object) -> tuple[Trainer, list[str] | None]:
