@@ -55,7 +55,7 @@ def compare_patience(
 
     state = TrainState()
     results = {}
-    for patience in _lowest_first(list(stoppers)):
+    for patience in sorted(stoppers, key=lambda each: math.inf if each is None else each):
         # A run that stopped goes on when it is started again with more patience.
         stopper = Driver(stoppers[patience], state, Playback((), state))
         state = stopper.start()
@@ -77,7 +77,3 @@ def leaders(monitor: Monitor, values: Sequence[float], count: int, k: int) -> li
     finite = (index for index in range(count) if math.isfinite(values[index]))
     choose = heapq.nsmallest if monitor.mode == "min" else heapq.nlargest
     return sorted(choose(k, finite, key=values.__getitem__))
-
-
-def _lowest_first(patiences: Sequence[int | None]) -> list[int | None]:
-    return sorted(patiences, key=lambda patience: (patience is None, patience or 0))

@@ -5,7 +5,7 @@ from array import array
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 from functrain.errors import HistoryError
@@ -38,6 +38,7 @@ from functrain.history.readers.text import fault, plain_name
 _GROUPS = frozenset(
     ("split", "phase", "mode", "stage", "set", "subset", "dataset", "type", "tag", "metric", "name")
 ) | {"key", "run", "run_id", "fold", "seed", "model", "trial", "experiment"}
+_END: tuple[int, list[str], bool] = (0, [], False)
 
 
 class _Column:
@@ -69,15 +70,11 @@ class _Sheet:
         rows = split_rows(self.path, self.layout)
         line, header, _ = next(rows, (self.layout.header_line, [], False))
         self._take_header(line, header)
-        last = next(rows, None)
-        for row in rows:
-            assert last is not None
-            self._take_row(last[0], last[1])
-            last = row
-        if last and self._is_torn(*last):
-            self.notes.append(f"Line {last[0]} looks cut short, and is left out.")
-        elif last:
-            self._take_row(last[0], last[1])
+        for (number, cells, ended), following in pairwise(chain(rows, [_END])):
+            if following is _END and self._is_torn(number, cells, ended):
+                self.notes.append(f"Line {number} looks cut short, and is left out.")
+            else:
+                self._take_row(number, cells)
         if len(self._short) == 1:
             # Many short rows are a way of writing. A single one may have lost any of its cells.
             raise self._misfit(*self._short[0], "Give empty cells their delimiters.")
