@@ -1,6 +1,7 @@
 """`check_laws`: what a policy must obey for runs to resume exactly and for ranks to agree."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from random import Random
 from typing import Any
@@ -102,13 +103,11 @@ def _shrink(renew: Callable[[], Policy], moves: list[Move], broken: BrokenLaw) -
     found = [broken]
 
     def fails(fewer: list[Move]) -> bool:
-        try:
-            again = _first_breach(renew, fewer)
-        except Exception:  # a different fault, which must not hide this one
-            return False
-        if again and again.law == broken.law:
-            found.append(again)
-        return bool(again and again.law == broken.law)
+        with suppress(Exception):  # a different fault, which must not hide this one
+            if (again := _first_breach(renew, fewer)) and again.law == broken.law:
+                found.append(again)
+                return True
+        return False
 
     # The last move stays, since it has the ending, and scores for an evaluation at the start.
     shortest(moves[:-1], lambda fewer: fails([*fewer, moves[-1]]))

@@ -3,6 +3,7 @@
 import warnings
 from collections import deque
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 from attrs import frozen
@@ -128,7 +129,7 @@ def simulate(
             "epoch ends. Give steps_per_epoch= too."
         )
     seconds = checks.number("seconds_per_step", seconds_per_step, minimum=0)
-    answers = _Scores(deque(_as_dicts("scores", scores, monitored_names(policy))))
+    answers = deque(_as_dicts("scores", scores, monitored_names(policy)))
     measured = _as_dicts("losses", losses, ["loss"])
     if losses is not None and steps is not None:
         raise ConfigError("give losses= or steps=, not both: each loss is one step")
@@ -136,10 +137,10 @@ def simulate(
     if limit is not None:
         checks.whole("steps", limit, minimum=0)
     extra = _extra_events(events)
-    if checks.flag("auto_evaluate", auto_evaluate) and answers.left and not _evaluates(policy):
+    if checks.flag("auto_evaluate", auto_evaluate) and answers and not _evaluates(policy):
         policy = chain(policy, evaluate(every(epochs=1)))
 
-    run = MemoryRun(policy, answers, *_beginning(resume), sync_every)
+    run = MemoryRun(policy, partial(_next_score, answers), *_beginning(resume), sync_every)
     driver, taken = run.driver, 0
     driver.start()
     while not (state := driver.state).stopped:
@@ -149,7 +150,7 @@ def simulate(
         if state.batch >= epoch_length:
             driver.dispatch(EpochEnded())
             continue
-        if taken == limit or (limit is None and scores is not None and not answers.left):
+        if taken == limit or (limit is None and scores is not None and not answers):
             driver.catch_up()
             break
         if limit is None and taken == _MOST_STEPS:
@@ -167,18 +168,14 @@ def simulate(
     return Simulation(driver.state, run.history, run.restores, run.disk)
 
 
-@frozen
-class _Scores:
-    left: deque[Mapping[str, Any]]
-
-    def __call__(self, request: Evaluate) -> Mapping[str, Any]:
-        if not self.left:
-            raise ConfigError(
-                "the policy asked for an evaluation, and no score is left for it. Give simulate "
-                "more scores: a normal end has an evaluation too, if steps followed the last one."
-            )
-        # A trial ranks nothing, so it uses up nothing.
-        return self.left[0] if request.trial else self.left.popleft()
+def _next_score(left: deque[Mapping[str, Any]], request: Evaluate) -> Mapping[str, Any]:
+    if not left:
+        raise ConfigError(
+            "the policy asked for an evaluation, and no score is left for it. Give simulate "
+            "more scores: a normal end has an evaluation too, if steps followed the last one."
+        )
+    # A trial ranks nothing, so it uses up nothing.
+    return left[0] if request.trial else left.popleft()
 
 
 def _as_dicts(argument: str, values: Values | None, names: list[str]) -> list[Mapping[str, Any]]:
