@@ -1,6 +1,5 @@
 """Lends a carry's tensors to a module, and takes back every trace of them."""
 
-from types import TracebackType
 from typing import Any
 
 import torch
@@ -120,9 +119,7 @@ class Bound:
                         found[name] = now
         return found
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         for module, original in zip(self._binding.modules, self._originals, strict=True):
             _set(module, "__dict__", original)
 
