@@ -27,8 +27,9 @@ bench: .venv/.dev .venv/.bench  ## The figures in docs/performance.md. Run it on
 	$(BIN)/python benchmarks/functional.py
 	$(BIN)/python benchmarks/replay.py
 
-kills: .venv/.dev  ## 230 random SIGKILLs of a run that saves every step
+kills: .venv/.dev  ## 230 random SIGKILLs of a run that saves every step, and 1,000 runs with mishaps
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.kills
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.mishaps
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

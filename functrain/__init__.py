@@ -41,6 +41,7 @@ _LAZY = {
     "Runner": "runtime.runner",
     "WeightAverage": "training.average",
     "as_lr_scheduler": "training.lr_scheduler",
+    "check_resume": "training.resume_check",
     "export_weights": "checkpoint.weights",
     "find_lr": "training.rate_finder",
     "fit": "training.fit",
@@ -70,6 +71,7 @@ if TYPE_CHECKING:
     from functrain.training.lr_scheduler import as_lr_scheduler
     from functrain.training.plots import plot_schedule
     from functrain.training.rate_finder import find_lr
+    from functrain.training.resume_check import check_resume
     from functrain.training.step import train_step
     from functrain.training.sweep import RateSweep
 else:
@@ -116,6 +118,7 @@ __all__ = [
     "WeightAverage",
     "as_lr_scheduler",
     "chain",
+    "check_resume",
     "declaration_of",
     "declare",
     "every",

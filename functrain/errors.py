@@ -9,9 +9,11 @@ __all__ = [
     "FormatVersionError",
     "FunctrainError",
     "HistoryError",
+    "InexactResume",
     "MetricError",
     "MonitorError",
     "RankError",
+    "ResumeWarning",
     "RunFolderError",
     "StateError",
 ]
@@ -67,3 +69,11 @@ class RankError(FunctrainError):
 
 class HistoryError(FunctrainError, ValueError):
     """A recorded run cannot be read without guessing."""
+
+
+class InexactResume(FunctrainError, AssertionError):
+    """`check_resume` found that a job that is stopped and resumed differs from an unbroken one."""
+
+
+class ResumeWarning(UserWarning):
+    """A resumed run is not the one that was saved: its config or its steps differ."""

@@ -3,14 +3,15 @@
 A checkpoint exists once a folder of its name has a manifest. On a disk it is written in a staging
 folder and renamed. A remote store cannot rename, so there it is written in place, under a marker,
 with the manifest last. Deleting begins by renaming the manifest. A kill at any point therefore
-leaves either a whole checkpoint or a leftover that `clean_up` recognises.
+leaves either a whole checkpoint or a leftover that `clean_up` recognises. Another marker stays in a
+new checkpoint until those that it releases are deleted, which tells them from ones put back later.
 """
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import xxhash
 from attrs import frozen
@@ -26,8 +27,9 @@ SET_ASIDE = "set-aside"
 
 _STAGING = ".staging"
 _REMOVING = ".removing"
+_RELEASING = ".releasing"
 _OUR_NAME = re.compile(r"step-\d{8,}(-(interrupted|failed|diverged))?(-rank-\d+)?(-\d+)?")
-_BLOCK = 1 << 22
+_BLOCK = 1 << 18  # still in the cache when it is hashed
 
 
 @frozen
@@ -61,26 +63,39 @@ class Catalog:
         found, unreadable = [], {}
         for name in self.names():
             try:
-                manifest = self.manifest(name)
+                manifest = self.committed(name)
             except DamagedCheckpointError as error:
-                if self._was_committed(name):
-                    unreadable[name] = str(error)
+                unreadable[name] = str(error)
             else:
-                if manifest.name == name:  # otherwise it is somebody's copy
+                if manifest and manifest.name == name:  # otherwise it is somebody's copy
                     found.append(manifest)
         return Listing(tuple(sorted(found, key=lambda each: each.sequence)), unreadable)
 
-    def _was_committed(self, name: str) -> bool:
-        files = self.storage.files(f"{FOLDER}/{name}")
-        if _REMOVING in files or _STAGING in files:
-            return False
-        return any(file == manifests.FILE_NAME or file.endswith(".safetensors") for file in files)
+    def committed(self, name: str) -> Manifest | None:
+        """The manifest, or None if the folder has only what a save or a deletion left."""
+        try:
+            manifest = self.manifest(name)
+        except DamagedCheckpointError:
+            files = self.files(name)
+            has_content = any(f == manifests.FILE_NAME or f.endswith(".safetensors") for f in files)
+            if has_content and _REMOVING not in files and _STAGING not in files:
+                raise
+            return None
+        # Where renaming is copying, a kill can leave the manifest under both names.
+        is_going = not self.storage.renames_folders and _REMOVING in self.files(name)
+        return None if is_going else manifest
+
+    def files(self, name: str) -> list[str]:
+        try:
+            return self.storage.files(f"{FOLDER}/{name}")
+        except OSError as error:
+            raise cannot_read(self.describe(name), error) from error
 
     def manifest(self, name: str, file: str = manifests.FILE_NAME) -> Manifest:
         where = f"{self.describe(name)}/{file}"
         try:
             with self.storage.open(f"{FOLDER}/{name}/{file}") as stream:
-                return manifests.parse(stream.read(), where)
+                return manifests.parse(read_up_to(stream, manifests.LARGEST + 1), where)
         except FileNotFoundError:
             raise DamagedCheckpointError(f"{where} is missing") from None
         except OSError as error:
@@ -91,8 +106,8 @@ class Catalog:
         for file in manifest.files if files is None else files:
             where, expected = f"{self.describe(manifest.name)}/{file}", manifest.files[file]
             try:
-                with self.storage.open(f"{FOLDER}/{manifest.name}/{file}") as stream:
-                    found = _measure(stream)
+                with self.storage.local_copy(f"{FOLDER}/{manifest.name}/{file}") as path:
+                    found = record_of(blocks_of(path))
             except FileNotFoundError:
                 raise DamagedCheckpointError(f"{where} is missing") from None
             except OSError as error:
@@ -106,22 +121,24 @@ class Catalog:
         return f"{FOLDER}/{_STAGING}-{name}" if self.storage.renames_folders else f"{FOLDER}/{name}"
 
     def begin(self, name: str) -> None:
-        """Prepare for `write`."""
+        """Prepare for `write`. Where folders cannot be renamed, the name must be free."""
         if self.storage.renames_folders:
             self.storage.delete_folder(self._staging(name))
         else:
-            self._vacate(name)
             self.write(name, _STAGING, ())
 
     def write(self, name: str, file: str, blocks: Iterable[bytes | memoryview]) -> FileRecord:
         """Write one file of a checkpoint that is not yet published."""
-        digest, size = xxhash.xxh3_128(), 0
         with self.storage.create(f"{self._staging(name)}/{file}") as stream:
-            for block in blocks:
-                digest.update(block)
-                stream.write(block)
-                size += len(block)
-        return FileRecord(size, digest.hexdigest())
+            return record_of(blocks, stream.write)
+
+    def share(self, name: str, file: str, source: str) -> bool:
+        """In place of `write`, use the file of the checkpoint `source`, if the storage can."""
+        try:
+            self.storage.share(f"{FOLDER}/{source}/{file}", f"{self._staging(name)}/{file}")
+        except (OSError, NotImplementedError):
+            return False
+        return True
 
     def staging_path(self, name: str) -> Path:
         """Where a host writes its files."""
@@ -136,8 +153,8 @@ class Catalog:
             if not stays_inside(file):
                 raise CheckpointError(f"the host's file {file!r} needs a simpler name")
             if file not in known:
-                with (self.staging_path(name) / file).open("r+b") as stream:
-                    records[file] = _measure(stream)
+                records[file] = record_of(blocks_of(path := self.staging_path(name) / file))
+                with path.open("r+b") as stream:
                     os.fsync(stream.fileno())
         return records
 
@@ -153,32 +170,28 @@ class Catalog:
                 ) from None
 
     def publish(self, manifest: Manifest) -> None:
+        """The name must be free. Call `mark_released` once its `releases` are deleted."""
         staging = self._staging(manifest.name)
+        if manifest.releases:
+            self.write(manifest.name, _RELEASING, ())
         self.write(manifest.name, manifests.FILE_NAME, [manifest.to_bytes()])
         if self.storage.renames_folders:
-            self._vacate(manifest.name)
             self.storage.move(staging, f"{FOLDER}/{manifest.name}")
         else:
             self.storage.delete(f"{staging}/{_STAGING}")
+
+    def is_releasing(self, name: str) -> bool:
+        return _RELEASING in self.files(name)
+
+    def mark_released(self, name: str) -> None:
+        self.storage.delete(f"{FOLDER}/{name}/{_RELEASING}")
 
     def abandon(self, name: str) -> None:
         """Drop what was written for a checkpoint that will not be published."""
         if self.storage.renames_folders:
             self.storage.delete_folder(self._staging(name))
         else:
-            self._tidy(name)
-
-    def _vacate(self, name: str) -> None:
-        """Free a name that was last used after the checkpoint from which the run resumed."""
-        if name not in self.names():
-            return
-        self._tidy(name)
-        manifest = self._own_manifest(name)
-        if manifest:
-            self.remove(manifest)
-        if self.storage.files(f"{FOLDER}/{name}"):
-            self.set_aside(name)
-        self.storage.delete_if_empty(f"{FOLDER}/{name}")
+            self.tidy(name)
 
     def _own_manifest(self, name: str, file: str = manifests.FILE_NAME) -> Manifest | None:
         try:
@@ -196,7 +209,7 @@ class Catalog:
 
     def _finish_removing(self, manifest: Manifest) -> None:
         folder = f"{FOLDER}/{manifest.name}"
-        for file in (manifests.FILE_NAME, *manifest.files, _STAGING, _REMOVING):
+        for file in (manifests.FILE_NAME, *manifest.files, _STAGING, _RELEASING, _REMOVING):
             self.storage.delete(f"{folder}/{file}")
         self.storage.delete_if_empty(folder)
 
@@ -206,21 +219,22 @@ class Catalog:
         self.storage.move(f"{FOLDER}/{name}", target)
         return self.storage.describe(target)
 
-    def clean_up(self) -> None:
-        """Clear away what a killed save or deletion left behind."""
+    def clean_up(self, sound: Collection[str]) -> None:
+        """Clear away what a killed save or deletion left, without looking into `sound` ones."""
         for name in self.storage.folders(FOLDER):
-            if _OUR_NAME.fullmatch(name):
-                self._tidy(name)
-            elif _OUR_NAME.fullmatch(name.removeprefix(f"{_STAGING}-")):
+            if _OUR_NAME.fullmatch(name) and name not in sound:
+                self.tidy(name)
+            elif name.startswith(_STAGING) and _OUR_NAME.fullmatch(name[len(_STAGING) + 1 :]):
                 self.storage.delete_folder(f"{FOLDER}/{name}")
 
-    def _tidy(self, name: str) -> None:
+    def tidy(self, name: str) -> None:
         folder = f"{FOLDER}/{name}"
         files = self.storage.files(folder)
         if self.storage.has_links(folder):
             return
-        if _REMOVING in files and (doomed := self._own_manifest(name, _REMOVING)):
-            self._finish_removing(doomed)
+        if _REMOVING in files:
+            if doomed := self._own_manifest(name, _REMOVING) or self._own_manifest(name):
+                self._finish_removing(doomed)
         elif _STAGING in files and self._own_manifest(name):
             self.storage.delete(f"{folder}/{_STAGING}")
         elif _STAGING in files:
@@ -229,12 +243,31 @@ class Catalog:
             self.storage.delete_if_empty(folder)
 
 
-def _measure(stream: IO[bytes]) -> FileRecord:
+def record_of(
+    blocks: Iterable[bytes | memoryview], pass_on: Callable[[Any], object] = len
+) -> FileRecord:
     digest, size = xxhash.xxh3_128(), 0
-    while block := stream.read(_BLOCK):
+    for block in blocks:
         digest.update(block)
+        pass_on(block)
         size += len(block)
     return FileRecord(size, digest.hexdigest())
+
+
+def blocks_of(path: Path) -> Iterator[memoryview]:
+    """A file's content. Each block is overwritten by the next."""
+    block = memoryview(bytearray(_BLOCK))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(block):
+            yield block[:count]
+
+
+def read_up_to(stream: Any, size: int) -> bytes:
+    """In blocks, since one `read(size)` would set aside that much memory at once."""
+    data = bytearray()
+    while len(data) < size and (block := stream.read(1 << 22)):
+        data += block
+    return bytes(data)
 
 
 def cannot_read(where: str, error: OSError) -> CheckpointError:

@@ -1,7 +1,6 @@
 """Write, publish, then delete."""
 
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,14 +8,16 @@ from typing import Any
 
 from attrs import frozen
 
-from functrain.checkpoint import tensor_file
-from functrain.checkpoint.catalog import Catalog
+from functrain.checkpoint.catalog import Catalog, blocks_of, record_of
+from functrain.checkpoint.claim import Claim
+from functrain.checkpoint.keeping import Keeper
 from functrain.checkpoint.manifest import FileRecord, Manifest, stays_inside
 from functrain.checkpoint.snapshot import Snapshot
-from functrain.core.disk import Disk, Kind
-from functrain.core.state import TrainState
+from functrain.checkpoint.tensor_file import blocks
+from functrain.core.disk import Kind
+from functrain.core.state import TrainState, step_of
 from functrain.distributed.ranks import Ranks
-from functrain.errors import CheckpointError
+from functrain.errors import CheckpointError, RunFolderError
 from functrain.version import __version__
 
 
@@ -33,7 +34,7 @@ class Draft:
 
 
 class Committer:
-    """Commits a run's checkpoints. Only the main rank's `disk` knows which ones exist.
+    """Commits a run's checkpoints. Only the main rank's `keeper` knows which ones exist.
 
     `write_payload` has a host write its files into a draft's staging folder. They enter the
     manifest beside ours, and so are verified, published, kept and deleted alike.
@@ -42,67 +43,82 @@ class Committer:
     def __init__(
         self,
         catalog: Catalog,
+        claim: Claim,
         at_once: int | None,
         write_payload: Callable[[Draft, Path], None] | None,
     ) -> None:
-        self._catalog, self._at_once, self._write_payload = catalog, at_once, write_payload
-        self._sequence = 0
-        self.disk = Disk()
-
-    def take_over(self, existing: Sequence[Manifest]) -> None:
-        for manifest in existing:
-            self._sequence, self.disk.kinds[manifest.name] = manifest.sequence, manifest.kind
-            if manifest.kind == "resumable":
-                self.disk.resumable = manifest.name, manifest.state
-
-    def finish_deleting(self, resumed: Manifest) -> None:
-        """A kill between publishing a checkpoint and deleting older ones leaves those behind."""
-        names = list(self.disk.kinds)
-        keep = resumed.state.checkpoints.union(names[names.index(resumed.name) :])
-        self.delete(self.disk.keep_only(keep))
+        self._catalog, self._claim = catalog, claim
+        self._at_once, self._write_payload = at_once, write_payload
+        self.keeper = Keeper(catalog)
+        # The last checkpoint's name, and those of its files that are known to be sound.
+        self.last: tuple[str, Mapping[str, FileRecord]] | None = None
 
     def commit(self, draft: Draft, ranks: Ranks) -> None:
         """On return the checkpoint is durable. On failure every rank raises and none is lost."""
         try:
-            ranks.on_main(lambda: self._catalog.begin(draft.name))
+            ranks.on_main(lambda: self._begin(draft))
             written = ranks.on_each(lambda: self._write(draft), at_once=self._at_once)
             files = {name: record for records in written for name, record in records.items()}
             if others := [name for records in written[1:] for name in records]:
                 ranks.on_main(lambda: self._catalog.check_staged(draft.name, others))
             ranks.on_main(lambda: self._publish(draft, files, ranks.size))
+        except RunFolderError:
+            raise  # the storage is another run's now, and so is whatever has this name
         except Exception as error:
             if ranks.is_main:
                 with suppress(Exception):  # the next start clears whatever this cannot
+                    self._claim.check()
                     self._catalog.abandon(draft.name)
             raise CheckpointError(
                 f"cannot save {self._catalog.describe(draft.name)}: {error}. Earlier checkpoints "
                 "are intact. Check the free space and permissions, then run the same command again."
             ) from error
+        self.last = draft.name, files
+
+    def _begin(self, draft: Draft) -> None:
+        if draft.kind != "dump":
+            self._claim.check()
+        if not self._catalog.storage.renames_folders:
+            self.keeper.make_way(draft.name, draft.state, draft.snapshot.objects)
+        self._catalog.begin(draft.name)
 
     def _write(self, draft: Draft) -> dict[str, FileRecord]:
         if self._write_payload and draft.kind != "dump":
             self._write_payload(draft, self._catalog.staging_path(draft.name))
-        contents = {file: tensor_file.blocks(each) for file, each in draft.snapshot.files.items()}
+        records = {file: self._write_tensors(draft, file) for file in draft.snapshot.files}
         if draft.exported is not None:
             for path in sorted(path for path in draft.exported.rglob("*") if path.is_file()):
                 file = f"export/{path.relative_to(draft.exported).as_posix()}"
                 if not stays_inside(file):
                     raise CheckpointError(f"the exported file {file!r} needs a simpler name")
-                contents[file] = _read_blocks(path)
-        return {
-            file: self._catalog.write(draft.name, file, each) for file, each in contents.items()
-        }
+                records[file] = self._catalog.write(draft.name, file, blocks_of(path))
+        return records
+
+    def _write_tensors(self, draft: Draft, file: str) -> FileRecord:
+        """A second save at one step, as at a run's end, shares the files that are the same."""
+        tensors = draft.snapshot.files[file]
+        if self.last and step_of(self.last[0]) == draft.state.step:
+            source, known = self.last[0], self.last[1].get(file)
+            is_same = known and source != draft.name and record_of(blocks(tensors)) == known
+            if known and is_same and self._catalog.share(draft.name, file, source):
+                return known
+        return self._catalog.write(draft.name, file, blocks(tensors))
 
     def _publish(self, draft: Draft, files: Mapping[str, FileRecord], ranks: int) -> None:
+        keeper = self.keeper
         if self._write_payload and draft.kind != "dump":
             if not (hosts := self._catalog.adopt(draft.name, files)):
                 raise CheckpointError("the host wrote no file into the folder that it was given")
             files = {**files, **hosts}
-        self._sequence += 1
+        disk = keeper.disk.copy()
+        releases = disk.commit(draft.name, draft.kind, draft.state)
+        if draft.kind != "dump":
+            releases += [name for name in keeper.overdue if name != draft.name]
+            self._claim.before_commit(keeper.lineage)
         manifest = Manifest(
             name=draft.name,
             kind=draft.kind,
-            sequence=self._sequence,
+            sequence=keeper.sequence + 1,
             time=datetime.now(UTC).isoformat(timespec="seconds"),
             functrain=__version__,
             ranks=ranks,
@@ -111,21 +127,10 @@ class Committer:
             files=files,
             objects=draft.snapshot.objects,
             random=draft.snapshot.random,
+            releases=releases,
         )
+        if self._catalog.storage.renames_folders:
+            keeper.make_way(draft.name, draft.state, draft.snapshot.objects)
         self._catalog.publish(manifest)
-        self.delete(self.disk.commit(draft.name, draft.kind, draft.state))
-
-    def delete(self, names: Iterable[str]) -> None:
-        """Delete these checkpoints. Failing to costs only space, so it does not end the run."""
-        for name in names:
-            try:
-                self._catalog.remove(self._catalog.manifest(name))
-            except Exception as error:
-                message = f"could not delete {self._catalog.describe(name)}: {error}"
-                warnings.warn(message, stacklevel=2)
-
-
-def _read_blocks(path: Path) -> Iterator[bytes | memoryview]:
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            yield block
+        keeper.disk = disk
+        keeper.release(manifest)

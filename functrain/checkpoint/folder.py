@@ -68,7 +68,7 @@ def warn_unless_shared(folder: Path) -> None:
         )
 
 
-def unwritable(folder: Path, error: OSError) -> RunFolderError:
+def unwritable(folder: Path | str, error: OSError) -> RunFolderError:
     return RunFolderError(
         f"cannot write to the run folder {folder}: {error}. Its checkpoints are intact. Free some "
         "space, fix the permissions, or copy the folder to a place that can be written."

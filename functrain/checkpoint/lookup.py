@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from attrs import evolve
@@ -9,9 +10,10 @@ from attrs import evolve
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.storage import Location
+from functrain.checkpoint.survey import Survey
 from functrain.core import checks
 from functrain.core.monitor import Monitor
-from functrain.core.state import TrainState
+from functrain.core.state import Score, TrainState
 from functrain.errors import CheckpointError, ConfigError, DamagedCheckpointError
 
 
@@ -25,18 +27,27 @@ def find(catalog: Catalog, which: str, monitor: Monitor | str | None) -> Manifes
     checks.text("which", which)
     if which not in ("best", "latest"):
         return _named(catalog, which)
-    listing = catalog.scan()
-    usable = [manifest for manifest in listing.manifests if manifest.kind != "dump"]
-    if not usable and listing.unreadable:
-        raise DamagedCheckpointError("; ".join(listing.unreadable.values()))
-    if not usable:
+    survey = Survey(catalog)
+    latest = next(survey.own(), None)
+    if latest is None and survey.unreadable:
+        raise DamagedCheckpointError("; ".join(survey.unreadable.values()))
+    if latest is None:
         raise CheckpointError(
             f"there is no checkpoint in {catalog.describe()}. Give the folder that the Runner "
             "was given, or its storage= URL if it had one."
         )
-    for problem in listing.unreadable.values():
+    for problem in survey.unreadable.values():
         warnings.warn(f"ignoring a damaged checkpoint: {problem}", stacklevel=3)
-    return usable[-1] if which == "latest" else _named(catalog, _best(usable[-1].state, monitor))
+    if which == "latest":
+        return latest
+    score = _best(latest.state, monitor)
+    best = _named(catalog, str(score.checkpoint))
+    if score not in (*best.state.best.values(), *chain(*best.state.top_k.values())):
+        raise CheckpointError(
+            f"{catalog.describe(best.name)} does not have the run's best score, so another "
+            "checkpoint was put in its place. Restore it from a copy, or ask for one by name."
+        )
+    return best
 
 
 def _named(catalog: Catalog, name: str) -> Manifest:
@@ -47,7 +58,7 @@ def _named(catalog: Catalog, name: str) -> Manifest:
     return evolve(catalog.manifest(name), name=name)  # a copy is read from where it is now
 
 
-def _best(state: TrainState, monitor: Monitor | str | None) -> str:
+def _best(state: TrainState, monitor: Monitor | str | None) -> Score:
     saved = {name: score for name in state.best if (score := state.best_saved(name))}
     if not saved:
         raise CheckpointError(
@@ -62,4 +73,4 @@ def _best(state: TrainState, monitor: Monitor | str | None) -> str:
     if saved[name] != state.best[name]:
         lost = f"the best {name}, of step {state.best[name].step}, has no checkpoint"
         warnings.warn(f"{lost}: using that of step {saved[name].step}", stacklevel=4)
-    return str(saved[name].checkpoint)
+    return saved[name]

@@ -1,7 +1,7 @@
 """`manifest.json`: what a checkpoint holds, and the checksums that vouch for it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -10,12 +10,13 @@ from attrs import frozen
 
 from functrain.core import checks
 from functrain.core.disk import Kind
-from functrain.core.serialize import from_plain, to_plain
+from functrain.core.serialize import DEEPEST, from_plain, nests_too_deeply, to_plain
 from functrain.core.state import TrainState
-from functrain.errors import DamagedCheckpointError
+from functrain.errors import CheckpointError, DamagedCheckpointError
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "manifest.json"
+LARGEST = 1 << 28
 
 
 @frozen
@@ -29,7 +30,8 @@ class Manifest:
     """`sequence` orders a run's commits. `bookmarks` say how far its logs had come.
 
     `objects` has each object's plain values and the layout of its tensors. `random` has the same
-    for the random streams of all ranks.
+    for the random streams of all ranks. `releases` names the checkpoints that this one ends the
+    need for. Format 1 lacks that, and the bookmarks "lineage", "config" and "policy".
     """
 
     name: str
@@ -43,6 +45,7 @@ class Manifest:
     files: Mapping[str, FileRecord]
     objects: Mapping[str, Any]
     random: Mapping[str, Any] | None
+    releases: Sequence[str] = ()
 
     @property
     def size(self) -> int:
@@ -55,7 +58,20 @@ class Manifest:
         content["files"] = {path: attrs.asdict(record) for path, record in self.files.items()}
         content["checksum"] = _checksum(content)
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
-        return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+        data = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+        if len(data) > LARGEST or nests_too_deeply(content):
+            raise CheckpointError(
+                f"its manifest would be over {LARGEST >> 20} MiB, or nest deeper than {DEEPEST} "
+                "levels. Keep bulky values in tensors, and not in lists or slots"
+            )
+        return data
+
+    def files_for(self, names: Collection[str], *, streams: bool) -> list[str]:
+        """The files that loading these objects needs, a host's included."""
+        unused = [layout for name, layout in self.objects.items() if name not in names]
+        unused += [self.random] if self.random and not streams else []
+        skipped = {file for layout in unused for file in files_of(layout)}
+        return [f for f in self.files if f not in skipped and not f.startswith("export/")]
 
 
 def _checksum(content: Mapping[str, Any]) -> str:
@@ -66,9 +82,13 @@ def _checksum(content: Mapping[str, Any]) -> str:
 
 def parse(data: bytes, where: str) -> Manifest:
     """Read and verify a manifest. `where` names it in errors."""
+    if len(data) > LARGEST:
+        raise DamagedCheckpointError(f"{where} is over the limit of {LARGEST >> 20} MiB")
     try:
         content = json.loads(data)
         checks.readable_format(where, content["format"], FORMAT)
+        if content["format"] > 1 and nests_too_deeply(content):
+            raise RecursionError
         if content.pop("checksum") != _checksum(content):
             raise DamagedCheckpointError(f"{where} does not match its own checksum")
         del content["format"]
@@ -77,7 +97,9 @@ def parse(data: bytes, where: str) -> Manifest:
         manifest = Manifest(**content)
         layouts = [*manifest.objects.values(), *filter(None, [manifest.random])]
         named = {name for layout in layouts for name in files_of(layout)}
-    except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise DamagedCheckpointError(f"{where} nests deeper than {DEEPEST} levels") from None
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DamagedCheckpointError(f"{where} cannot be read: {error!r:.200}") from None
     for path in (*manifest.files, *named):
         if path not in manifest.files or not stays_inside(path):

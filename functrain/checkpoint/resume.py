@@ -1,107 +1,191 @@
 """The one decision on what a run resumes from, in a runner or a host."""
 
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing, suppress
+from itertools import chain, takewhile
 from pathlib import Path
+from typing import Any
 
-from functrain.checkpoint.catalog import Catalog, Listing
+from attrs import evolve
+
+from functrain.checkpoint.catalog import Catalog
+from functrain.checkpoint.keeping import Keeper
 from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.record import Record
+from functrain.checkpoint.survey import Survey
+from functrain.core.disk import Disk
 from functrain.core.events import RunStarted
 from functrain.core.reducer import Policy, reduce
 from functrain.core.serialize import from_plain
-from functrain.errors import CheckpointError, DamagedCheckpointError, RunFolderError
-from functrain.journal.reader import notes_backwards
+from functrain.core.state import TrainState, step_of
+from functrain.errors import CheckpointError, DamagedCheckpointError, RunFolderError, StateError
+from functrain.journal.reader import last_resumable, notes_backwards
+from functrain.journal.writer import Journal
 
 _START_AFRESH = "To train anew, pass fresh=True or choose another folder."
+_MOST_SHOWN = 5
 
 
-def newest_sound(catalog: Catalog, listing: Listing) -> tuple[Manifest | None, dict[str, str]]:
-    """The newest resumable checkpoint whose files are as committed, and what ails newer ones."""
+def newest_sound(
+    survey: Survey, objects: Collection[str]
+) -> tuple[Manifest | None, dict[str, str]]:
+    """The newest resumable checkpoint with sound files for `objects`, and what ails others."""
     damaged: dict[str, str] = {}
-    for manifest in reversed(listing.manifests):
-        if manifest.kind == "resumable":
+    for step in survey.steps:
+        rivals = [each for each in survey.at(step) if each.kind == "resumable"]
+        # A script with fewer objects may have saved again at this step.
+        rivals.sort(key=lambda each: len(each.objects.keys() & objects), reverse=True)
+        for manifest in (each for each in rivals if survey.lineage.leads_through(each.bookmarks)):
             try:
-                catalog.verify(manifest)
-                return manifest, damaged
+                survey.catalog.verify(manifest, manifest.files_for(objects, streams=True))
+                return manifest, survey.unreadable | damaged
             except DamagedCheckpointError as error:
                 damaged[manifest.name] = str(error)
-    return None, damaged
+    return None, survey.unreadable | damaged
 
 
 def choose(
-    catalog: Catalog, folder: Path, loaded: Record | None, how_to_resume: str | None
-) -> tuple[Manifest | None, list[Manifest]]:
-    """The checkpoint to resume from, if any, and all that remain once its way is clear.
+    catalog: Catalog,
+    folder: Path,
+    segment: str,
+    objects: Collection[str],
+    loaded: Record | None,
+    how_to_resume: str | None,
+) -> tuple[Manifest | None, Keeper]:
+    """The checkpoint to resume from, if any, and the keeper of those that the run answers for.
 
     A host has made its choice already, and `loaded` is the record that it found, if any. Without
     a host, `how_to_resume` is None.
     """
-    listing = catalog.scan()
-    leaving = dict(listing.unreadable)
+    survey, leaving = Survey(catalog), dict[str, str]()
     if loaded is not None:
-        chosen, later = _as_loaded(catalog, listing, loaded, how_to_resume)
-        why = f"resuming from step {loaded.state.step}: moved a later checkpoint"
-        leaving |= {manifest.name: why for manifest in later}
+        chosen = _as_loaded(survey, loaded, objects, how_to_resume)
     else:
-        _refuse_if_removed(folder)
-        chosen, damaged = newest_sound(catalog, listing)
-        leaving |= damaged
+        _refuse_if_removed(survey, folder)
+        is_lost = survey.is_usurped and last_resumable(folder)
+        chosen, leaving = (None, {}) if is_lost else newest_sound(survey, objects)
         if chosen is None:
             _refuse_to_start_over(catalog, folder, leaving)
-            saved = (each for each in listing.manifests if each.kind != "dump")
-            leaving = {each.name: "these are the weights of an earlier attempt" for each in saved}
         elif how_to_resume is not None:
             raise RunFolderError(
                 f"{catalog.describe()} has a run at step {chosen.state.step}, and training is "
                 f"starting from the beginning. {how_to_resume} {_START_AFRESH}"
             )
-    catalog.clean_up()
-    for name, problem in leaving.items():
+    start = chosen or loaded
+    state = start.state if start else TrainState()
+    lineage = survey.past_of(start.bookmarks if start else {"lineage": {}}, state, segment)
+    steps = takewhile(lambda step: step >= state.step, survey.steps)
+    later = [
+        each
+        for each in chain.from_iterable(map(survey.at, steps))
+        if lineage.saved(each.bookmarks) and not lineage.leads_through(each.bookmarks)
+    ]
+    # A crash leaves only weights after the newest resumable checkpoint, and the repeated steps
+    # replace those. If the run goes back further, it may never reach again what it had.
+    is_rewound = _has_lost_later(survey, folder, state.step)
+    if not start or is_rewound or any(each.kind == "resumable" for each in later):
+        why = f"resuming from step {state.step}: moved a later checkpoint"
+        why = why if start else "these are the weights of an earlier attempt"
+        leaving, later = {each.name: why for each in later} | leaving, []
+    return chosen, _take_over(survey, Keeper(catalog, lineage), state, later, leaving)
+
+
+def _take_over(
+    survey: Survey,
+    keeper: Keeper,
+    state: TrainState,
+    ahead: Sequence[Manifest],
+    leaving: Mapping[str, str],
+) -> Keeper:
+    """Clear the run's way, and finish the deletions that a kill cut short."""
+    catalog, recent = survey.catalog, list[Manifest]()
+    # More than one only if a host has loaded a checkpoint of its own.
+    for each in survey.everyones():
+        if keeper.lineage.leads_through(each.bookmarks) and each.name not in leaving:
+            recent.insert(0, each)
+            if each.kind == "resumable":
+                break
+    held = state.checkpoints.union(*(each.state.checkpoints for each in recent[:1]))
+    recent += reversed(ahead)
+    # Only a dump's kind matters here, so those that are held need not be read.
+    keeper.disk = Disk(dict.fromkeys(sorted(held.intersection(survey.names)), "weights"))
+    for each in recent:
+        keeper.disk.kinds[each.name] = each.kind
+        if each.kind == "resumable":
+            keeper.disk.resumable = each.name, each.state
+    keeper.disk.ahead = frozenset(each.name for each in ahead)
+
+    catalog.clean_up(held.difference(each.name for each in recent))
+    for each in recent:
+        keeper.note(each)
+        if each.releases and catalog.is_releasing(each.name):
+            keeper.release(evolve(each, releases=[n for n in each.releases if n not in held]))
+    others = [name for name in catalog.names() if name not in keeper.disk.kinds]
+    found = {name: survey.read(name) for name in others if name not in keeper.overdue}
+    for name, problem in {**survey.unreadable, **leaving}.items():
+        keeper.disk.kinds.pop(name, None)
         _warn(f"{problem}. {name} is now in {catalog.set_aside(name)}.")
-    return chosen, [manifest for manifest in listing.manifests if manifest.name not in leaving]
+    strays = [
+        name
+        for name, each in found.items()
+        if each and each.kind != "dump" and name not in leaving and catalog.committed(name)
+    ]
+    if strays:
+        more = f" and {len(strays) - _MOST_SHOWN} more" if len(strays) > _MOST_SHOWN else ""
+        _warn(
+            f"{catalog.describe()} has {', '.join(strays[:_MOST_SHOWN])}{more}, which this run "
+            "did not save or no longer holds. It neither resumes from nor deletes such a "
+            "checkpoint. To go on from one, copy it into the checkpoints/ of an empty folder."
+        )
+    return keeper
+
+
+def _has_lost_later(survey: Survey, folder: Path, step: int) -> bool:
+    name = last_resumable(folder) or ""
+    if not re.match(r"step-\d+", name) or step_of(name) <= step:
+        return False
+    if name not in survey.names:
+        _warn(
+            f"the journal in {folder} records {name}, of step {step_of(name)}, and "
+            f"{survey.catalog.describe()} no longer has it. The run goes back to step {step}."
+        )
+    return True
 
 
 def _as_loaded(
-    catalog: Catalog, listing: Listing, record: Record, how_to_resume: str | None
-) -> tuple[Manifest | None, list[Manifest]]:
-    """The checkpoint that a host has loaded, if it is here, and those that are in its way."""
+    survey: Survey, record: Record, objects: Collection[str], how_to_resume: str | None
+) -> Manifest | None:
+    """The checkpoint that a host has loaded, if it is here."""
     if record.kind != "resumable":
         raise CheckpointError(
             f"{record.checkpoint} has weights only, so training cannot go on from it. "
             f"{how_to_resume}"
         )
-    saved = [each for each in listing.manifests if each.kind != "dump"]
-    if any(each.bookmarks.get("run") != record.run for each in saved):
+    newest = next(survey.own(), None)
+    if newest and newest.bookmarks.get("run") != record.run:
         raise RunFolderError(
-            f"{catalog.describe()} belongs to another run than the checkpoint that was "
+            f"{survey.catalog.describe()} belongs to another run than the checkpoint that was "
             "loaded. Nothing was changed. Give that run's folder, or an empty one."
         )
-    if record.checkpoint in listing.unreadable:
-        raise DamagedCheckpointError(listing.unreadable[str(record.checkpoint)])
+    name = record.checkpoint
+    found = survey.read(name) if name and name in survey.names else None
+    if name and name in survey.unreadable:
+        raise DamagedCheckpointError(survey.unreadable[name])
     # A name is used again after a resume from an earlier checkpoint, and bookmarks never are.
-    identity = record.checkpoint, record.bookmarks
-    ours = next((each for each in saved if (each.name, each.bookmarks) == identity), None)
-    if ours is not None:
-        catalog.verify(ours)
-        later = [each for each in saved if each.sequence > ours.sequence]
-    else:
-        later = [each for each in saved if each.state.step > record.state.step]
-    # A crash leaves only weights after the newest resumable checkpoint. Going back further is a
-    # choice, and retention would otherwise delete all that the run had reached since.
-    return ours, later if any(each.kind == "resumable" for each in later) else []
+    if found is None or found.bookmarks != record.bookmarks:
+        return None
+    survey.catalog.verify(found, found.files_for(objects, streams=True))
+    return found
 
 
 def refuse_to_repeat(folder: Path, name: str, step: int, policy: Policy) -> None:
     """Without `keep_latest`, a finished run's newest checkpoint may be from long before its end."""
-    notes = notes_backwards(folder)
-    last = next(notes, {})
-    if not last.get("finished") or not (final := from_plain(last["state"])).healthy:
+    last = next(notes_backwards(folder), {})
+    if not (final := _finished_in(last)) or final.step <= step:
         return
-    if final.step <= step:
-        return
-    saved = (note["checkpoint"] for note in notes if note.get("kind") == "resumable")
-    if next(saved, None) != name:
+    if last_resumable(folder) != name:
         return  # a later checkpoint was damaged, and repeating those steps is the repair
     ended = f"the run in {folder} ended at step {final.step}, but can resume only from {name}"
     if reduce(policy, final, RunStarted())[0].stopped:
@@ -112,15 +196,34 @@ def refuse_to_repeat(folder: Path, name: str, step: int, policy: Policy) -> None
     _warn(ended)
 
 
-def _refuse_if_removed(folder: Path) -> None:
+def _finished_in(note: Mapping[str, Any]) -> TrainState | None:
+    """The final state, if this is the note of a normal end."""
+    with suppress(StateError):
+        if note.get("finished") and (state := from_plain(note["state"])).healthy:
+            return state
+    return None
+
+
+def _refuse_if_removed(survey: Survey, folder: Path) -> None:
+    has_finished = False
     for note in notes_backwards(folder):
+        has_finished |= note.get("finished", False)
         if note["record"] == "removed":
+            if not has_finished and isinstance(names := note.get("checkpoints"), list):
+                _finish_removing(survey, folder, names)
             raise RunFolderError(
                 f"the run in {folder} is complete, and remove_checkpoints deleted what it would "
                 f"resume from. {_START_AFRESH}"
             )
         if note["record"] not in ("end", "mark"):
             return
+
+
+def _finish_removing(survey: Survey, folder: Path, names: Collection[str]) -> None:
+    left = [name for name in survey.names if name in names]
+    if not Keeper(survey.catalog, survey.lineage).delete(left, None):
+        with closing(Journal(folder, "")) as journal:
+            journal.note("removed", durable=True)  # so that one put back later stays
 
 
 def _refuse_to_start_over(catalog: Catalog, folder: Path, damaged: Mapping[str, str]) -> None:
@@ -131,23 +234,19 @@ def _refuse_to_start_over(catalog: Catalog, folder: Path, damaged: Mapping[str, 
             + _START_AFRESH
         )
     notes = list(notes_backwards(folder))
-    saved = [note for note in notes if note["record"] == "saved" and note["kind"] != "dump"]
-    if any(note["kind"] == "resumable" for note in saved) or any(
-        note.get("resumed_from") for note in notes
-    ):
+    if last_resumable(folder):
         storage = next((note["storage"] for note in notes if note.get("storage")), None)
         raise RunFolderError(
-            f"the journal in {folder} records checkpoints, and {catalog.describe()} has none to "
-            f"resume from. Put them back, or pass storage={storage!r} as the run did. "
+            f"the journal in {folder} records checkpoints, and {catalog.describe()} has none of "
+            f"them to resume from. Put them back, or pass storage={storage!r} as the run did. "
             + _START_AFRESH
         )
-    if saved and notes[0]["record"] == "end":
-        stop = from_plain(notes[0]["state"]).stopped
-        if notes[0]["finished"] and (stop is None or stop.normal):
-            raise RunFolderError(
-                f"the run in {folder} is complete, and kept weights only, so it cannot go on. "
-                f"keep_latest makes a run resumable. {_START_AFRESH}"
-            )
+    has_weights = any(note.get("kind") == "weights" for note in notes)
+    if has_weights and _finished_in(notes[0]):
+        raise RunFolderError(
+            f"the run in {folder} is complete, and kept weights only, so it cannot go on. "
+            f"keep_latest makes a run resumable. {_START_AFRESH}"
+        )
     if notes:
         _warn(f"the run in {folder} has no checkpoint to resume from, so it starts at step 0")
 

@@ -7,13 +7,12 @@ import errno
 import os
 import re
 import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from functrain.checkpoint.remote import RemoteStorage
 from functrain.errors import ConfigError
 
 Location = str | os.PathLike[str]
@@ -40,7 +39,8 @@ class LocalStorage:
     def files(self, path: str) -> list[str]:
         """Every file below `path`, relative to it."""
         top = self._root / path
-        found = (Path(folder, name) for folder, _, names in os.walk(top) for name in names)
+        walk = os.walk(top, onerror=_raise_unless_absent)
+        found = (Path(folder, name) for folder, _, names in walk for name in names)
         return sorted(file.relative_to(top).as_posix() for file in found)
 
     def open(self, path: str) -> IO[bytes]:
@@ -52,6 +52,9 @@ class LocalStorage:
     def local_copy(self, path: str) -> AbstractContextManager[Path]:
         return nullcontext(self._root / path)
 
+    def drop_copies(self) -> None:
+        """There are none."""
+
     @contextmanager
     def create(self, path: str) -> Iterator[IO[bytes]]:
         """Write a file that is on the disk when the block ends."""
@@ -61,6 +64,18 @@ class LocalStorage:
             yield file
             file.flush()
             os.fsync(file.fileno())
+
+    def replace(self, path: str, content: bytes) -> None:
+        """Write a small file, of which a reader sees the old content or the new."""
+        with self.create(f"{path}.partial") as file:
+            file.write(content)
+        (self._root / f"{path}.partial").replace(self._root / path)
+        sync_folder((self._root / path).parent)
+
+    def share(self, source: str, target: str) -> None:
+        """Give `target` the content of `source` without writing it again."""
+        (self._root / target).parent.mkdir(parents=True, exist_ok=True)
+        (self._root / target).hardlink_to(self._root / source)
 
     def move(self, source: str, target: str) -> None:
         """Move a file or a folder, durably."""
@@ -91,6 +106,11 @@ class LocalStorage:
         return top.is_symlink() or any(folder.is_symlink() for folder in inner)
 
 
+def _raise_unless_absent(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
+
+
 def sync_folder(folder: Path) -> None:
     """Make a folder's entries durable, where the system can."""
     if os.name == "nt":
@@ -106,99 +126,11 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-class RemoteStorage:
-    renames_folders = False
-
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        import fsspec
-
-        try:
-            # A cached listing would hide what another rank or process has written.
-            self._fs, root = fsspec.url_to_fs(url, **{"use_listings_cache": False, **options})
-        except (ImportError, ValueError) as error:
-            raise ConfigError(
-                f"cannot use the storage {_without_password(url)}: {error}"
-            ) from error
-        self._root, self._shown = root.rstrip("/"), _without_password(url).rstrip("/")
-
-    def _at(self, path: str) -> str:
-        return f"{self._root}/{path}"
-
-    def describe(self, path: str) -> str:
-        return f"{self._shown}/{path}"
-
-    def folders(self, path: str) -> list[str]:
-        # From the files, since some stores go on listing a folder after its last file is gone.
-        return sorted({name.partition("/")[0] for name in self.files(path) if "/" in name})
-
-    def files(self, path: str) -> list[str]:
-        top = self._at(path) + "/"
-        with suppress(FileNotFoundError):
-            found = (name.removeprefix(top) for name in self._fs.find(top) if name.startswith(top))
-            return sorted(name for name in found if name and not name.endswith("/"))
-        return []
-
-    def open(self, path: str) -> IO[bytes]:
-        file: IO[bytes] = self._fs.open(self._at(path), "rb")
-        return file
-
-    def local_path(self, path: str) -> Path:
-        raise ConfigError(f"a host can write only to a local folder, and not to {self._shown}")
-
-    @contextmanager
-    def local_copy(self, path: str) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="functrain-") as folder:
-            copy = Path(folder, "file")
-            self._fs.get_file(self._at(path), str(copy))
-            yield copy
-
-    def _into(self, path: str, write: Callable[[str], Any]) -> Any:
-        """Make folders only for stores that need them: on S3 that could create a bucket."""
-        try:
-            return write(self._at(path))
-        except FileNotFoundError:
-            self._fs.makedirs(self._at(path).rpartition("/")[0], exist_ok=True)
-            return write(self._at(path))
-
-    @contextmanager
-    def create(self, path: str) -> Iterator[IO[bytes]]:
-        with self._into(path, partial(self._fs.open, mode="wb")) as file:
-            yield file
-
-    def move(self, source: str, target: str) -> None:
-        """Copy, then delete. Object stores have no rename."""
-        pairs = [(f"{source}/{name}", f"{target}/{name}") for name in self.files(source)]
-        for old, new in pairs or [(source, target)]:
-            self._into(new, partial(self._fs.cp_file, self._at(old)))
-        if pairs:
-            self.delete_folder(source)
-        else:
-            self.delete(source)
-
-    def delete(self, path: str) -> None:
-        with suppress(FileNotFoundError):
-            self._fs.rm_file(self._at(path))
-
-    def delete_folder(self, path: str) -> None:
-        # Markers begin with a dot, and must outlive the files that they explain.
-        for name in sorted(self.files(path), key=lambda name: name.startswith(".")):
-            self.delete(f"{path}/{name}")
-        self.delete_if_empty(path)
-
-    def delete_if_empty(self, path: str) -> None:
-        if not self.files(path):
-            with suppress(OSError, ValueError):
-                self._fs.rmdir(self._at(path))
-
-    def has_links(self, path: str) -> bool:
-        return False
+def is_url(location: object) -> bool:
+    return isinstance(location, str) and re.match(r"[A-Za-z][\w+.:-]+://", location) is not None
 
 
 Storage = LocalStorage | RemoteStorage
-
-
-def is_url(location: object) -> bool:
-    return isinstance(location, str) and re.match(r"[A-Za-z][\w+.:-]+://", location) is not None
 
 
 def open_storage(location: Location, options: Mapping[str, Any] | None = None) -> Storage:
@@ -209,7 +141,3 @@ def open_storage(location: Location, options: Mapping[str, Any] | None = None) -
     return (
         RemoteStorage(str(location), options or {}) if is_url(location) else LocalStorage(location)
     )
-
-
-def _without_password(url: str) -> str:
-    return re.sub(r"(://[^/:@]*):[^/@]*@", r"\1@", url)

@@ -1,6 +1,5 @@
 """The one checkpoint store: it saves and loads a live run's objects, on all its ranks."""
 
-import secrets
 import shutil
 import tempfile
 import warnings
@@ -17,8 +16,10 @@ from functrain.checkpoint import resume, tree
 from functrain.checkpoint import snapshot as snapshots
 from functrain.checkpoint.background import Background
 from functrain.checkpoint.catalog import Catalog
+from functrain.checkpoint.claim import Claim
 from functrain.checkpoint.commit import Committer, Draft
 from functrain.checkpoint.folder import unwritable
+from functrain.checkpoint.lineage import Lineage
 from functrain.checkpoint.loading import load_objects, read_state_dict
 from functrain.checkpoint.lookup import find
 from functrain.checkpoint.manifest import Manifest
@@ -29,7 +30,7 @@ from functrain.core.state import TrainState
 from functrain.distributed.agreement import check_same_state
 from functrain.distributed.ranks import Ranks
 from functrain.distributed.sharding import is_sharded
-from functrain.errors import CheckpointError
+from functrain.errors import CheckpointError, DamagedCheckpointError
 from functrain.tensors import random_streams
 
 Export = Callable[[Path, TrainState], object]
@@ -66,6 +67,7 @@ class Store:
     def __init__(
         self,
         catalog: Catalog,
+        folder: Path,
         objects: Mapping[str, Any],
         ranks: Ranks,
         *,
@@ -78,14 +80,17 @@ class Store:
         self._payload, self._export, self._io_ranks = payload, export, io_ranks
         self._buffers = snapshots.Buffers() if background else None
         self._thread_ranks = ranks.for_thread() if background else ranks
-        self._committer = Committer(catalog, io_ranks, self._write_payload if payload else None)
+        self._folder, self.claim = folder, Claim(catalog.storage, folder)
+        write_payload = self._write_payload if payload else None
+        self._committer = Committer(catalog, self.claim, io_ranks, write_payload)
+        self._checked: tuple[Restore, Manifest] | None = None
         self._streams: Any = None
         self.background = Background()
         self.committed: deque[tuple[str, Kind]] = deque()
         self.run_id = ""
         self.writing: Draft | None = None
 
-    def resume(self, folder: Path, loaded: Record | None) -> Resumed | None:
+    def resume(self, loaded: Record | None) -> Resumed | None:
         """Load what the run resumes from, if anything, except for its random streams.
 
         `loaded` is the record in the checkpoint that a host has loaded.
@@ -95,14 +100,21 @@ class Store:
             and len(set(steps := self._ranks.gather(loaded and loaded.state.step))) > 1
         ):
             raise CheckpointError(f"the ranks resumed from different steps: {steps}")
-        chosen, new_id = self._ranks.on_main(
-            lambda: (self._choose(folder, loaded), secrets.token_hex(8))
+        chosen, self.claim.segment = self._ranks.on_main(
+            lambda: (self._choose(loaded), self.claim.segment)
         )
-        self.run_id = loaded.run if loaded else new_id
+        self.run_id = loaded.run if loaded else self.claim.segment
+        if not all(self._ranks.on_each(lambda: self._ranks.is_main or self.claim.is_visible())):
+            warnings.warn(
+                f"not all ranks see the main rank's {self.catalog.storage.describe('')}, so they "
+                "could not resume. Give a path on a shared file system, or a URL.",
+                stacklevel=4,
+            )
         if chosen is not None:
             self._ranks.on_each(lambda: self._load_all(chosen), at_once=self._io_ranks)
-            if self._ranks.is_main:
-                self._committer.finish_deleting(chosen)
+            self.catalog.storage.drop_copies()
+            verified = chosen.files_for(self._objects, streams=True)
+            self._committer.last = chosen.name, {file: chosen.files[file] for file in verified}
             return Resumed(chosen.name, chosen.state, chosen.bookmarks, chosen.ranks)
         if loaded is None or self._payload is None:
             return None
@@ -115,14 +127,21 @@ class Store:
         # The record does not say how many ranks saved it, so no change is assumed.
         return Resumed(name, loaded.state, loaded.bookmarks, self._ranks.size)
 
-    def _choose(self, folder: Path, loaded: Record | None) -> Manifest | None:
+    def _choose(self, loaded: Record | None) -> Manifest | None:
         advice = self._payload.how_to_resume if self._payload else None
+        self.claim.take()
         try:
-            chosen, existing = resume.choose(self.catalog, folder, loaded, advice)
+            chosen, self._committer.keeper = resume.choose(
+                self.catalog, self._folder, self.claim.segment, self._objects, loaded, advice
+            )
         except OSError as error:
-            raise unwritable(Path(self.catalog.describe()), error) from error
-        self._committer.take_over(existing)
+            raise unwritable(self.catalog.describe(), error) from error
         return chosen
+
+    @property
+    def lineage(self) -> Lineage:
+        """Known on the main rank only."""
+        return self._committer.keeper.lineage
 
     def _load_all(self, manifest: Manifest) -> None:
         where = self.catalog.describe(manifest.name)
@@ -158,12 +177,12 @@ class Store:
 
     def missing(self, state: TrainState) -> list[str]:
         """The checkpoints that `state` holds and the storage lacks."""
-        disk = self._committer.disk
+        disk = self._committer.keeper.disk
         return self._ranks.on_main(lambda: sorted(state.checkpoints.difference(disk.kinds)))
 
     def newest_resumable(self) -> str | None:
         """Known on the main rank only."""
-        resumable = self._committer.disk.resumable
+        resumable = self._committer.keeper.disk.resumable
         return resumable[0] if resumable else None
 
     def save(
@@ -236,30 +255,72 @@ class Store:
         draft = Draft(unused(name, self.catalog.names()), "dump", state, snapshot, {}, None)
         self._commit(draft, Ranks())
 
-    def restore(self, effect: Restore) -> None:
-        """Load a checkpoint's tensors into the live objects."""
+    def can_restore(self, effect: Restore) -> bool:
+        """Verify what `restore` would load. A checkpoint that is lost or damaged is given up."""
         self.background.wait()
-        manifest = self._ranks.on_main(lambda: self._verified(effect))
-        objects = {
+        manifest = self._ranks.on_main(lambda: self._verified_or_given_up(effect))
+        self._checked = (effect, manifest) if manifest else None
+        return manifest is not None
+
+    def _verified_or_given_up(self, effect: Restore) -> Manifest | None:
+        name, disk = effect.checkpoint, self._committer.keeper.disk
+        try:
+            return self._verified(effect, self.catalog.manifest(name))
+        except DamagedCheckpointError as error:
+            moved = (
+                f" It is now in {self.catalog.set_aside(name)}." if self.catalog.files(name) else ""
+            )
+            warnings.warn(f"cannot restore {name}: {error}.{moved}", stacklevel=2)
+            disk.keep_only(disk.kinds.keys() - {name})
+            return None
+
+    def _verified(self, effect: Restore, manifest: Manifest) -> Manifest:
+        where = self.catalog.describe(effect.checkpoint)
+        is_held = effect.checkpoint in self._committer.keeper.disk.kinds and manifest.kind != "dump"
+        is_ours = manifest.name == effect.checkpoint and self.lineage.saved(manifest.bookmarks)
+        if is_held and not is_ours:
+            raise DamagedCheckpointError(f"{where} is not the checkpoint that this run saved")
+        check_restorable(effect, manifest.kind, where)
+        needed = manifest.files_for(self._restored(effect, manifest), streams=False)
+        self.catalog.verify(manifest, needed)
+        return manifest
+
+    def _restored(self, effect: Restore, manifest: Manifest) -> dict[str, Any]:
+        return {
             name: value
             for name, value in self._objects.items()
             if name in manifest.objects and _is_restored(effect, value, manifest.objects[name])
         }
+
+    def restore(self, effect: Restore) -> None:
+        """Load a checkpoint's tensors into the live objects."""
+        self.background.wait()
+        checked, self._checked = self._checked, None
+        if checked and checked[0] == effect:
+            manifest = checked[1]
+        else:
+            manifest = self._ranks.on_main(
+                lambda: self._verified(effect, find(self.catalog, effect.checkpoint, None))
+            )
+        objects = self._restored(effect, manifest)
         self._ranks.on_each(lambda: self._load(manifest, objects), at_once=self._io_ranks)
+        self.catalog.storage.drop_copies()
         if payload := self._payload:
             folder = self.catalog.path(effect.checkpoint)
             self._ranks.on_each(lambda: payload.restore(folder, effect.weights_only))
 
-    def _verified(self, effect: Restore) -> Manifest:
-        manifest = find(self.catalog, effect.checkpoint, None)
-        check_restorable(effect, manifest.kind, self.catalog.describe(manifest.name))
-        self.catalog.verify(manifest)
-        return manifest
+    def remove_all_but(self, keep: frozenset[str], announce: Callable[[list[str]], None]) -> None:
+        """`announce` must note the names durably, so that a kill leaves none behind."""
 
-    def remove_all_but(self, keep: frozenset[str]) -> None:
+        def remove() -> None:
+            self.claim.check()
+            keeper = self._committer.keeper
+            announce(names := keeper.disk.keep_only(keep) + keeper.overdue)
+            self.claim.send_logs()
+            keeper.overdue = keeper.delete(names, None)
+
         self.background.wait()
-        committer = self._committer
-        self._ranks.on_main(lambda: committer.delete(committer.disk.keep_only(keep)))
+        self._ranks.on_main(remove)
 
 
 def _is_restored(effect: Restore, value: Any, layout: Mapping[str, Any]) -> bool:

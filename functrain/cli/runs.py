@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from functrain.checkpoint.catalog import Catalog, Listing
+from functrain.checkpoint.lineage import Lineage
 from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.storage import is_url
+from functrain.checkpoint.survey import Survey
 from functrain.cli.terminal import complain, say, size, table
 from functrain.core.checks import counted
 from functrain.core.state import TrainState
@@ -49,15 +51,14 @@ def _open(run: str) -> tuple[Catalog, Listing, JournalRecording | None]:
     return catalog, listing, journal
 
 
-def _newest_state(listing: Listing) -> TrainState | None:
-    states = [each.state for each in listing.manifests if each.kind != "dump"]
-    return states[-1] if states else None
+def _newest_state(catalog: Catalog) -> TrainState | None:
+    return next((each.state for each in Survey(catalog).own()), None)
 
 
 def _show(options: argparse.Namespace) -> int:
-    _, listing, journal = _open(options.run)
+    catalog, listing, journal = _open(options.run)
     final = journal.final_state if journal else None
-    state = final or _newest_state(listing)
+    state = final or _newest_state(catalog)
     rows = [("Status", _status(final or (None if journal else state), has_journal=bool(journal)))]
     if journal and not final:
         rows.append(("Progress", f"step {journal.last_step}"))
@@ -71,7 +72,8 @@ def _show(options: argparse.Namespace) -> int:
     say()
     if listing.manifests:
         header = ("checkpoint", "kind", "size", "saved", "kept as")
-        table([header, *(_checkpoint_row(each, state) for each in listing.manifests)])
+        lineage = Survey(catalog).lineage
+        table([header, *(_checkpoint_row(each, state, lineage) for each in listing.manifests)])
     total = sum(each.size for each in listing.manifests)
     say(f"{counted(len(listing.manifests), 'checkpoint')}, {size(total)}")
     for name, problem in listing.unreadable.items():
@@ -101,7 +103,9 @@ def _progress(state: TrainState) -> str:
     return f"step {state.step}, {', '.join(counts)}, {duration} of training{rate}"
 
 
-def _checkpoint_row(manifest: Manifest, state: TrainState | None) -> tuple[str, ...]:
+def _checkpoint_row(
+    manifest: Manifest, state: TrainState | None, lineage: Lineage
+) -> tuple[str, ...]:
     roles: dict[str, str] = {}
     if state:
         for name, scores in state.top_k.items():
@@ -113,6 +117,8 @@ def _checkpoint_row(manifest: Manifest, state: TrainState | None) -> tuple[str, 
                 roles[name] = f"best {name} ({score.value:.6g})"
     owners = [key for key, held in state.held.items() if manifest.name in held] if state else []
     kept_as = ", ".join([*roles.values(), *owners])
+    if manifest.kind != "dump" and not lineage.saved(manifest.bookmarks):
+        kept_as = "another run's"
     return manifest.name, manifest.kind, size(manifest.size), manifest.time, kept_as
 
 
@@ -151,6 +157,7 @@ def _damage(catalog: Catalog, manifest: Manifest) -> list[str]:
             catalog.verify(manifest, [file])
         except DamagedCheckpointError as error:
             found.append(str(error))
+        catalog.storage.drop_copies()
     return found
 
 
@@ -158,7 +165,7 @@ def _missing(catalog: Catalog, listing: Listing, journal: JournalRecording | Non
     """Only the journal can tell a lost checkpoint from one that the run removed as it ended."""
     final = journal and journal.final_state
     # A run that failed may hold a checkpoint that it never came to write.
-    state = journal and (final if final and final.healthy else _newest_state(listing))
+    state = journal and (final if final and final.healthy else _newest_state(catalog))
     if not state:
         return []
     missing = state.checkpoints - {each.name for each in listing.manifests} - {*listing.unreadable}

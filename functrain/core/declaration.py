@@ -7,7 +7,8 @@ from typing import Any
 from attrs import Factory, field, frozen
 
 from functrain.core import checks
-from functrain.core.events import Event
+from functrain.core.effects import BUILT_IN
+from functrain.core.events import Evaluated, Event
 from functrain.core.monitor import Monitor, check_monitor
 from functrain.core.state import TrainState
 from functrain.core.triggers import Condition, check_trigger
@@ -55,14 +56,17 @@ class Declaration:
 
     def __attrs_post_init__(self) -> None:
         for kind in self.events or ():
-            if not isinstance(kind, type):
-                raise ConfigError(f"events must be classes, such as Evaluated, got {kind!r:.80}")
+            if not isinstance(kind, type) or kind in BUILT_IN:
+                raise ConfigError(f"events must be classes of events, not {kind!r:.80}")
         for trigger in self.triggers:
             check_trigger(trigger)
         for name in (*self.memory, *self.manages):
             checks.text("a name in memory or manages", name)
         for monitor in self.monitors:
             check_monitor(monitor)
+        is_deaf = self.events is not None and not issubclass(Evaluated, self.events)
+        if self.monitors and is_deaf and not self.triggers:
+            raise ConfigError("a policy with monitors needs Evaluated among its events")
         for unit, limit in self.limits.items():
             checks.one_of("a unit in limits", unit, ("steps", "epochs", "seconds"))
             checks.number(f"the limit in {unit}", limit, above=0)

@@ -7,7 +7,7 @@ from typing import Literal
 from attrs import define, field
 
 from functrain.core.effects import Restore
-from functrain.core.state import TrainState
+from functrain.core.state import TrainState, step_of
 from functrain.errors import CheckpointError
 
 # A dump is written as an exception ends the run. It is never resumed from, and never deleted.
@@ -16,18 +16,28 @@ Kind = Literal["resumable", "weights", "dump"]
 
 @define
 class Disk:
-    """`kinds` has the checkpoints, oldest first. `resumable` is the one that a resume would use."""
+    """`kinds` has the checkpoints, oldest first. `resumable` is the one that a resume would use.
+
+    `ahead` are weights that were saved after the step that the run then resumed from.
+    """
 
     kinds: dict[str, Kind] = field(factory=dict)
     resumable: tuple[str, TrainState] | None = None
+    ahead: frozenset[str] = frozenset()
 
     def copy(self) -> "Disk":
-        return Disk(dict(self.kinds), self.resumable)
+        return Disk(dict(self.kinds), self.resumable, self.ahead)
+
+    def restarted(self) -> "Disk":
+        names = list(self.kinds)
+        later = names[names.index(self.resumable[0]) + 1 :] if self.resumable else []
+        return Disk(dict(self.kinds), self.resumable, self.ahead.union(later))
 
     def commit(self, name: str, kind: Kind, state: TrainState) -> list[str]:
         """Add a checkpoint, and drop and return those to delete.
 
-        The newest and the newest resumable one stay, with all that their states hold.
+        The newest and the newest resumable one stay, with all that their states hold. So do those
+        ahead, until the run has passed them.
         """
         self.kinds.pop(name, None)
         self.kinds[name] = kind
@@ -35,8 +45,10 @@ class Disk:
             return []
         if kind == "resumable":
             self.resumable = name, state
+        self.ahead = frozenset(each for each in self.ahead - {name} if step_of(each) >= state.step)
         keepers = filter(None, [(name, state), self.resumable])
-        return self.keep_only({held for own, each in keepers for held in (own, *each.checkpoints)})
+        kept = (held for own, each in keepers for held in (own, *each.checkpoints))
+        return self.keep_only(self.ahead.union(kept))
 
     def keep_only(self, keep: Collection[str]) -> list[str]:
         """Drop and return all but these and the dumps."""

@@ -69,6 +69,9 @@ class World(Protocol):
     def evaluate(self, request: Evaluate, state: TrainState) -> Event | None:
         """Return the result, or the event that cut it short, or None if there is neither."""
 
+    def can_restore(self, effect: Restore) -> bool:
+        """False if this held checkpoint turns out to be lost or damaged."""
+
     def save(self, state: TrainState, name: str, kind: Kind) -> None:
         """Commit a checkpoint, then delete those that `Disk.commit` names."""
 
@@ -175,6 +178,10 @@ class Driver:
         else:
             state, policies = advance(state, event), self._audience[type(event)]
         state, effects = apply(policies, state, event)
+        for effect in effects:
+            if type(effect) is not SetRate and self._is_lost(effect, requests):
+                # Policies are pure, so their answer can be dropped and asked for again.
+                return self.settle(event, requests)
         self.state, world = state, self._world
         world.record(event, state, effects)
         waiting = [] if requests is None else requests
@@ -183,6 +190,11 @@ class Driver:
                 world.perform(effect, state)
             elif isinstance(effect, _DEFERRED):
                 self._defer(effect, event, waiting)
+            elif isinstance(effect, TrainState):
+                raise ConfigError(
+                    "a policy returned a state among its effects. The toolkit's functions return "
+                    "(state, effects), so write `return hold_next(state, ...)`."
+                )
             else:
                 world.perform(effect, state)
                 self._rollbacks += isinstance(effect, Restore)
@@ -192,6 +204,16 @@ class Driver:
                 self._wind_up(waiting)
         elif state.held is not before.held and requests is None:
             _refuse_unsaved(state)
+        return None
+
+    def _is_lost(self, effect: Effect, requests: list[Effect] | None) -> bool:
+        """If this restores a held checkpoint that cannot be loaded, tell the policy so."""
+        if not isinstance(effect, Restore) or effect.checkpoint not in self.state.checkpoints:
+            return False
+        if self._world.can_restore(effect):
+            return False
+        self.settle(CheckpointsRemoved([effect.checkpoint], lost=True), requests)
+        return effect.checkpoint not in self.state.checkpoints
 
     def _defer(self, effect: Effect, event: Event, requests: list[Effect]) -> None:
         if type(effect) not in _DEFERRED:
@@ -240,14 +262,16 @@ class Driver:
         self.state = state
 
     def _wind_up(self, requests: Sequence[Effect]) -> None:
-        state = self.state
         for name in (each.monitor for each in requests if isinstance(each, RestoreBest)):
-            saved = state.best_saved(name)
-            if saved is None or saved != state.best.get(name):
+            saved = self.state.best_saved(name)
+            while saved and self._is_lost(Restore(str(saved.checkpoint), weights_only=True), None):
+                saved = self.state.best_saved(name)
+            if saved is None or saved != self.state.best.get(name):
                 used = f"those of step {saved.step}" if saved else "its last weights"
                 self._world.warn(f"no checkpoint has the best {name}, so the model has {used}")
             if saved and saved.checkpoint:
-                self._world.perform(Restore(saved.checkpoint, weights_only=True), state)
+                self._world.perform(Restore(saved.checkpoint, weights_only=True), self.state)
+        state = self.state
         removals = [each for each in requests if isinstance(each, RemoveCheckpoints)]
         if removals:
             keep = _bests(state) if all(each.keep_best for each in removals) else frozenset()

@@ -90,9 +90,13 @@ class RunEnded:
 
 @frozen
 class CheckpointsRemoved:
-    """These checkpoints are gone, so the state must stop naming them."""
+    """These checkpoints are gone, so the state must stop naming them.
+
+    `lost` says that one was found to be damaged or missing as it was about to be restored.
+    """
 
     names: tuple[str, ...] = field(converter=_names)
+    lost: bool = field(default=False, kw_only=True, repr=False)
 
 
 def class_name(kind: type) -> str:

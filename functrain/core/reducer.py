@@ -145,7 +145,7 @@ def _check_rivals(first: Policy, second: Policy) -> None:
     if jobs := set(one.manages) & set(other.manages):
         raise ConfigError(
             f"{first} and {second} both manage {min(jobs)!r}. Keep one of them. "
-            "To act at two periods, join the triggers with |."
+            "If they differ only in their periods, join the triggers with |."
         )
     if slots := set(one.memory) & set(other.memory):
         warnings.warn(
@@ -190,4 +190,8 @@ def declare(policy: Policy, declaration: Declaration) -> Policy:
     check_policy("policy", policy)
     if not isinstance(declaration, Declaration):
         raise ConfigError(f"declaration must be a Declaration, got {declaration!r:.80}")
+    inner = declaration_of(policy)
+    if inner.events is not None or isinstance(policy, Chain):  # what its parts say still holds
+        both = joined([declaration, inner])
+        declaration = evolve(both, events=declaration.events, triggers=declaration.triggers)
     return Declared(policy, declaration)

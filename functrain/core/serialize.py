@@ -13,6 +13,8 @@ from functrain.core.values import FLOAT_TAG
 from functrain.errors import StateError
 
 FORMAT = 1
+# How deep the JSON of a manifest or a journal line may nest. Python gives up near 1,000 frames.
+DEEPEST = 200
 
 
 def to_json(state: TrainState) -> str:
@@ -88,3 +90,13 @@ def decode(value: Any) -> Any:
     if isinstance(value, list):
         return [decode(item) for item in value]
     return value
+
+
+def nests_too_deeply(plain: Any) -> bool:
+    level = [plain]
+    for _ in range(DEEPEST):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in inner for item in items if isinstance(item, dict | list | tuple)]
+        if not level:
+            return False
+    return True

@@ -42,7 +42,7 @@ class Slot(Generic[T]):
         if self.name not in state.slots:
             state = self.set(state, self.default)
         try:
-            value: T = _built(state.slots[self.name], type(self.default))
+            value: T = typed(state.slots[self.name], type(self.default))
         except TypeError as error:
             raise StateError(
                 f"slot {self.name!r} holds {state.slots[self.name]!r:.200}, which does not fit "
@@ -61,7 +61,8 @@ def _plain(value: Any, hint: Any, path: str) -> Any:
     if type(value) is not kind and value is not None and (fields or record_fields(kind)):
         raise StateError(
             f"{path} is given a {type(value).__name__}, and would come back as another type. A "
-            "record's class must be that of the slot's default, or be in its field's annotation."
+            "record's class must be that of the slot's default, or be in its field's annotation. "
+            "For a list of records, or one that may be None, put it in a field of another record."
         )
     if fields is not None:
         hints = _hints(kind)
@@ -76,17 +77,20 @@ def _plain(value: Any, hint: Any, path: str) -> Any:
     return value
 
 
-def _built(stored: Any, hint: Any) -> Any:
+def typed(stored: Any, hint: Any) -> Any:
+    """A frozen JSON value as the type that `hint` gives it."""
     if stored is None:
         return None
     kind, inner = _read(hint)
     if (fields := record_fields(kind)) is not None:
+        if isinstance(stored, tuple) and issubclass(kind, tuple):  # as a journal has one
+            stored = dict(zip(fields, stored, strict=False))
         hints, items = _hints(kind), {**stored}.items()
-        return kind(**{key: _built(item, hints.get(fields.get(key, key))) for key, item in items})
+        return kind(**{key: typed(item, hints.get(fields.get(key, key))) for key, item in items})
     if isinstance(stored, Mapping):
-        return {key: _built(item, inner(-1)) for key, item in stored.items()}
+        return {key: typed(item, inner(-1)) for key, item in stored.items()}
     if isinstance(stored, tuple):
-        found = [_built(item, inner(n)) for n, item in enumerate(stored)]
+        found = [typed(item, inner(n)) for n, item in enumerate(stored)]
         return found if kind is list else tuple(found)
     return stored
 

@@ -46,11 +46,18 @@ def observe(monitor: Monitor, state: TrainState, event: Event) -> tuple[TrainSta
 
 
 def hold_best(
-    monitor: Monitor, state: TrainState, score: Score, *, weights_only: bool = False
+    monitor: Monitor, state: TrainState, score: Score | None, *, weights_only: bool = False
 ) -> Transition:
     """If `score`, from `observe`, is the best so far, save its checkpoint until a better comes."""
     best = state.best.get(monitor.name)
-    if best is None or best.evaluation != score.evaluation:
+    if score is None or not math.isfinite(score.value):
+        return state, ()
+    if best is None or monitor.beats(score.value, best.value):
+        raise ConfigError(
+            f"this state has not seen the {monitor.name} of step {score.step}. Keep the state "
+            "that observe returns, as in `state, score = observe(monitor, state, event)`."
+        )
+    if best.evaluation != score.evaluation:
         return state, ()
     saved = evolve(score, checkpoint=state.next_checkpoint)
     return replace(state, best=assoc(state.best, monitor.name, saved)), (Save(weights_only),)
@@ -71,6 +78,7 @@ def hold_top_k(
     """
     table, effects = state.top_k.get(monitor.name, ()), list[Save]()
     if score is not None and math.isfinite(score.value):
+        table = tuple(row for row in table if row.evaluation != score.evaluation)  # a rival's
         place = sum(not monitor.beats(score.value, row.value) for row in table)
         if k is None or place < k:
             state, effects = hold_best(monitor, state, score)[0], [Save(weights_only)]

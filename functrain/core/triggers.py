@@ -132,6 +132,8 @@ class Until(Trigger):
         progress = state.progress(self.unit)
         if self.unit == "epochs" and state.batch:
             progress += 1  # a step belongs to the epoch under way
+        elif self.unit == "evaluations" and not isinstance(event, Evaluated):
+            progress += 1  # and to the evaluation that is to come
         return progress <= self.amount and self.trigger(state, event)
 
     def __repr__(self) -> str:

@@ -9,6 +9,7 @@ from functrain.core import checks
 from functrain.core.state import TrainState
 from functrain.data import loading
 from functrain.data.dealing import Dealer
+from functrain.data.onlooker import ONLOOKER
 from functrain.distributed.ranks import Ranks
 from functrain.errors import DataError
 from functrain.tensors import fillers
@@ -86,6 +87,8 @@ class Feed:
             else:
                 self._batch = self._load(state, previous == (state.epoch, state.batch - 1))
             self._position = position
+            if (onlooker := ONLOOKER.get()) and self._batch is not None:
+                onlooker.see_batch(self._batch)
         if self._is_distributed or fillers.open_deals:
             fillers.note(self._name, self._batch, is_filler=self._is_filler, is_repeat=is_repeat)
         return self._batch

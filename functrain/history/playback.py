@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from functrain.core.disk import Disk, Kind
-from functrain.core.effects import Effect, Evaluate
+from functrain.core.effects import Effect, Evaluate, Restore
 from functrain.core.events import (
     CheckpointsRemoved,
     Evaluated,
@@ -21,6 +22,11 @@ from functrain.core.state import TrainState
 from functrain.history.recording import StepsSkipped
 
 _STEPS = (StepEnded, StepsSkipped)
+
+
+def _is_part_of_a_step(event: Event) -> bool:
+    """A guard that answers a step's metrics may first learn that its checkpoint is lost."""
+    return isinstance(event, Measured) or (type(event) is CheckpointsRemoved and event.lost)
 
 
 class BrokenOff(Exception):
@@ -41,7 +47,7 @@ class Playback:
         final: TrainState | None = None,
     ) -> None:
         self.disk = Disk(dict.fromkeys(sorted(state.checkpoints), "weights"))
-        self.ready: deque[Measured] = deque()
+        self.ready: deque[Any] = deque()
         self.interruption: Interrupted | None = None  # those that happened are in the recording
         self._is_in_a_step = False
         self._source = iter(events)
@@ -50,7 +56,7 @@ class Playback:
 
     def take(self) -> Event | None:
         event = self._ahead.popleft() if self._ahead else next(self._source, None)
-        self._is_in_a_step = isinstance(event, (StepEnded, Measured))
+        self._is_in_a_step = isinstance(event, StepEnded) or _is_part_of_a_step(event)
         return event
 
     def _upcoming(self) -> Iterator[Event]:
@@ -100,9 +106,14 @@ class Playback:
 
     def fetch(self) -> None:
         # Any other event was recorded after all the metrics that were due before it.
-        while self._is_in_a_step and isinstance(event := self._peek(), Measured):
+        while self._is_in_a_step and _is_part_of_a_step(event := self._peek()):
             self._ahead.popleft()
             self.ready.append(event)
+
+    def can_restore(self, effect: Restore) -> bool:
+        if is_lost := self._peek() == CheckpointsRemoved([effect.checkpoint], lost=True):
+            self._ahead.popleft()
+        return not is_lost
 
     def evaluate(self, request: Evaluate, state: TrainState) -> Event | None:
         event = self._peek()

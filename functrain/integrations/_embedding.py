@@ -18,6 +18,7 @@ from functrain.checkpoint.objects import check_objects
 from functrain.checkpoint.record import Ledger, Record
 from functrain.checkpoint.resume import newest_sound
 from functrain.checkpoint.store import Export
+from functrain.checkpoint.survey import Survey
 from functrain.core.declaration import declaration_of
 from functrain.core.events import EpochEnded, Evaluated, Event
 from functrain.core.monitor import Monitor
@@ -81,6 +82,7 @@ class Embedding(ABC):
         export: Export | None = None,
         signals: Iterable[int] = (signal.SIGTERM, signal.SIGINT),
         on_signal: Literal["exit", "continue"] | Callable[[TrainState], object] = "exit",
+        on_change: Literal["warn", "error"] = "warn",
     ) -> None:
         check_policy("policy", policy)
         self.folder = self._given_folder = folders.local(folder)
@@ -95,6 +97,7 @@ class Embedding(ABC):
             "export": export,
             "signals": signals,
             "on_signal": on_signal,
+            "on_change": on_change,
         }
         self._hosted_run: Run | None = None
         self._state = TrainState()
@@ -147,7 +150,7 @@ class Embedding(ABC):
         if self._options["fresh"] and self.folder == self._given_folder:
             return None
         catalog = Catalog(self.folder)
-        chosen, damaged = newest_sound(catalog, catalog.scan())
+        chosen, damaged = newest_sound(Survey(catalog), self._extras)
         for problem in damaged.values():
             warnings.warn(f"ignoring a damaged checkpoint: {problem}", stacklevel=2)
         return str(catalog.path(chosen.name) / self.checkpoint_file) if chosen else None

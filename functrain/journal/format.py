@@ -3,10 +3,10 @@
 A line is an event, `{"event": name, ...its fields}`, or a *note*, `{"record": kind, ...}`:
 
     start     opens a *segment*, once for each start of the runner. It has the state.
-    mark      a checkpoint is being saved, and `position` is what it remembers of the journal.
+    mark      a checkpoint is being saved, with this `position`. Since format 2.
     saved     that checkpoint was committed.
     restored  tensors were loaded, by a rollback or for the best weights.
-    removed   `remove_checkpoints` is about to act.
+    removed   `remove_checkpoints` is about to act, on the `checkpoints` named since format 2.
     end       the runner closed. It has the final state.
 
 A position is a segment and a count of its events. A segment that resumes from a checkpoint has
@@ -25,11 +25,11 @@ from typing import Any
 
 from functrain.core import events
 from functrain.core.events import Event, Measured, StepEnded
-from functrain.core.serialize import encode
+from functrain.core.serialize import DEEPEST, encode, nests_too_deeply
 from functrain.core.values import freeze, record_fields
 from functrain.errors import StateError
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "journal.jsonl"
 
 # A start line holds a whole state, with all its tables.
@@ -64,7 +64,17 @@ _quoted = json.encoder.encode_basestring_ascii
 
 def note_line(record: str, fields: Mapping[str, Any]) -> str:
     time = datetime.now(UTC).isoformat(timespec="seconds")
-    return _to_line({"record": record, "format": FORMAT, "time": time, **fields})
+    return _checked({"record": record, "format": FORMAT, "time": time, **fields})
+
+
+def _checked(content: Mapping[str, Any]) -> str:
+    """A line that every reader will accept."""
+    if nests_too_deeply(content) or len(line := _to_line(content)) >= LONGEST_LINE:
+        raise StateError(
+            f"a line of the journal would be over {LONGEST_LINE >> 20} MiB, or nest deeper than "
+            f"{DEEPEST} levels. Keep bulky values out of slots, metrics and config."
+        )
+    return line
 
 
 def event_name(event: Event) -> str:
@@ -83,11 +93,11 @@ def event_line(event: Any) -> str:
             return f'{MEASURED},"step":{event.step},"metrics":{{{pairs}}},"lr":{event.lr!r}}}'
     name, names = event_name(event), record_fields(kind)
     if name in BUILT_IN_EVENTS:
-        return _to_line({"event": name, **encode(event)})
+        return _checked({"event": name, **encode(event)})
     if names is not None:
-        with suppress(StateError):
+        with suppress(StateError, RecursionError):
             fields = freeze({key: getattr(event, each) for key, each in names.items()}, name)
-            return _to_line({"event": name, "fields": encode(fields)})
+            return _checked({"event": name, "fields": encode(fields)})
     return _to_line({"event": name, "repr": f"{event!r:.1000}"})
 
 

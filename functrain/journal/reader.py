@@ -8,35 +8,74 @@ from typing import IO, Any
 
 from functrain.core import checks
 from functrain.errors import RunFolderError
-from functrain.journal.format import FILE_NAME, FORMAT, NOTE, STEP
+from functrain.journal.format import FILE_NAME, FORMAT, LONGEST_LINE, NOTE
 
 _BLOCK = 1 << 16
-_NOTE, _STEP = NOTE.encode(), STEP.encode()
+_NOTE = NOTE.encode()
+_POSITION = {"segment": str, "events": int}
+# What a resume relies on in each kind of note.
+_FIELDS: Mapping[str, Mapping[str, Any]] = {
+    "start": {"segment": str, "parent": dict | None},
+    "mark": {"position": dict},
+    "saved": {"checkpoint": str, "kind": str},
+    "restored": {},
+    "removed": {},
+    "end": {"finished": bool, "state": dict},
+}
 
 
-def notes_backwards(folder: Path) -> Iterator[dict[str, Any]]:
-    """The lines that are not events, newest first, reading no more of the file than is asked."""
+def notes_backwards(folder: Path, kind: str = "") -> Iterator[dict[str, Any]]:
+    """The notes, or those of a kind, newest first, reading no more of the file than is asked."""
+    start = _NOTE + (f'"{kind}"'.encode() if kind else b"")
     for line in _lines_backwards(folder):
-        if line.startswith(_NOTE) and (note := _parse(line, folder)):
+        if line.startswith(start) and _is_note(note := _parse(line, folder)):
             yield note
 
 
-def events_after(folder: Path, position: Mapping[str, Any]) -> list[str]:
-    """The names of the events between a position and the next step of its segment."""
+def last_resumable(folder: Path) -> str | None:
+    """The name of the last checkpoint that the run saved as resumable, or resumed from."""
+    for note in notes_backwards(folder):
+        name = note["checkpoint"] if note.get("kind") == "resumable" else note.get("resumed_from")
+        if isinstance(name, str):
+            return name
+    return None
+
+
+def segment_of(note: Mapping[str, Any]) -> str | None:
+    """The segment that a start or a mark belongs to."""
+    is_mark = note["record"] == "mark"
+    segment: str | None = (note["position"] if is_mark else note).get("segment")
+    return segment
+
+
+def events_after(folder: Path, position: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The events that followed a position in its own segment, as their lines have them."""
     lines: list[bytes] = []
     for line in _lines_backwards(folder):
-        if line.startswith(_STEP):
-            lines.clear()
-        elif not line.startswith(_NOTE):
+        if not line.startswith(_NOTE):
             lines.append(line)
         elif (note := _parse(line, folder)).get("position") == position:
-            events = (_parse(each, folder).get("event") for each in reversed(lines))
-            return [name for name in events if isinstance(name, str)]
+            found = (_parse(each, folder) for each in reversed(lines))
+            return (event for event in found if isinstance(event.get("event"), str))
         elif note.get("segment") == position["segment"]:
             break
         elif note.get("record") == "start":
             lines.clear()
-    return []
+    return iter(())
+
+
+def _is_note(note: Mapping[str, Any]) -> bool:
+    def has(fields: Mapping[str, Any], found: Mapping[str, Any]) -> bool:
+        return all(isinstance(found.get(name, ...), kind) for name, kind in fields.items())
+
+    fields = _FIELDS.get(str(note.get("record")))
+    if fields is None or not has(fields, note):
+        return False
+    return all(
+        has(_POSITION, note[key])
+        for key in ("parent", "position")
+        if key in fields and note[key] is not None
+    )
 
 
 def whole_lines_end(file: IO[bytes]) -> int:
@@ -53,12 +92,17 @@ def whole_lines_end(file: IO[bytes]) -> int:
 def _lines_backwards(folder: Path) -> Iterator[bytes]:
     try:
         with (folder / FILE_NAME).open("rb") as file:
-            end, rest = whole_lines_end(file), b""
+            end, rest, length = whole_lines_end(file), list[bytes](), 0
             while end:
                 start = file.seek(max(0, end - _BLOCK))
-                lines = (file.read(end - start) + rest).split(b"\n")
-                rest, end = lines.pop(0) if start else b"", start
-                yield from reversed(lines)
+                *lines, last = file.read(end - start).split(b"\n")
+                end, length = start, length + len(last)
+                rest = [last, *rest] if length <= LONGEST_LINE else []  # else it is passed over
+                if lines:
+                    yield b"".join(rest)
+                    yield from reversed(lines[1:])
+                    rest, length = [lines[0]], len(lines[0])
+            yield b"".join(rest)
     except FileNotFoundError:
         return
     except OSError as error:

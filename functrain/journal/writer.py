@@ -1,7 +1,6 @@
 """Writes the journal."""
 
 import os
-import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,9 +17,9 @@ from functrain.version import __version__
 class Journal:
     """Appends one segment. Events join `waiting`, and `flush` writes them in a batch."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, segment: str) -> None:
         self._path = folder / FILE_NAME
-        self._segment = secrets.token_hex(8)
+        self._segment = segment
         self._events = 0
         self.waiting: list[Event] = []
         self._file = self._path.open("a+b", buffering=0)

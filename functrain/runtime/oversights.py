@@ -1,22 +1,12 @@
 """Warnings for set-ups that run without an error and do not do what was meant."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from functrain.core.checks import counted
 from functrain.core.declaration import declaration_of
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
-
-# The runner brings these about itself, so a resumed loop is not expected to.
-_NOT_THE_LOOPS = (
-    "Measured",
-    "TrialEvaluated",
-    "Interrupted",
-    "Failed",
-    "RunEnded",
-    "CheckpointsRemoved",
-)
 
 
 def warn_if_nothing_evaluates(policy: Policy) -> None:
@@ -27,17 +17,6 @@ def warn_if_nothing_evaluates(policy: Policy) -> None:
             "no policy asks for an evaluation, so the monitors will get no score. "
             "Add policies.evaluate(trigger) to the chain.",
             stacklevel=4,
-        )
-
-
-def warn_of_lost_events(names: Sequence[str], step: int) -> None:
-    """`names` followed the checkpoint that the run resumed from, and have not come again."""
-    if lost := sorted(set(names).difference(_NOT_THE_LOOPS)):
-        warnings.warn(
-            f"{', '.join(lost)} came after the checkpoint of step {step} was saved, and the "
-            "resumed loop has not dispatched it again, so the policy has missed it. Dispatch such "
-            "an event before runner.step, or make it the trigger that saves.",
-            stacklevel=2,
         )
 
 

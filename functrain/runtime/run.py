@@ -16,15 +16,24 @@ from functrain.core import checks
 from functrain.core.declaration import declaration_of
 from functrain.core.driver import Driver
 from functrain.core.effects import Effect
-from functrain.core.events import Event, Failed, Measured, RunEnded, RunStarted, StepEnded
+from functrain.core.events import (
+    Event,
+    Failed,
+    Interrupted,
+    Measured,
+    RunEnded,
+    RunStarted,
+    StepEnded,
+)
 from functrain.core.reducer import Policy, check_policy, describe
 from functrain.core.serialize import to_plain
 from functrain.core.state import TrainState
+from functrain.data.onlooker import ONLOOKER
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError
-from functrain.journal.reader import events_after
+from functrain.journal.repetition import Repetition
 from functrain.journal.writer import Journal
-from functrain.runtime import oversights
+from functrain.runtime import changes, oversights
 from functrain.runtime.handlers import Handler, check_handlers
 from functrain.runtime.signals import Signals, exit_for
 from functrain.runtime.world import Evaluator, RunWorld, as_warning
@@ -60,6 +69,7 @@ class Run:
         export: Export | None,
         signals: Iterable[int],
         on_signal: str | Callable[[TrainState], object],
+        on_change: str,
         background: bool = False,
         storage: str | os.PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
@@ -77,16 +87,19 @@ class Run:
             checks.function("export", export, "a function (folder, state)")
         if not callable(on_signal):
             checks.one_of("on_signal", on_signal, ("exit", "continue"))
+        checks.one_of("on_change", on_change, ("warn", "error"))
         self._own = check_objects({} if objects is None else objects)
         self.objects = check_objects({**(hosted or {}), **self._own})
         self.vetting = Vetting(self._own, hosted or {})
         self.evaluator, self.on_effect = evaluate, on_effect
         self.handlers = check_handlers(handlers)
         self._policy, self._payload, self._on_signal = policy, payload, on_signal
+        self._on_change = on_change
         self._config, self._fresh = plain_config(config), checks.flag("fresh", fresh)
         self.sync_every = None if sync_every is None else checks.whole("sync_every", sync_every)
         self._storage, self._storage_options = storage, storage_options
         self._saving: dict[str, Any] = {
+            "payload": payload,
             "export": export,
             "background": checks.flag("background", background),
             "io_ranks": None if io_ranks is None else checks.whole("io_ranks", io_ranks),
@@ -98,6 +111,8 @@ class Run:
         self.driver: Driver | None = None
         self.phase = "new"
         self._lock: Any = None
+        self._onlooker = ONLOOKER.get()
+        self._repetition: Repetition | None = None
         self._next_progress, self._has_stepped = 0.0, False
 
     def open(self) -> None:
@@ -108,8 +123,8 @@ class Run:
             self.folder = self.ranks.on_main(lambda: folders.make_fresh(old))
             storage = storage and folders.stamp_like(storage, old, self.folder)
         catalog = Catalog(storage or self.folder, self._storage_options)
-        self.store = Store(catalog, self._own, self.ranks, payload=self._payload, **self._saving)
         self._root = self.folder.absolute()
+        self.store = Store(catalog, self._root, self._own, self.ranks, **self._saving)
         self.ranks.on_main(self._take_lock)
         if storage is None:
             folders.warn_unless_shared(self.folder)
@@ -123,17 +138,17 @@ class Run:
         """`loaded` is what a host found in the checkpoint that it has loaded."""
         self._require("entered", "call start() once, inside `with Runner(...) as runner:`")
         self.ranks.on_each(self.vetting.check_savable)
-        resumed = self.store.resume(self._root, loaded)
+        resumed = self.store.resume(loaded)
         self.ranks.on_each(self.vetting.note_start)
         state = resumed.state if resumed else TrainState()
         if resumed:
             # A host has loaded its optimizers already, so how they were built cannot be seen.
             built = {} if self._payload else resumed.bookmarks.get("optimizers", {})
             self.optimizers.after_resume(built)
-        owed = self.ranks.on_main(lambda: self._open_logs(state, resumed))
+        self.ranks.on_main(lambda: self._open_logs(state, resumed))
         if self.evaluator and not self._payload:  # a host may evaluate on its own schedule
             oversights.warn_if_nothing_evaluates(self._policy)
-        self._world = RunWorld(self, state.step, owed if self.ranks.is_main else [])
+        self._world = RunWorld(self, state.step, self._repetition)
         driver = self.driver = Driver(self._policy, state, self._world)
         self.phase = "running"
         # Before, for anything that RunStarted saves, and after, as an unbroken run had no restart.
@@ -142,16 +157,20 @@ class Run:
         self.store.restore_streams()
         if resumed and self.ranks.is_main:
             oversights.warn_if_ranks_changed(state, resumed.ranks, self.ranks.size)
+        if self._onlooker is not None:
+            self._onlooker.see_start(self._root, state)
         return driver.heed()
 
-    def _open_logs(self, state: TrainState, resumed: Resumed | None) -> list[str]:
+    def _open_logs(self, state: TrainState, resumed: Resumed | None) -> None:
         name, bookmarks = (resumed.name, resumed.bookmarks) if resumed else (None, {})
-        if name:
-            resume.refuse_to_repeat(self._root, name, state.step, self._policy)
+        if resumed:
+            self._repetition = changes.compare(
+                resumed, self._root, self._config, self._policy, self.ranks.size, self._on_change
+            )
+            resume.refuse_to_repeat(self._root, resumed.name, state.step, self._policy)
         position, policies = bookmarks.get("journal"), describe(self._policy)
-        owed = events_after(self._root, position) if position else []
         try:
-            self.journal = Journal(self._root)
+            self.journal = Journal(self._root, self.store.claim.segment)
         except OSError as error:
             raise folders.unwritable(self.folder, error) from error
         details = {
@@ -165,14 +184,16 @@ class Run:
         limits = dict(declaration_of(self._policy).limits)
         run = RunInfo(self.folder, state, self._config, policies, limits, name)
         self.trackers.start(run, bookmarks.get("trackers", {}))
-        return owed
 
     def bookmarks(self) -> dict[str, Any]:
-        """How far the logs have come, for a checkpoint."""
+        """For a checkpoint: how far the logs have come, and what run and program this is."""
         return {
             "journal": self.journal and self.journal.position(),
             "trackers": self.trackers.flush(),
             "optimizers": self.optimizers.as_built(),
+            "lineage": dict(self.store.lineage.cuts),
+            "config": self._config,
+            "policy": [changes.stable(each) for each in describe(self._policy)],
         }
 
     def driver_at(self, state: TrainState) -> Driver:
@@ -207,6 +228,8 @@ class Run:
         state = driver.step(event)
         if latest is not None and (state.stopped or world.clock >= self._next_progress):
             self._show_progress(state, latest)
+        if self._onlooker and self._onlooker.see_step(state, self.objects, metrics or {}, rate):
+            return driver.dispatch(Interrupted("check_resume"))
         return state
 
     def _show_progress(self, state: TrainState, latest: Measured) -> None:
@@ -252,6 +275,8 @@ class Run:
         try:
             if self.driver is not None:
                 self._wind_down(self.driver, error)
+            if self._lock is not None:
+                self.store.claim.give_back()
         finally:
             self.phase = "closed"
             self.signals.uninstall()
@@ -260,6 +285,8 @@ class Run:
             if self._lock is not None:
                 # The folder stays locked for as long as an abandoned background save still writes.
                 self.store.background.when_idle(self._lock.release)
+        if error is None and self.driver is not None and self._onlooker is not None:
+            self._onlooker.see_end(self.driver.state, self.objects)
         if error is None and self.driver is not None and self._world.signal:
             if callable(self._on_signal):
                 self._on_signal(self.driver.state)
@@ -284,5 +311,7 @@ class Run:
                 "end", finished=self.phase == "finished", state=to_plain(state), durable=True
             )
         self.trackers.close(state, summary(state, store.catalog.describe, store.newest_resumable()))
+        if not store.background.busy:
+            store.claim.send_logs()
         if error is None:
             store.background.wait()

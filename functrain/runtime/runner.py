@@ -27,6 +27,7 @@ class Runner:
         handlers: For each effect class of your own, a function `(effect, state)`.
         trackers: Where logs go. The default is TensorBoard and a progress bar.
         config: Hyperparameters to record, as a dict, a record or an argparse namespace.
+        on_change: What a resume does if `config` differs from the saved one: "warn" or "error".
         fresh: Start in a new folder beside `folder`, named with the time. See `runner.folder`.
         sync_every: Steps between fetching metrics. By default 1 for one CPU process, else 10.
         export: A function `(folder, state)` whose files join each checkpoint, under `export/`.
@@ -61,6 +62,7 @@ class Runner:
         io_ranks: int | None = None,
         signals: Iterable[int] = (signal.SIGTERM, signal.SIGINT),
         on_signal: Literal["exit", "continue"] | Callable[[TrainState], object] = "exit",
+        on_change: Literal["warn", "error"] = "warn",
     ) -> None:
         self._run = Run(**{name: value for name, value in locals().items() if name != "self"})
         self.folder: Path = self._run.folder

@@ -28,10 +28,9 @@ from functrain.core.state import TrainState
 from functrain.core.values import as_metrics
 from functrain.distributed.interruption import EvaluationCutShort, interruptible
 from functrain.errors import EffectError, MetricError
-from functrain.journal.format import event_name
+from functrain.journal.repetition import Repetition
 from functrain.runtime.handlers import hand_over
 from functrain.runtime.lockstep import Lockstep
-from functrain.runtime.oversights import warn_of_lost_events
 from functrain.tensors import random_streams
 from functrain.tensors.meter import mean_over_ranks
 from functrain.trackers.report import Throughput
@@ -45,11 +44,9 @@ Evaluator = Callable[[], Mapping[str, Any] | None]
 
 
 class RunWorld(Lockstep):
-    """`owed` names the events that followed the checkpoint resumed from, before the next step."""
-
-    def __init__(self, run: "Run", step: int, owed: list[str]) -> None:
+    def __init__(self, run: "Run", step: int, repetition: Repetition | None) -> None:
         super().__init__(step, run.ranks, run.signals, run.store.background, run.sync_every)
-        self._run, self._owed = run, owed
+        self._run, self._repetition = run, repetition
         self._store, self._journal, self._optimizers = run.store, run.journal, run.optimizers
         self._throughput = Throughput(step)
         self._event: Event = None
@@ -62,15 +59,8 @@ class RunWorld(Lockstep):
             self._journal.waiting.append(event)
             if type(event) is not Measured and type(event) is not StepEnded:
                 self._journal.flush()  # a user's event may be mutable, so it cannot wait
-        if self._owed:
-            self._tick_off(event, state)
-
-    def _tick_off(self, event: Event, state: TrainState) -> None:
-        if isinstance(event, StepEnded):
-            owed, self._owed = self._owed, []
-            warn_of_lost_events(owed, state.step - 1)
-        elif event_name(event) in self._owed:
-            self._owed.remove(event_name(event))
+        if self._repetition is not None and not self._repetition.see(event):
+            self._repetition = None
 
     def warn(self, message: str) -> None:
         warnings.warn(message, stacklevel=2)
@@ -161,8 +151,15 @@ class RunWorld(Lockstep):
     def remove(self, keep: frozenset[str]) -> None:
         self._store.background.wait()
         self.note_commits()
-        self._ranks.on_main(lambda: self.note("removed", durable=True))
-        self._store.remove_all_but(keep)
+        self._store.remove_all_but(
+            keep, lambda names: self.note("removed", checkpoints=names, durable=True)
+        )
+
+    def can_restore(self, effect: Restore) -> bool:
+        if self.alone:
+            return True  # finding out takes a collective
+        with self._aside():
+            return self._store.can_restore(effect)
 
     def _restore(self, effect: Restore) -> None:
         settings = self._optimizers.settings()

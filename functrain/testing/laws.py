@@ -35,7 +35,7 @@ _ADVICE = {
     "declares what it needs": "Add the event's class, or a trigger, to its Declaration.",
     "resumes exactly": (
         "Keep all memory in the state, and leave it alone on RunStarted. That event clears the "
-        "stop and the rate, so derive those again."
+        "stop and the rates, those of single groups too, so derive them all again."
     ),
 }
 _SHOWN_AT_EACH_END = 15
@@ -195,7 +195,10 @@ class _Trial:
             self.renew(), run.score, self._reloaded(run.driver.state), run.disk.copy()
         )
         resumed.driver.start()
-        if found := _difference((run.driver.state, ()), (resumed.driver.state, ())):
+        # The step at which a rate was last set may move, if the rate is the same.
+        before, after = run.driver.state, resumed.driver.state
+        schedule = attrs.evolve(after.schedule, position=before.schedule.position)
+        if found := _difference((before, ()), (attrs.evolve(after, schedule=schedule), ())):
             self.events.append(RunStarted())
             raise self._broken("resumes exactly", f"before and after a restart it has {found}")
 

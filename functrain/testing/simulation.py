@@ -221,4 +221,4 @@ def _beginning(resume: Simulation | TrainState | None) -> tuple[TrainState, Disk
             "the earlier simulation left no checkpoint to resume from. Add "
             "policies.keep_latest(...) to its policy, or pass resume=earlier.state."
         )
-    return from_json(to_json(resume._disk.resumable[1])), resume._disk.copy()
+    return from_json(to_json(resume._disk.resumable[1])), resume._disk.restarted()

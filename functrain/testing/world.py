@@ -76,6 +76,9 @@ class MemoryRun:
                 check_restorable(effect, self.disk.kinds[name], repr(name))
                 self.restores.append(name)
 
+    def can_restore(self, effect: Restore) -> bool:
+        return True
+
     def evaluate(self, request: Evaluate, state: TrainState) -> Event:
         return (TrialEvaluated if request.trial else Evaluated)(self.score(request))
 

@@ -29,19 +29,22 @@ class TensorBoard(Tracker):
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
-        self._number = 0
+        self._number = self._highest_step = 0
 
     def start(self, run: RunInfo) -> None:
         from tensorboard.compat.proto.event_pb2 import SessionLog
 
         folder = run.folder / "tensorboard"
         folder.mkdir(parents=True, exist_ok=True)
-        last = {"file": 0, "bytes": 0} if run.resumed_from is None else run.bookmark
+        last = {"file": 0, "bytes": 0, "step": 0} if run.resumed_from is None else run.bookmark
         self._number = _rewind(folder, last) + 1
         self._file = (folder / _FILE.format(self._number)).open("xb", buffering=0)
         self._write(0, file_version="brain.Event:2")
         # A server that is running has read the cut points already. This tells it to drop them.
-        first_new_step = 0 if run.resumed_from is None else run.state.step + 1
+        # It drops every curve from that step on, and some may be drawn over samples or tokens.
+        kept = last.get("step") if last else None
+        self._highest_step = max(run.state.step, _highest_step(folder) if kept is None else kept)
+        first_new_step = 0 if run.resumed_from is None else self._highest_step + 1
         self._write(first_new_step, session_log=SessionLog(status=SessionLog.START))
         self._describe(run)
 
@@ -60,6 +63,7 @@ class TensorBoard(Tracker):
 
         summary = Summary(value=[_entry(tag, value) for tag, value in values.items()])
         self._write(step, summary=summary.SerializeToString())
+        self._highest_step = max(self._highest_step, int(step))
 
     def _write(self, step: int, *, summary: bytes | None = None, **content: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
@@ -85,7 +89,7 @@ class TensorBoard(Tracker):
         if self._file is None:
             return None
         os.fsync(self._file.fileno())
-        return {"file": self._number, "bytes": self._file.tell()}
+        return {"file": self._number, "bytes": self._file.tell(), "step": self._highest_step}
 
     def close(self, state: TrainState, summary: str) -> None:
         if self._file is not None:
@@ -109,6 +113,15 @@ def _rewind(folder: Path, last: Mapping[str, int] | None) -> int:
             elif last and number == last["file"] and path.stat().st_size > last["bytes"]:
                 os.truncate(path, last["bytes"])
     return highest
+
+
+def _highest_step(folder: Path) -> int:
+    """For a bookmark of format 1, which does not have it."""
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    files = (LegacyEventFileLoader(str(path)) for path in folder.glob("*tfevents.*.functrain"))
+    steps = (event.step for file in files for event in file.Load() if event.HasField("summary"))
+    return max(steps, default=0)
 
 
 def _entry(tag: str, value: Any) -> dict[str, Any]:

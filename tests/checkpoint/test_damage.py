@@ -92,11 +92,11 @@ def test_after_a_fallback_no_table_entry_lacks_its_file(tmp_path):
 def test_a_newer_format_is_refused_by_name_and_left_alone(folder, file):
     text = (folder / file).read_text()
     (folder / file).write_text(
-        text.replace('"format": 1', '"format": 7', 1).replace(
-            '"format":1,"time"', '"format":7,"time"'
+        text.replace('"format": 2', '"format": 7', 1).replace(
+            '"format":2,"time"', '"format":7,"time"'
         )
     )
-    with pytest.raises(FormatVersionError, match=r"format version 7.*up to version 1"):
+    with pytest.raises(FormatVersionError, match=r"format version 7.*up to version 2"):
         Toy(folder).run(1)
     assert steps_on_disk(folder) == [1, 2]
 

@@ -20,7 +20,8 @@ from functrain.core.events import (
     StepEnded,
     class_name,
 )
-from functrain.core.serialize import decode, from_plain
+from functrain.core.serialize import DEEPEST, decode, from_plain, nests_too_deeply
+from functrain.core.slots import typed
 from functrain.core.state import TrainState
 from functrain.core.values import FLOAT_TAG, freeze
 from functrain.errors import ConfigError, HistoryError, StateError
@@ -138,8 +139,11 @@ class JournalRecording(Recording):
     def _parse(self, number: int, line: str) -> dict[str, Any]:
         try:
             record = json.loads(line)
+            if line.count("[") + line.count("{") > DEEPEST and nests_too_deeply(record):
+                raise RecursionError
         except RecursionError:
-            raise fault(self.path, number, "this line nests too deeply.") from None
+            cause = f"this line nests too deeply: the limit is {DEEPEST} levels."
+            raise fault(self.path, number, cause) from None
         except ValueError as error:
             raise fault(self.path, number, f"this is not valid JSON: {error!s:.80}.") from None
         if not isinstance(record, dict) or not ("event" in record or "record" in record):
@@ -175,7 +179,8 @@ class JournalRecording(Recording):
             if type(event) is RunStarted:
                 started = segment
             # Once a segment has started, only its policy removes checkpoints. So will replay's.
-            if event is not None and not (type(event) is CheckpointsRemoved and started == segment):
+            is_asked_for = type(event) is CheckpointsRemoved and not event.lost
+            if event is not None and not (is_asked_for and started == segment):
                 yield event
 
     def curve(self, name: str) -> tuple[Sequence[int], Sequence[float]]:
@@ -223,6 +228,6 @@ class JournalRecording(Recording):
         elif len(kinds) != 1:
             self._note(f"{name} events are left out: their class was not given.")
         else:
-            event: Event = kinds[0](**freeze(record["fields"], name))
+            event: Event = typed(freeze(record["fields"], name), kinds[0])
             return event
         return None

@@ -1,0 +1,160 @@
+"""`LocalStorage`'s operations at an fsspec URL, where folders cannot be renamed."""
+
+import re
+import shutil
+import tempfile
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from functrain.errors import ConfigError
+
+T = TypeVar("T")
+
+_WAITS = (0.0, 0.5, 2.0)
+
+
+class RemoteStorage:
+    renames_folders = False
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        import fsspec
+
+        shown = re.sub(r"(://[^/:@]*):[^/@]*@", r"\1@", url)  # without a password
+        try:
+            self._fs, root = fsspec.url_to_fs(url, **options)
+        except (ImportError, OSError, ValueError) as error:
+            raise ConfigError(f"cannot use the storage {shown}: {error}") from error
+        self._root, self._shown = root.rstrip("/"), shown.rstrip("/")
+        self._copies: dict[str, Path] = {}
+        weakref.finalize(self, _drop, self._copies)
+
+    def _at(self, path: str) -> str:
+        # A cached listing would hide what another rank or process has written. The option that
+        # turns the cache off is not safe: sftp hands it on to paramiko.
+        self._fs.invalidate_cache()
+        return f"{self._root}/{path}"
+
+    def describe(self, path: str) -> str:
+        return f"{self._shown}/{path}"
+
+    def _entries(self, path: str) -> dict[str, bool]:
+        """Whether each entry is a folder. fsspec's `find` would take any failure for none."""
+        for _ in range(2):  # a store may answer 404 once for what exists
+            with suppress(FileNotFoundError, NotADirectoryError):
+                top = self._at(path).strip("/")
+                found = self._fs.ls(self._at(path), detail=True)
+                names = {each["name"].strip("/"): each["type"] == "directory" for each in found}
+                return {name.rpartition("/")[2]: names[name] for name in names if name != top}
+        return {}
+
+    def folders(self, path: str) -> list[str]:
+        """Some stores go on listing a folder after its last file is gone."""
+        return sorted(name for name, is_folder in self._entries(path).items() if is_folder)
+
+    def files(self, path: str) -> list[str]:
+        found = []
+        for name, is_folder in self._entries(path).items():
+            inner = self.files(f"{path}/{name}") if is_folder else None
+            found += [name] if inner is None else [f"{name}/{each}" for each in inner]
+        return sorted(found)
+
+    def _read(self, path: str, read: Callable[[str], T]) -> T:
+        """A file is missing only if the listing of its folder agrees."""
+        folder, _, name = path.rpartition("/")
+        for seconds in _WAITS:
+            time.sleep(seconds)
+            try:
+                return read(self._at(path))
+            except FileNotFoundError:
+                if name not in self._entries(folder):
+                    raise
+        raise OSError(f"the store lists {self.describe(path)}, and yet does not find it")
+
+    def open(self, path: str) -> IO[bytes]:
+        file: IO[bytes] = self._read(path, partial(self._fs.open, mode="rb"))
+        return file
+
+    def local_path(self, path: str) -> Path:
+        raise ConfigError(f"a host can write only to a local folder, and not to {self._shown}")
+
+    @contextmanager
+    def local_copy(self, path: str) -> Iterator[Path]:
+        """It stays until `drop_copies`, so that verifying and loading share one download."""
+        if path not in self._copies:
+            copy = self._copies[path] = Path(tempfile.mkdtemp(prefix="functrain-"), "file")
+            try:
+                self._read(path, lambda source: self._fs.get_file(source, str(copy)))
+            except BaseException:
+                shutil.rmtree(self._copies.pop(path).parent, ignore_errors=True)
+                raise
+        yield self._copies[path]
+
+    def drop_copies(self) -> None:
+        _drop(self._copies)
+
+    def _into(self, path: str, write: Callable[[str], Any]) -> Any:
+        """Make folders only for stores that need them: on S3 that could create a bucket."""
+        try:
+            return write(self._at(path))
+        except FileNotFoundError:
+            self._fs.makedirs(self._at(path).rpartition("/")[0], exist_ok=True)
+            return write(self._at(path))
+
+    @contextmanager
+    def create(self, path: str) -> Iterator[IO[bytes]]:
+        with self._into(path, partial(self._fs.open, mode="wb")) as file:
+            yield file
+
+    def replace(self, path: str, content: bytes) -> None:
+        with self.create(path) as file:
+            file.write(content)
+
+    def share(self, source: str, target: str) -> None:
+        """Have the store make the copy. sftp, ftp and smb raise `NotImplementedError`."""
+        self._into(target, partial(self._fs.cp_file, self._at(source)))
+
+    def move(self, source: str, target: str) -> None:
+        """Copy, then delete."""
+        pairs = [(f"{source}/{name}", f"{target}/{name}") for name in self.files(source)]
+        for old, new in pairs or [(source, target)]:
+            try:
+                self.share(old, new)
+            except NotImplementedError:
+                # Through a local file, since one FTP connection cannot read and write at once.
+                with self.local_copy(old) as copy, copy.open("rb") as file, self.create(new) as to:
+                    shutil.copyfileobj(file, to)
+                shutil.rmtree(self._copies.pop(old).parent, ignore_errors=True)
+        if pairs:
+            self.delete_folder(source)
+        else:
+            self.delete(source)
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._fs.rm_file(self._at(path))
+
+    def delete_folder(self, path: str) -> None:
+        # Markers begin with a dot, and must outlive the files that they explain.
+        for name in sorted(self.files(path), key=lambda name: name.startswith(".")):
+            self.delete(f"{path}/{name}")
+        self.delete_if_empty(path)
+
+    def delete_if_empty(self, path: str) -> None:
+        for name in self.folders(path):
+            self.delete_if_empty(f"{path}/{name}")
+        with suppress(OSError, ValueError):
+            if not self._entries(path):
+                self._fs.rmdir(self._at(path))
+
+    def has_links(self, path: str) -> bool:
+        return False
+
+
+def _drop(copies: dict[str, Path]) -> None:
+    while copies:
+        shutil.rmtree(copies.popitem()[1].parent, ignore_errors=True)
