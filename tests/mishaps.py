@@ -180,7 +180,8 @@ class Trial:
             if outcome and without is None:
                 break
         if outcome != unbroken:
-            assert is_harmed
+            # One that was killed as it ended, and had not saved its end, is not trained again.
+            assert is_harmed or "would train again" in said
             # A policy that was left out for a while is the user's own change of course.
             assert any(said or mishap == "drop a policy" for mishap, _, _, said in self.story)
             return "told"

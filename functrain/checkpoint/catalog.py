@@ -214,10 +214,10 @@ class Catalog:
         self.storage.delete_if_empty(folder)
 
     def set_aside(self, name: str) -> str:
-        """Move a checkpoint out of the run's way, and say where it went."""
+        """Move a checkpoint out of the run's way, and return its new path in the storage."""
         target = f"{SET_ASIDE}/{unused(name, self.storage.folders(SET_ASIDE))}"
         self.storage.move(f"{FOLDER}/{name}", target)
-        return self.storage.describe(target)
+        return target
 
     def clean_up(self, sound: Collection[str]) -> None:
         """Clear away what a killed save or deletion left, without looking into `sound` ones."""

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from attrs import Factory, define
 
-from functrain.checkpoint.catalog import Catalog
+from functrain.checkpoint.catalog import SET_ASIDE, Catalog
 from functrain.checkpoint.lineage import Lineage
-from functrain.checkpoint.manifest import Manifest
+from functrain.checkpoint.manifest import FILE_NAME, Manifest
 from functrain.core.disk import Disk
 from functrain.core.state import TrainState
 from functrain.errors import DamagedCheckpointError
@@ -19,7 +19,7 @@ class Keeper:
     """`disk` has the checkpoints that the run answers for. Any other in the folder is left alone.
 
     `objects` has the names of the objects in the newest checkpoint of each kind. `overdue` could
-    not be deleted so far.
+    not be deleted so far. `replaced` is where one waits whose name the next commit takes.
     """
 
     catalog: Catalog
@@ -28,6 +28,7 @@ class Keeper:
     sequence: int = 0
     objects: dict[str, frozenset[str]] = Factory(dict)
     overdue: list[str] = Factory(list)
+    replaced: str | None = None
 
     def note(self, manifest: Manifest) -> None:
         self.sequence = max(self.sequence, manifest.sequence)
@@ -39,6 +40,11 @@ class Keeper:
     def release(self, manifest: Manifest) -> None:
         """Delete what a committed checkpoint has replaced."""
         self.note(manifest)
+        if place := self.replaced:
+            self.replaced = None
+            with suppress(Exception):  # it costs only space
+                self.catalog.storage.delete_folder(place)
+                self.catalog.storage.delete_if_empty(SET_ASIDE)
         if manifest.releases:
             self.overdue = self.delete(manifest.releases, manifest.state)
             if not self.overdue:
@@ -71,23 +77,23 @@ class Keeper:
     def make_way(self, name: str, state: TrainState, objects: Iterable[str]) -> None:
         """Free a name for a commit. Weights saved ahead of a resume may have it, or a stranger."""
         self.catalog.tidy(name)
-        if not self.catalog.files(name):
+        if not (files := self.catalog.files(name)):
             return
-        try:
-            old = self.catalog.committed(name)
-        except DamagedCheckpointError:
-            old = None
         reason: str | None = "the run did not put it there"
-        if old and name in self.disk.kinds:
-            reason = self._reason_to_keep(name, old, state, frozenset(objects))
-        if old and not reason:
-            self.catalog.remove(old)
-        if self.catalog.files(name):
+        with suppress(DamagedCheckpointError):
+            if name in self.disk.kinds and (old := self.catalog.committed(name)):
+                is_whole = {file for file in files if file[0] != "."} <= {FILE_NAME, *old.files}
+                reason = self._reason_to_keep(name, old, state, frozenset(objects))
+                reason = reason or (None if is_whole else "it has files of yours")
+        # Even one that is to be replaced waits there, in case the commit never comes.
+        place = self.catalog.set_aside(name)
+        if reason:
             _warn(
-                f"{self.catalog.describe(name)} is in the way of a new checkpoint, and "
-                f"{reason or 'has files that the run did not write'}. It is now in "
-                f"{self.catalog.set_aside(name)}."
+                f"{self.catalog.describe(name)} is in the way of a new checkpoint, and {reason}. "
+                f"It is now in {self.catalog.storage.describe(place)}."
             )
+        else:
+            self.replaced = place
 
     def _reason_to_keep(
         self, name: str, old: Manifest, state: TrainState | None, saved: frozenset[str]

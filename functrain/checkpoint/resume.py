@@ -126,7 +126,7 @@ def _take_over(
     found = {name: survey.read(name) for name in others if name not in keeper.overdue}
     for name, problem in {**survey.unreadable, **leaving}.items():
         keeper.disk.kinds.pop(name, None)
-        _warn(f"{problem}. {name} is now in {catalog.set_aside(name)}.")
+        _warn(f"{problem}. {name} is now in {catalog.storage.describe(catalog.set_aside(name))}.")
     strays = [
         name
         for name, each in found.items()
@@ -144,7 +144,7 @@ def _take_over(
 
 def _has_lost_later(survey: Survey, folder: Path, step: int) -> bool:
     name = last_resumable(folder) or ""
-    if not re.match(r"step-\d+", name) or step_of(name) <= step:
+    if not re.match(r"step-\d+(-|$)", name) or step_of(name) <= step:
         return False
     if name not in survey.names:
         _warn(

@@ -267,10 +267,10 @@ class Store:
         try:
             return self._verified(effect, self.catalog.manifest(name))
         except DamagedCheckpointError as error:
-            moved = (
-                f" It is now in {self.catalog.set_aside(name)}." if self.catalog.files(name) else ""
-            )
-            warnings.warn(f"cannot restore {name}: {error}.{moved}", stacklevel=2)
+            message, catalog = f"cannot restore {name}: {error}.", self.catalog
+            if catalog.files(name):
+                message += f" It is now in {catalog.storage.describe(catalog.set_aside(name))}."
+            warnings.warn(message, stacklevel=2)
             disk.keep_only(disk.kinds.keys() - {name})
             return None
 

@@ -11,7 +11,14 @@ from functrain.core.anatomy import monitored_names
 from functrain.core.checks import counted
 from functrain.core.driver import Driver
 from functrain.core.effects import Effect, Evaluate
-from functrain.core.events import Evaluated, Event, Measured, RunEnded, RunStarted
+from functrain.core.events import (
+    CheckpointsRemoved,
+    Evaluated,
+    Event,
+    Measured,
+    RunEnded,
+    RunStarted,
+)
 from functrain.core.monitor import Monitor
 from functrain.core.reducer import Policy, check_policy
 from functrain.core.state import TrainState, replace
@@ -25,7 +32,7 @@ Source = Recording | str | os.PathLike[str]
 
 # These stops happened to the recorded run, whatever its policy.
 _ACCIDENTS = ("interrupted", "failed")
-_AS_RECORDED = (Measured, RunStarted)
+_AS_RECORDED = (Measured, RunStarted, CheckpointsRemoved)
 
 
 @frozen

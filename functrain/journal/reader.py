@@ -35,7 +35,9 @@ def notes_backwards(folder: Path, kind: str = "") -> Iterator[dict[str, Any]]:
 def last_resumable(folder: Path) -> str | None:
     """The name of the last checkpoint that the run saved as resumable, or resumed from."""
     for note in notes_backwards(folder):
-        name = note["checkpoint"] if note.get("kind") == "resumable" else note.get("resumed_from")
+        name = (
+            note.get("checkpoint") if note.get("kind") == "resumable" else note.get("resumed_from")
+        )
         if isinstance(name, str):
             return name
     return None
