@@ -53,12 +53,14 @@ _LAZY = {
     "plot_schedule": "training.plots",
     "read_state": "checkpoint.lookup",
     "train_step": "training.step",
+    "trainable": "checkpoint.trainable",
 }
 
 _LAZY_MODULES = ("functional", "history", "integrations", "testing", "trackers")
 
 if TYPE_CHECKING:
     from functrain.checkpoint.lookup import read_state
+    from functrain.checkpoint.trainable import trainable
     from functrain.checkpoint.weights import export_weights, load_weights
     from functrain.data.feed import Feed
     from functrain.distributed.interruption import interruption_point
@@ -136,4 +138,5 @@ __all__ = [
     "reduce",
     "to_json",
     "train_step",
+    "trainable",
 ]

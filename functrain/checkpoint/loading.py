@@ -1,113 +1,127 @@
-"""Reading a verified checkpoint's tensors, and putting them into objects."""
+"""Putting a verified checkpoint into objects: first whether it fits all, then each in turn."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
+from functrain.checkpoint import module_state
 from functrain.checkpoint import objects as stateful
-from functrain.checkpoint import tree
-from functrain.checkpoint.catalog import FOLDER, Catalog, cannot_read
+from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.manifest import Manifest, layout_for
-from functrain.checkpoint.tensor_file import DTYPES
-from functrain.distributed.sharding import is_sharded
+from functrain.checkpoint.objects import Overlay
+from functrain.checkpoint.optimizer_state import Match
+from functrain.checkpoint.saved import Files, Stored, is_tensor, resolve
+from functrain.checkpoint.trainable import BASE, Trainable
 from functrain.errors import CheckpointError
+from functrain.tensors.modules import reshard
+
+_MOST_SHOWN = 5
 
 
 def load_objects(
     catalog: Catalog, manifest: Manifest, objects: Mapping[str, Any], rank: int = 0
 ) -> None:
-    """Load these objects. None is touched until all are known to fit."""
+    """Load these objects. None is changed unless all are known to fit."""
     where = catalog.describe(manifest.name)
     # Models are checked first, for the clearest message, and loaded last, in case another fails.
     names = sorted(objects, key=lambda name: not stateful.is_model(name, objects[name]))
-    for name in names:
-        layout = layout_for(manifest.objects[name], rank)
-        stateful.check_fit(name, objects[name], layout, _outline(layout), where)
-    for name in reversed(names):
-        layout = layout_for(manifest.objects[name], rank)
-        saved = read_state_dict(catalog, manifest, layout, _sharded_peers(objects[name]))
-        try:
-            stateful.write(objects[name], saved)
-        except Exception as error:
-            raise CheckpointError(f"{name!r} refused its state from {where}: {error}") from error
+    for value in objects.values():
+        if (module := stateful.module_of(value)) is not None:
+            reshard(module)
+    named = stateful.named_parameters(objects)
+    with Files(catalog, manifest) as files:
+        saved, matches = {}, {}
+        with ExitStack() as undo:
+            undo.callback(_follow_replacements, objects, named)
+            for name in names:
+                value, layout = objects[name], layout_for(manifest.objects[name], rank)
+                saved[name] = files.outline(layout)
+                if stateful.is_optimizer(value) and stateful.module_of(value) is None:
+                    _follow_replacements(objects, named)
+                    matches[name] = Match(value, layout, saved[name], named)
+                    _refuse(matches[name].problems, name, where)
+                elif stateful.holds_weights(name, value):
+                    _refuse(_problems(value, saved[name], undo), name, where)
+            undo.pop_all()
+        for name in reversed(names):
+            with _blamed(name, where):
+                matches[name].load(name) if name in matches else _load(objects[name], saved[name])
+        _follow_replacements(objects, named)
+        for name, match in matches.items():
+            with _blamed(name, where):
+                match.after_weights()
 
 
-def _outline(layout: Mapping[str, Any]) -> Any:
-    """The state dict with placeholders for its tensors."""
-    return tree.join(layout["values"], lambda key: _empty(layout["tensors"][key], "meta"))
+def _problems(value: Any, saved: Any, undo: ExitStack) -> list[str]:
+    is_mapping = isinstance(saved, Mapping)
+    if isinstance(value, Trainable) and is_mapping:
+        if problems := value.problems(saved):
+            return problems
+        saved = value.completed(saved)
+    if (module := stateful.module_of(value)) is not None:
+        if is_mapping and BASE in saved:
+            return ["it has only what trains, so pass ft.trainable(model) in objects"]
+        return module_state.problems(module, saved, undo)
+    states = [stateful.read(value), saved]
+    if isinstance(value, Overlay) and is_mapping:
+        frozen = [Overlay.FROZEN, *saved.get(Overlay.FROZEN, ())]
+        states = [stateful.without_frozen(state, frozen) for state in states]
+    return list(module_state.differences(*states).values())
 
 
-def _empty(described: Mapping[str, Any], device: str) -> torch.Tensor:
-    return torch.empty(described["shape"], dtype=DTYPES[described["dtype"]], device=device)
+def _refuse(problems: list[str], name: str, where: str) -> None:
+    if len(problems) > _MOST_SHOWN:
+        problems = [*problems[:_MOST_SHOWN], f"and {len(problems) - _MOST_SHOWN} more"]
+    if problems:
+        raise CheckpointError(
+            f"{where} does not fit {name!r}: {'; '.join(problems)}. Nothing was loaded. Build it "
+            "as it was when saved, or start a new run with Runner(..., fresh=True)."
+        )
 
 
-def _sharded_peers(value: Any) -> dict[str, torch.Tensor]:
-    """Live sharded tensors, under the path at or below which saved ones are sharded alike."""
-    if stateful.is_optimizer(value):
-        # A fresh optimizer has no state, so each entry follows its parameter.
-        parameters = (each for group in stateful.parameters_of(value) for each in group)
-        return {f"state.{index}": each for index, each in enumerate(parameters) if is_sharded(each)}
-    return dict(_walk_sharded(stateful.read(value), ""))
+def _load(value: Any, saved: Any) -> None:
+    if isinstance(value, Trainable):
+        value.rebase(saved)
+        saved = value.completed(saved)
+    if (module := stateful.module_of(value)) is not None:
+        module_state.load(module, saved)
+    elif isinstance(value, Overlay):
+        room = value._make_room(saved)
+        needed = {key: each for key, each in saved.items() if key in room or not is_tensor(each)}
+        value.load_state_dict(resolve(needed, room, _in_place))
+    else:
+        value.load_state_dict(resolve(saved, stateful.read(value)))
 
 
-def _walk_sharded(value: Any, path: str) -> list[tuple[str, torch.Tensor]]:
-    if isinstance(value, list | tuple):
-        value = dict(enumerate(value))
-    if isinstance(value, Mapping):
-        inner = (_walk_sharded(item, tree.child_path(path, key)) for key, item in value.items())
-        return [found for each in inner for found in each]
-    return [(path, value)] if is_sharded(value) else []
+def _in_place(stored: Stored, live: Any) -> torch.Tensor:
+    return stored.into(live) if stored.fits(live) else stored.new()
 
 
-def read_state_dict(
-    catalog: Catalog,
-    manifest: Manifest,
-    layout: Mapping[str, Any],
-    peers: Mapping[str, torch.Tensor] | None = None,
-) -> Any:
-    """One object's state dict: on the CPU, or sharded like its peer where a tensor has one."""
-    tensors = read_tensors(catalog, manifest, layout, peers or {})
-    return tree.join(layout["values"], tensors.__getitem__)
+def _follow_replacements(objects: Mapping[str, Any], named: dict[str, torch.Tensor]) -> None:
+    """A module may resize itself with a new parameter. Optimizers must not train the old one."""
+    now = stateful.named_parameters(objects)
+    new = {id(old): now[key] for key, old in named.items() if now.get(key, old) is not old}
+    for optimizer in filter(stateful.is_optimizer, objects.values()) if new else ():
+        for parameters in (group.get("params", []) for group in optimizer.param_groups):
+            for index, old in enumerate(parameters):
+                if id(old) in new:
+                    parameters[index] = new[id(old)]
+                    if old in getattr(optimizer, "state", ()):
+                        optimizer.state[new[id(old)]] = optimizer.state.pop(old)
+    named.update(now)
 
 
-def read_tensors(
-    catalog: Catalog,
-    manifest: Manifest,
-    layout: Mapping[str, Any],
-    peers: Mapping[str, torch.Tensor],
-) -> dict[str, torch.Tensor]:
-    tensors: dict[str, torch.Tensor] = {}
-    chunks: dict[str, list[Any]] = {}
-    with ExitStack() as stack:
-        opened: dict[str, Any] = {}
+@contextmanager
+def _blamed(name: str, where: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise CheckpointError(f"{name!r} refused its state from {where}: {error}") from error
 
-        def read(file: str, key: str) -> Any:
-            if file not in opened:
-                copy = catalog.storage.local_copy(f"{FOLDER}/{manifest.name}/{file}")
-                try:
-                    opened[file] = stack.enter_context(safe_open(stack.enter_context(copy), "pt"))
-                except OSError as error:
-                    raise cannot_read(f"{catalog.describe(manifest.name)}/{file}", error) from error
-            return opened[file].get_tensor(key)
 
-        for key, described in layout["tensors"].items():
-            shape, dtype = described["shape"], DTYPES[described["dtype"]]
-            file = described.get("file", layout["file"])
-            peer = peers.get(key, peers.get(key.rpartition(".")[0]))
-            if peer is not None and list(peer.shape) == shape:
-                tensors[key] = torch.empty_like(peer, dtype=dtype, requires_grad=False)
-                entire = {"file": file, "key": key, "offset": [0] * len(shape)}
-                chunks[key] = described.get("chunks", [entire | {"shape": shape}])
-            elif "chunks" in described:
-                tensors[key], chunks[key] = _empty(described, "cpu"), described["chunks"]
-            else:
-                # Cloned: the file is mapped, and an optimizer keeps the tensors it is given.
-                tensors[key] = read(file, key).clone()
-        if chunks:
-            from functrain.checkpoint import sharded
-
-            sharded.fill({key: tensors[key] for key in chunks}, chunks, read)
-    return tensors
+def read_state_dict(catalog: Catalog, manifest: Manifest, layout: Mapping[str, Any]) -> Any:
+    """One object's state dict, on the CPU."""
+    with Files(catalog, manifest) as files:
+        return resolve(files.outline(layout))

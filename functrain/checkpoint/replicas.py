@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 import xxhash
-from torch import nn
 
 from functrain.checkpoint import objects as stateful
 from functrain.checkpoint import tensor_file
 from functrain.distributed.ranks import Ranks
 from functrain.distributed.sharding import is_sharded
-from functrain.tensors.modules import plain_name
+from functrain.tensors.modules import plain_parameters
 
 _SAMPLE = 256
 
@@ -46,8 +45,8 @@ def own_keys(
 
 def _trained_densely(name: str, value: Any, tensors: Mapping[str, torch.Tensor]) -> set[str]:
     """Weights and moments are large, and where they differ a sample shows it."""
-    if isinstance(value, nn.Module):
-        return {plain_name(value, key) for key, _ in value.named_parameters(remove_duplicate=False)}
+    if (module := stateful.module_of(value)) is not None:
+        return set(plain_parameters(module))
     is_bulk = stateful.is_optimizer(value) or stateful.holds_weights(name, value)
     return set(tensors) if is_bulk else set()
 

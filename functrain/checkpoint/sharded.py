@@ -22,8 +22,11 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
+from functrain.checkpoint.tensor_file import Reader
 from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError
+
+_ONLY = "tensor"
 
 
 def plan_chunks(
@@ -41,15 +44,11 @@ def plan_chunks(
     return writer.chunks, layout
 
 
-def fill(
-    targets: Mapping[str, torch.Tensor],
-    chunks: Mapping[str, list[Any]],
-    read: Callable[[str, str], torch.Tensor],
-) -> None:
-    """Copy into each target its part of the stored chunks. `read(file, key)` maps one chunk."""
+def fill(target: torch.Tensor, chunks: list[Any], reader: Callable[[str], Reader]) -> None:
+    """Copy into `target` its part of the stored chunks. `reader` opens one of their files."""
     with _as_our_error("load"):
-        reader = _Reader(targets, chunks, read)
-        dcp.state_dict_loader.load(dict(targets), storage_reader=reader, no_dist=True)
+        source = _Reader(target, chunks, reader)
+        dcp.state_dict_loader.load({_ONLY: target}, storage_reader=source, no_dist=True)
 
 
 @contextmanager
@@ -111,32 +110,25 @@ class _Collector(_Unplanned, StorageWriter):
 
 class _Reader(_Unplanned, StorageReader):
     def __init__(
-        self,
-        targets: Mapping[str, torch.Tensor],
-        chunks: Mapping[str, list[Any]],
-        read: Callable[[str, str], torch.Tensor],
+        self, target: torch.Tensor, chunks: list[Any], reader: Callable[[str], Reader]
     ) -> None:
-        self._targets, self._chunks, self._read = targets, chunks, read
+        self._target, self._chunks, self._reader = target, chunks, reader
 
     def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None:
         pass
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        def describe(key: str, target: torch.Tensor) -> TensorStorageMetadata:
-            chunks = [
-                ChunkStorageMetadata(torch.Size(chunk["offset"]), torch.Size(chunk["shape"]))
-                for chunk in self._chunks[key]
-            ]
-            return TensorStorageMetadata(TensorProperties(target.dtype), target.shape, chunks)
-
-        return Metadata({key: describe(key, target) for key, target in self._targets.items()})
+        chunks = [
+            ChunkStorageMetadata(torch.Size(chunk["offset"]), torch.Size(chunk["shape"]))
+            for chunk in self._chunks
+        ]
+        properties = TensorProperties(self._target.dtype)
+        return Metadata({_ONLY: TensorStorageMetadata(properties, self._target.shape, chunks)})
 
     def read_data(self, plan: Any, planner: Any) -> Future[None]:
         for item in plan.items:
-            chunk = self._chunks[item.storage_index.fqn][item.storage_index.index]
-            spans = zip(item.storage_offsets, item.lengths, strict=True)
-            piece = tuple(slice(start, start + length) for start, length in spans)
+            chunk = self._chunks[item.storage_index.index]
             target = planner.resolve_tensor(item).detach()
-            target.copy_(self._read(chunk["file"], chunk["key"])[piece])
+            self._reader(chunk["file"]).fill(chunk["key"], target, item.storage_offsets)
             planner.commit_tensor(item, target)
         return _done(None)

@@ -1,13 +1,19 @@
-"""Streams tensors out in the safetensors format. The safetensors library reads them back.
+"""Streams tensors out in the safetensors format, and back into the tensors that are to have them.
 
 The library's own writer refuses tied and strided tensors, copies a whole GPU model to the host at
-once, and writes only to a local path, with no chance to checksum the bytes on their way.
+once, and writes only to a local path, with no chance to checksum the bytes on their way. Its reader
+makes a new tensor for each, which doubles the memory that a load needs.
 """
 
+import ctypes
+import io
 import json
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
+
+from functrain.errors import CheckpointError
 
 DTYPE_CODES = {
     torch.float64: "F64",
@@ -34,6 +40,8 @@ RESERVED_KEY = "__metadata__"
 
 # Small enough to be still in the cache when it is written, after being hashed.
 _BLOCK = 1 << 20
+# What is read at once for a tensor that cannot take the bytes as they are.
+_STAGE = 1 << 22
 
 
 def blocks(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
@@ -55,9 +63,78 @@ def blocks(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
     yield len(text).to_bytes(8, "little") + text
 
     for _, tensor in ordered:
-        if tensor.numel():
-            dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-            # as_strided, since a "contiguous" tensor may have any stride in a dimension of 1.
-            flat = dense.as_strided((dense.numel(),), (1,))
-            data = flat.view(torch.uint8).numpy().data
-            yield from (data[start : start + _BLOCK] for start in range(0, len(data), _BLOCK))
+        data = bytes_of(tensor)
+        yield from (data[start : start + _BLOCK] for start in range(0, len(data), _BLOCK))
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The tensor's own memory, if it is contiguous and on the CPU, and otherwise a copy's."""
+    if not tensor.numel():
+        return memoryview(b"")
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    # as_strided, since a "contiguous" tensor may have any stride in a dimension of 1.
+    flat = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    # Not numpy(), after which the tensor could never be resized again, as observers' are.
+    array = (ctypes.c_ubyte * len(flat)).from_address(flat.data_ptr())
+    vars(array)["owner"] = flat
+    return memoryview(array).cast("B")
+
+
+class Reader:
+    """One open file. `where` names it in errors."""
+
+    def __init__(self, stream: io.FileIO, where: str) -> None:
+        self._stream, self._where = stream, where
+        size = int.from_bytes(stream.read(8), "little")
+        self._start, end = 8 + size, stream.seek(0, io.SEEK_END)
+        stream.seek(8)
+        try:
+            self._header = json.loads(stream.read(min(size, end)))
+        except (ValueError, RecursionError):
+            raise CheckpointError(f"{where} is not a safetensors file") from None
+
+    def fill(self, key: str, target: torch.Tensor, corner: Sequence[int] | None = None) -> None:
+        """Copy a stored tensor into `target`, or the part of it that begins at `corner`."""
+        try:
+            entry = self._header[key]
+            shape, dtype = entry["shape"], DTYPES[entry["dtype"]]
+            start = self._start + entry["data_offsets"][0]
+        except (KeyError, TypeError, IndexError):
+            raise CheckpointError(f"{self._where} has no tensor {key!r}") from None
+        if corner is None and shape != list(target.shape):
+            raise CheckpointError(f"{key!r} in {self._where} is not of its manifest's shape")
+        if target.numel():
+            self._fill(start, shape, dtype, target, corner or [0] * len(shape))
+            torch.autograd.graph.increment_version(target)
+
+    def _fill(
+        self,
+        start: int,
+        shape: list[int],
+        dtype: torch.dtype,
+        target: torch.Tensor,
+        corner: Sequence[int],
+    ) -> None:
+        row = math.prod(shape[1:]) * dtype.itemsize
+        start += corner[0] * row if shape else 0
+        is_plain = target.is_cpu and not (target.is_conj() or target.is_neg())
+        has_whole_rows = list(target.shape[1:]) == shape[1:]
+        if is_plain and has_whole_rows and target.dtype == dtype and target.is_contiguous():
+            self._read(start, target)
+            return
+        target, rows = torch.atleast_1d(target), max(1, _STAGE // row)
+        spans = zip(corner[1:], target.shape[1:], strict=True)
+        columns = [slice(first, first + length) for first, length in spans]
+        stage = torch.empty(min(rows, len(target)), *shape[1:], dtype=dtype, device="cpu")
+        for first in range(0, len(target), rows):
+            piece = target[first : first + rows]
+            self._read(start + first * row, stage[: len(piece)])
+            piece.copy_(stage[(slice(len(piece)), *columns)])
+
+    def _read(self, start: int, tensor: torch.Tensor) -> None:
+        left = bytes_of(tensor)
+        self._stream.seek(start)
+        while left:
+            if not (count := self._stream.readinto(left)):
+                raise CheckpointError(f"{self._where} ends before its tensors do")
+            left = left[count:]

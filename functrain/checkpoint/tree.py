@@ -7,29 +7,42 @@ with a single key that names its type, such as `{"tensor": "state.0.exp_avg"}`.
 import base64
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
 from functrain.checkpoint.tensor_file import DTYPE_CODES, RESERVED_KEY
+from functrain.distributed.sharding import is_sharded, local
 from functrain.errors import CheckpointError
+from functrain.tensors import subclasses
 from functrain.tensors.torch_private import sparse_indices, sparse_values
 
-_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_COLLECTIONS: dict[str, Any] = {
+    "size": torch.Size,
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "items": dict}
 
 
-def split(value: Any, owner: str) -> tuple[Any, dict[str, torch.Tensor]]:
-    """The skeleton, and the tensors under their dotted paths. `owner` is named in errors."""
-    splitter = _Splitter(owner)
+def split(
+    value: Any, owner: str, *, rebuildable: bool = False
+) -> tuple[Any, dict[str, torch.Tensor]]:
+    """The skeleton, and the tensors under their dotted paths. `owner` is named in errors.
+
+    `rebuildable` refuses a tensor subclass that could be loaded only into a live one of its kind.
+    """
+    splitter = _Splitter(owner, rebuildable)
     return splitter.encode(value, ""), splitter.tensors
 
 
 class _Splitter:
-    def __init__(self, owner: str) -> None:
-        self._owner = owner
+    def __init__(self, owner: str, rebuildable: bool) -> None:
+        self._owner, self._rebuildable = owner, rebuildable
         self.tensors: dict[str, torch.Tensor] = {}
 
     def encode(self, value: Any, path: str) -> Any:
@@ -85,7 +98,11 @@ class _Splitter:
                 f"{self._owner} has the lazy parameter {path!r}, which has no values yet. "
                 "Run one batch through the model before starting the runner."
             )
+        if subclasses.is_wrapper(tensor):
+            return self._wrapper(tensor, path)
         tensor = tensor.detach()
+        if is_sharded(tensor) and subclasses.is_wrapper(inner := local(tensor)):
+            raise self._refusal(path, f"a sharded {type(inner).__name__}")
         if tensor.is_sparse:
             parts = {"indices": sparse_indices(tensor), "values": sparse_values(tensor)}
             details = {"size": list(tensor.shape), "is_coalesced": tensor.is_coalesced()}
@@ -101,6 +118,17 @@ class _Splitter:
         self.tensors[key] = tensor
         return {"tensor": key}
 
+    def _wrapper(self, tensor: torch.Tensor, path: str) -> Any:
+        if not hasattr(tensor, "__tensor_flatten__") or tensor.layout != torch.strided:
+            raise self._refusal(path, f"a {type(tensor).__name__}, which cannot be taken apart,")
+        parts, context = subclasses.take_apart(tensor)
+        body = {"class": subclasses.class_name(type(tensor)), "dtype": tensor.dtype}
+        body |= {"shape": list(tensor.shape), "stride": list(tensor.stride())}
+        encoded = self.encode(body, path)["dict"] | {"parts": self.encode(parts, path)}
+        with suppress(*(() if self._rebuildable else (CheckpointError,))):
+            encoded["context"] = self.encode(context, child_path(path, "context"))
+        return {"wrapper": {"dict": encoded}}
+
     def _refusal(self, path: str, found: str) -> CheckpointError:
         return CheckpointError(
             f"cannot save {self._owner}: its state_dict has {found} at {path!r}. Nothing is "
@@ -112,20 +140,56 @@ def child_path(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
-def join(skeleton: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
-    """The value that was split, with `tensor(key)` for each tensor."""
+def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in a state, which may hold anything else besides."""
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif isinstance(value, Mapping | list | tuple | deque):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from tensors_in(item, child_path(path, key))
+
+
+def memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for two dense tensors that are views of the same values."""
+    flags = tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """Whether two states are equal."""
+    if one is other:
+        return True
+    try:
+        (ours, mine), (theirs, yours) = split(one, "it"), split(other, "it")
+    except CheckpointError:
+        return False
+    return ours == theirs and all(mine[key].cpu().equal(yours[key].cpu()) for key in mine)
+
+
+def join(
+    skeleton: Any,
+    tensor: Callable[[str], torch.Tensor],
+    defer: Callable[[str, Any], Any] | None = None,
+) -> Any:
+    """The value that was split, with `tensor(key)` for each tensor.
+
+    `defer(tag, body)` makes a stand-in for each tensor that lies in dicts, lists and tuples alone.
+    """
     if isinstance(skeleton, list):
-        return [join(item, tensor) for item in skeleton]
+        return [join(item, tensor, defer) for item in skeleton]
     if not isinstance(skeleton, dict):
         return skeleton
     ((tag, body),) = skeleton.items()
+    if defer and tag in ("tensor", "wrapper"):
+        return defer(tag, body)
     if tag == "tensor":
         return tensor(body)
     if tag == "dict":
-        return {key: join(item, tensor) for key, item in body.items()}
+        return {key: join(item, tensor, defer) for key, item in body.items()}
     if tag not in _BUILDERS:
         raise CheckpointError(f"this checkpoint has a value of the unknown type {tag!r}")
-    return _BUILDERS[tag](join(body, tensor))
+    is_plain = tag in ("items", "ordered", "tuple")
+    return _BUILDERS[tag](join(body, tensor, defer if is_plain else None))
 
 
 def _dtype(name: str) -> torch.dtype:
@@ -136,12 +200,21 @@ def _dtype(name: str) -> torch.dtype:
 
 
 def _sparse(parts: Mapping[str, Any]) -> torch.Tensor:
-    if parts["values"].is_meta:
-        return torch.empty(parts["size"], device="meta")
     return torch.sparse_coo_tensor(**parts, check_invariants=True)
 
 
-# Meta tensors stand in for the real ones while shapes are checked, and have no values to convert.
+def wrapper(body: Mapping[str, Any]) -> torch.Tensor:
+    """A tensor subclass from its parts. The file chooses only among classes that are loaded."""
+    if "context" not in body or (kind := subclasses.loaded_class(body["class"])) is None:
+        raise CheckpointError(
+            f"this checkpoint has a {body['class']}, which cannot be built here. Import its "
+            "package, and build the object as it was when saved"
+        )
+    shape, stride = torch.Size(body["shape"]), tuple(body["stride"])
+    tensor: torch.Tensor = kind.__tensor_unflatten__(body["parts"], body["context"], shape, stride)
+    return tensor
+
+
 _BUILDERS: dict[str, Callable[[Any], Any]] = {
     **_COLLECTIONS,
     "items": dict,
@@ -152,8 +225,9 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "bytes": base64.b64decode,
     "dtype": _dtype,
     "device": torch.device,
-    "array": lambda tensor: tensor if tensor.is_meta else tensor.numpy(),
-    "scalar": lambda tensor: tensor if tensor.is_meta else tensor.numpy()[()],
+    "array": lambda tensor: tensor.numpy(),
+    "scalar": lambda tensor: tensor.numpy()[()],
     "complex": torch.view_as_complex,
     "sparse": _sparse,
+    "wrapper": wrapper,
 }

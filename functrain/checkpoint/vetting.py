@@ -1,54 +1,156 @@
 """What must be true of the objects for a save to be worth making, checked as early as can be."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from functrain.checkpoint import objects as stateful
 from functrain.checkpoint import tree
 from functrain.core.disk import Kind
 from functrain.distributed.sharding import local
 from functrain.errors import CheckpointError
+from functrain.tensors.modules import plain_buffers, plain_parameters
+from functrain.tensors.subclasses import plain_parts
+from functrain.tensors.torch_private import sparse_values
+
+_NAN, _HIGH, _LOW = "nan", "inf", "-inf"
+
+
+class _Weight(NamedTuple):
+    """`role` is "trained", "fixed" for a module's other tensors, or "unknown" outside modules."""
+
+    owner: str
+    key: str
+    role: str
+    tensor: Tensor
 
 
 class Vetting:
     """`own` are the objects that functrain saves, and `hosted` those that a host saves.
+    `saves_more` says that a host or an exporter adds files, which may be the weights.
 
     The run calls each method on every rank, and raises on all if one does. None may make a
     collective.
     """
 
-    def __init__(self, own: Mapping[str, Any], hosted: Mapping[str, Any]) -> None:
-        self._own, self._all = own, {**hosted, **own}
+    def __init__(
+        self, own: Mapping[str, Any], hosted: Mapping[str, Any], *, saves_more: bool = False
+    ) -> None:
+        self._own = own
+        everything = {**hosted, **own}.items()
+        self._weights = {name: v for name, v in everything if stateful.holds_weights(name, v)}
+        self._has_weights = bool(self._weights or hosted or saves_more)
+        self._has_started = False
+        # What each tensor held before any training: a mask's infinity, or an observer's.
+        self._excused: dict[tuple[str, str], set[str]] = defaultdict(set)
 
     def check_savable(self) -> None:
         """Before anything is loaded, and after the first step, which may create state."""
         for name, value in self._own.items():
             if not stateful.is_lazy(value):
-                tree.split(stateful.read(value), repr(name))
+                module = stateful.module_of(value)
+                state = stateful.read(value if module is None else module)
+                # Weights are loaded into live tensors, and anything else may have to be built.
+                is_live = module is not None or isinstance(value, stateful.Overlay)
+                tree.split(state, repr(name), rebuildable=not is_live)
+            elif self._has_started:
+                warnings.warn(
+                    f"{name!r} still has lazy parameters after a step, and cannot be saved until "
+                    "they have values. Run one batch through all its layers.",
+                    stacklevel=2,
+                )
+        # An observer may be reset to how it was built, and the first batch may build a mask.
+        if self._has_started:
+            self._excuse({"unknown": {_LOW}})
+        else:
+            self._excuse({"fixed": {_HIGH}})
 
     def note_start(self) -> None:
         """The objects are as training will find them, after any resume."""
+        self._has_started = True
+        anything = {_NAN, _HIGH, _LOW}
+        self._excuse({"trained": {_HIGH, _LOW}, "fixed": anything, "unknown": anything})
+
+    def _excuse(self, by_role: Mapping[str, set[str]]) -> None:
+        weights = [weight for weight in self._tensors() if weight.role in by_role]
+        for weight, found in _not_finite(weights):
+            self._excused[weight.owner, weight.key] |= found & by_role[weight.role]
 
     def check_save(self, kind: Kind, step: int) -> None:
         """A loss is from before its update, so a NaN gradient can pass every guard unseen."""
-        for owner, value in self._all.items():
-            for name, parameter in value.named_parameters() if isinstance(value, nn.Module) else ():
-                if _is_ruined(parameter):
-                    raise CheckpointError(
-                        f"{name!r} of {owner!r} holds NaN or infinity at step {step}, so the run "
-                        "has diverged and was not saved. Earlier checkpoints are intact. A guard "
-                        "can act on this sooner if the step reports grad_norm."
-                    )
+        if kind == "weights":
+            self.check_has_weights()
+        distinct: dict[Any, _Weight] = {}
+        for weight in self._tensors():
+            distinct.setdefault(tree.memory_of(weight.tensor), weight)
+        for weight, found in _not_finite(list(distinct.values())):
+            masks = {_LOW} if weight.role == "fixed" else set()  # which may be built at any time
+            if found - masks - self._excused[weight.owner, weight.key]:
+                raise CheckpointError(
+                    f"{weight.key!r} of {weight.owner!r} holds NaN or infinity at step {step}, so "
+                    "the run has diverged and was not saved. Earlier checkpoints are intact. A "
+                    "guard can act on this sooner if the step reports grad_norm."
+                )
+
+    def check_has_weights(self) -> None:
+        """Before the weights alone are saved or restored."""
+        if self._has_weights:
+            return
+        problem = (
+            f"a policy keeps or restores the weights, and none of the objects {list(self._own)} "
+            "counts as weights. Pass a Module, or call the object 'model', or give it the "
+            "attribute holds_weights = True."
+        )
+        for name, value in self._own.items():
+            tensors = tree.split(stateful.read(value), repr(name))[1].values()
+            if any(tensor.is_floating_point() for tensor in tensors):
+                raise CheckpointError(problem)
+        # Nothing here could be weights, so the run may want no more than its table of scores.
+        self._has_weights = True
+        warnings.warn(problem, stacklevel=2)
+
+    def _tensors(self) -> Iterator[_Weight]:
+        """Modules come first, so that what an average shares with one is judged as its own."""
+        objects = sorted(
+            self._weights.items(), key=lambda item: stateful.module_of(item[1]) is None
+        )
+        for owner, value in objects:
+            for key, role, tensor in _tensors_of(value):
+                for part in () if nn.parameter.is_lazy(tensor) else plain_parts(local(tensor)):
+                    values = (sparse_values(part) if part.is_sparse else part).detach()
+                    if _has_floats(values):
+                        yield _Weight(owner, key, role, values)
 
 
-def _is_ruined(parameter: torch.Tensor) -> bool:
-    """Whether a trained parameter has NaN or infinity. Minus infinity alone may be a mask."""
-    if not parameter.requires_grad or nn.parameter.is_lazy(parameter):
-        return False
-    tensor = local(parameter.detach())
-    has_maximum = tensor.is_floating_point() and tensor.itemsize > 1 and not tensor.is_sparse
-    return bool(has_maximum and tensor.numel() and not tensor.max() < math.inf)
+def _tensors_of(value: Any) -> list[tuple[str, str, Tensor]]:
+    # Not through a module's state dict, which under a host's sharding may be a collective.
+    if (module := stateful.module_of(value)) is not None:
+        tensors = plain_parameters(module) | plain_buffers(module)
+        return [(k, "trained" if t.requires_grad else "fixed", t) for k, t in tensors.items()]
+    return [(key, "unknown", each) for key, each in tree.tensors_in(stateful.read(value))]
+
+
+def _has_floats(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_meta
+    return is_dense and (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() > 0
+
+
+def _not_finite(weights: list[_Weight]) -> Iterator[tuple[_Weight, set[str]]]:
+    """A sum is the quickest look at every value. All are queued before a device is waited for."""
+    sums = [_summable(weight.tensor).sum() for weight in weights]
+    for weight, total in zip(weights, sums, strict=True):
+        if not math.isfinite(total.item()):
+            values = _summable(weight.tensor)
+            tests = {_NAN: values.isnan, _HIGH: values.isposinf, _LOW: values.isneginf}
+            yield weight, {kind for kind, test in tests.items() if test().any()}
+
+
+def _summable(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor.bfloat16() if tensor.itemsize == 1 else tensor

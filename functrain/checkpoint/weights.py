@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from attrs import evolve
+from torch import nn
 
 from functrain.checkpoint import tensor_file
 from functrain.checkpoint.catalog import Catalog
-from functrain.checkpoint.loading import load_objects, read_tensors
+from functrain.checkpoint.loading import load_objects
 from functrain.checkpoint.lookup import find
 from functrain.checkpoint.manifest import Manifest, files_of
 from functrain.checkpoint.objects import check_objects
+from functrain.checkpoint.saved import Files
 from functrain.checkpoint.storage import LocalStorage, Location
+from functrain.checkpoint.trainable import BASE, Trainable
 from functrain.core import checks
 from functrain.core.monitor import Monitor
 from functrain.core.state import TrainState
@@ -33,12 +36,15 @@ def load_weights(
 
     `which` is "best", "latest" or a checkpoint's name. `monitor` chooses between several bests,
     and `name` is the key that the weights had in the runner's objects. If they do not fit,
-    `model` is left as it was.
+    `model` is left as it was. A run that saved `ft.trainable(model)` needs the whole model here,
+    with the base that it was trained on.
     """
     catalog = Catalog(folder, storage_options)
-    target = check_objects({"model": model})
+    check_objects({"model": model})
     manifest, layout = _verified(catalog, which, monitor, name)
-    load_objects(catalog, evolve(manifest, objects={"model": layout}), target)
+    if isinstance(model, nn.Module) and BASE in _entries(layout):
+        model = Trainable(model, remembers=False)
+    load_objects(catalog, evolve(manifest, objects={"model": layout}), {"model": model})
     return manifest.state
 
 
@@ -51,7 +57,10 @@ def export_weights(
     name: str = "model",
     storage_options: Mapping[str, Any] | None = None,
 ) -> TrainState:
-    """Write the weights that `load_weights` would load as one safetensors file, joining shards."""
+    """Write the weights that `load_weights` would load as one safetensors file, joining shards.
+
+    Of `ft.trainable(model)` that is what it stored, without the base, under the model's own keys.
+    """
     target = Path(path).expanduser()
     if (target.parent / "manifest.json").exists() and target.parent.name.startswith("step-"):
         raise ConfigError(
@@ -59,7 +68,8 @@ def export_weights(
         )
     catalog = Catalog(folder, storage_options)
     manifest, layout = _verified(catalog, which, monitor, name)
-    tensors = read_tensors(catalog, manifest, layout, {})
+    with Files(catalog, manifest) as files:
+        tensors = {key: stored.new() for key, stored in files.tensors(layout).items()}
     storage, partial = LocalStorage(target.parent), f".{target.name}.{os.getpid()}.partial"
     try:
         try:
@@ -90,5 +100,20 @@ def _verified(
             f"no weights called {name!r} in {catalog.describe(manifest.name)}. "
             f"{checks.alternatives(name, weights)} Choose by its name in objects."
         )
-    catalog.verify(manifest, files_of(manifest.objects[name]))
-    return manifest, manifest.objects[name]
+    layout = manifest.objects[name]
+    if "rest" in layout:
+        layout = _laid_over(layout, manifest.objects[layout["rest"]])
+    catalog.verify(manifest, files_of(layout))
+    return manifest, layout
+
+
+def _entries(layout: Mapping[str, Any]) -> dict[str, Any]:
+    """The skeleton of each key in a module's state dict."""
+    return layout["values"].get("dict", {}) if isinstance(layout["values"], dict) else {}
+
+
+def _laid_over(top: Mapping[str, Any], rest: Mapping[str, Any]) -> dict[str, Any]:
+    """An average's layout, with the frozen weights that it left to the model's."""
+    below = {key: {"file": rest["file"]} | each for key, each in rest["tensors"].items()}
+    values = {"dict": _entries(rest) | _entries(top)}
+    return {**top, "tensors": below | top["tensors"], "values": values}

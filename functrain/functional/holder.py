@@ -60,7 +60,7 @@ class Holder:
         self._step = step
         self.objects: dict[str, Any] = {
             "model": _Weights(self),
-            "optimizer": _OptimizerState(self, self._groups),
+            "optimizer": _OptimizerState(self, self._groups, _rates(self._groups)),
         }
         if "ema" in carry.opt_state:
             self.objects["average"] = _Average(self)
@@ -70,7 +70,7 @@ class Holder:
 
         "param_norm" is added, so that a guard sees weights that a finite loss has just ruined.
         """
-        rates = [None if type(group["lr"]) is _NoRate else group["lr"] for group in self._groups]
+        rates = _rates(self._groups)
         self.carry, metrics = self._step(self.carry, batch, rates if len(rates) > 1 else rates[0])
         params = [self.carry.params[name].detach() for name in self._binding.trainable]
         if not members_of(self.carry):
@@ -132,26 +132,37 @@ class _Average(_Weights):
 
 @define(eq=False)
 class _OptimizerState:
-    """With the key, and without the rate, which the runner derives from its own state."""
+    """With the key, and any rate that a policy has set. A program with a new `lr` gets that."""
 
     holder: Holder
     param_groups: list[dict[str, float]]
+    built: list[float | None]
 
     def _tree(self) -> Any:
         return {"state": self.holder.carry.opt_state, "key": self.holder.carry.key}
 
-    def state_dict(self) -> Tensors:
+    def state_dict(self) -> dict[str, Any]:
         leaves = by_path(self._tree()).items()
-        return {path: leaf for path, leaf in leaves if not path.startswith("state/ema/average/")}
+        state = {path: leaf for path, leaf in leaves if not path.startswith("state/ema/average/")}
+        rates = _rates(self.param_groups)
+        return state if rates == self.built else {**state, "lr": [self.built, rates]}
 
-    def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         _check_fits("optimizer state", saved, self.state_dict())
+        built, rates = saved.get("lr", (None, ()))
+        if built == self.built:
+            for group, rate in zip(self.param_groups, rates, strict=True):
+                group["lr"] = _NoRate() if rate is None else rate
         leaves: Any = [
             torch.empty_like(leaf).copy_(saved[path]) if path in saved else leaf
             for path, leaf in by_path(self._tree()).items()
         ]
         tree: Any = optree.tree_structure(self._tree()).unflatten(leaves)
         self.holder.carry = self.holder.carry._replace(opt_state=tree["state"], key=tree["key"])
+
+
+def _rates(groups: Sequence[Mapping[str, float]]) -> list[float | None]:
+    return [None if type(group["lr"]) is _NoRate else group["lr"] for group in groups]
 
 
 def _copies(tensors: Tensors) -> Tensors:

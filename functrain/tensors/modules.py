@@ -2,17 +2,21 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+import torch
 from torch import nn
 
 from functrain.tensors.torch_private import (
     CHECKPOINTED_CHILD,
     COMPILED_CHILD,
     LAYER_VERSIONS,
+    LOAD_OWN_STATE,
     children_of,
+    load_hooks_of,
+    unsaved_buffers_of,
 )
 
 
@@ -22,6 +26,12 @@ def _wrapped_child(module: nn.Module) -> str | None:
         return "module"
     wrappers = (COMPILED_CHILD, CHECKPOINTED_CHILD)
     return next((name for name in wrappers if name in children_of(module)), None)
+
+
+def _child(module: nn.Module | None, name: str) -> nn.Module | None:
+    # A scripted module's table has no get().
+    children = {} if module is None else children_of(module)
+    return children[name] if name in children else None  # noqa: SIM401
 
 
 def plain_name(root: nn.Module, name: str) -> str:
@@ -34,7 +44,7 @@ def plain_name(root: nn.Module, name: str) -> str:
             module = children_of(module)[str(inner)]
         if module is None or _wrapped_child(module) != part:
             parts.append(part)
-        module = None if module is None else children_of(module).get(part)
+        module = _child(module, part)
     return ".".join(parts)
 
 
@@ -42,12 +52,91 @@ def plain_state_dict(module: nn.Module) -> dict[str, Any]:
     return {plain_name(module, key): value for key, value in module.state_dict().items()}
 
 
+def plain_parameters(module: nn.Module) -> dict[str, torch.Tensor]:
+    """A tied parameter is there under each of its names."""
+    named = module.named_parameters(remove_duplicate=False)
+    return {plain_name(module, name): parameter for name, parameter in named}
+
+
+def plain_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Those that belong in a state dict."""
+    return {
+        plain_name(module, f"{path}.{name}" if path else name): buffer
+        for path, owner in module.named_modules(remove_duplicate=False)
+        for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False)
+        if name not in unsaved_buffers_of(owner)
+    }
+
+
+def within(key: str, names: Container[str]) -> str | None:
+    """The longest of `names` that is this key or a dotted prefix of it. "" is one of every key."""
+    while key and key not in names:
+        key = key.rpartition(".")[0]
+    return key if key in names else None
+
+
+def custom_loading(root: nn.Module) -> Callable[[str], bool]:
+    """Tells whether a key passes through any loading code besides that of every Module."""
+    methods = (LOAD_OWN_STATE, "load_state_dict", "set_extra_state")
+    custom = {
+        plain_name(root, path)
+        for path, module in root.named_modules(remove_duplicate=False)
+        if any(load_hooks_of(module))
+        or any(getattr(type(module), name) is not getattr(nn.Module, name) for name in methods)
+    }
+    return lambda key: within(key, custom) is not None
+
+
 def load_plain_state_dict(module: nn.Module, weights: Mapping[str, Any]) -> None:
+    """Strictly, except that what a module writes and never reads need only be as it was."""
     current = module.state_dict()
-    wrapped = OrderedDict((key, weights[plain_name(module, key)]) for key in current)
+    names = {plain_name(module, key): key for key in current}
+    wrapped = OrderedDict(
+        (names.get(key) or _wrapped_name(module, key), value)
+        for key, value in weights.items()
+        if key in names or torch.is_tensor(value)
+    )
     # Without their versions, layers would convert the weights as if from an old torch.
     setattr(wrapped, LAYER_VERSIONS, getattr(current, LAYER_VERSIONS, None))
-    module.load_state_dict(wrapped)
+
+    def excuse(module: nn.Module, keys: Any) -> None:
+        unread = keys.unexpected_keys
+        unread[:] = [key for key in unread if not _equal(current.get(key), wrapped.get(key))]
+
+    with ExitStack() as stack:
+        if names.keys() - plain_parameters(module).keys() - plain_buffers(module).keys():
+            stack.enter_context(module.register_load_state_dict_post_hook(excuse))
+        module.load_state_dict(wrapped)
+
+
+def _equal(ours: Any, theirs: Any) -> bool:
+    return torch.is_tensor(ours) and torch.is_tensor(theirs) and ours.cpu().equal(theirs.cpu())
+
+
+def _wrapped_name(root: nn.Module, name: str) -> str:
+    """The opposite of `plain_name`, for a key that the module does not have yet."""
+    module: nn.Module | None = root
+    parts = []
+    for part in name.split("."):
+        while module is not None and (inner := _wrapped_child(module)):
+            parts += [] if inner == CHECKPOINTED_CHILD else [inner]
+            module = children_of(module)[inner]
+        parts.append(part)
+        module = _child(module, part)
+    return ".".join(parts)
+
+
+def on_gradient(parameter: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
+    """Call `hook` whenever the parameter has got a gradient, though it may be frozen for now.
+
+    The first call is the last chance to see its value from before any update.
+    """
+    wanted = parameter.requires_grad
+    with suppress(RuntimeError):  # it is of a kind that can never have a gradient
+        try:
+            parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
+        finally:
+            parameter.requires_grad_(wanted)
 
 
 @contextmanager

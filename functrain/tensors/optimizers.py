@@ -9,11 +9,13 @@ import torch
 from functrain.core import checks
 from functrain.core.effects import SetRate
 from functrain.errors import EffectError
+from functrain.tensors import schedule_free
 
 _BETAS = {"beta1": 0, "beta2": 1}
 # Each group keeps the value it was built with under this prefix, as torch's schedulers do.
 _INITIAL = "initial_"
 _INITIAL_RATE = _INITIAL + "lr"
+_FAR_ABOVE = 5
 
 
 def is_optimizer(value: object) -> bool:
@@ -21,9 +23,13 @@ def is_optimizer(value: object) -> bool:
 
 
 class Optimizers:
-    """The objects that have `param_groups`. Create this before any checkpoint is loaded."""
+    """The objects that have `param_groups`. Create this before any checkpoint is loaded.
 
-    def __init__(self, objects: Mapping[str, Any]) -> None:
+    `sweeping` says that the rates are meant to go far above those that the groups were built with.
+    """
+
+    def __init__(self, objects: Mapping[str, Any], *, sweeping: bool = False) -> None:
+        self._warns_of_high_rates = not sweeping
         self._all = {name: each for name, each in objects.items() if is_optimizer(each)}
         self._first: Any = next(iter(self._all.values()), None)
         self._claimed: set[tuple[str, str, int | None]] = set()
@@ -46,10 +52,17 @@ class Optimizers:
 
     def put_back(self, settings: Mapping[str, list[dict[str, Any]]]) -> None:
         for name, groups in settings.items():
-            for group, kept in zip(self._all[name].param_groups, groups, strict=True):
+            for group, kept in zip(self._all[name].param_groups, groups, strict=False):
                 for key, value in kept.items():
+                    if key == schedule_free.MODE:  # it says which weights the model has now
+                        continue
                     in_place = torch.is_tensor(value) and torch.is_tensor(group.get(key))
                     group[key] = group[key].copy_(value) if in_place else value
+
+    def after_new_weights(self) -> None:
+        """The weights have been restored without the optimizers' state."""
+        for optimizer in self._all.values():
+            schedule_free.restart_from_weights(optimizer)
 
     def as_built(self) -> dict[str, list[dict[str, str]]]:
         """The settings that this program gave, as text for a checkpoint."""
@@ -75,7 +88,7 @@ class Optimizers:
                     setting = key.removeprefix(_INITIAL)
                     if key in built or _has(built, setting):
                         group[key] = built[key] if key in built else float(_get(built, setting))
-                if name in built_then:
+                if index < len(built_then.get(name, ())):
                     _warn_of_changes(name, group, built_then[name][index], built_now[name][index])
 
     def apply(self, effect: SetRate) -> None:
@@ -93,6 +106,22 @@ class Optimizers:
             if not (self._claimed and self._has_own_schedule(effect, name, index)):
                 factor = ratio(built, place, setting, EffectError)
                 set_value(group, setting, effect.value if factor == 1 else effect.value * factor)
+                is_high = factor > 1 and effect.value > _FAR_ABOVE * built[0]
+                if is_high and setting == "lr" and self._warns_of_high_rates:
+                    self._warn_of_high_rate(groups, built, effect.value)
+
+    def _warn_of_high_rate(self, groups: Sequence[Any], built: Sequence[Any], value: float) -> None:
+        self._warns_of_high_rates = False
+        highest = max(range(len(built)), key=built.__getitem__)
+        name, index, _ = groups[highest]
+        warnings.warn(
+            f"parameter group {index} of {name!r} was built with lr={float(built[highest]):.3g}, "
+            f"and the schedule takes it to {float(value * built[highest] / built[0]):.3g}. A "
+            f"schedule gives the rate of the first group, built with {float(built[0]):.3g}, and "
+            "the others keep their ratio to it. Put the group that the schedule is for first, or "
+            "build the groups with their peak rates.",
+            stacklevel=2,
+        )
 
     def _select(self, effect: SetRate) -> list[tuple[str, int, dict[str, Any]]]:
         if not self._all:
@@ -159,7 +188,8 @@ def _warn_of_changes(
 ) -> None:
     """A checkpoint's settings override the program's, as in torch, unless a schedule sets them."""
     for key, value in now.items():
-        if then.get(key, value) != value and _INITIAL + key not in group:
+        is_overridden = _INITIAL + key not in group and repr(group.get(key)) != value
+        if then.get(key, value) != value and is_overridden:
             warnings.warn(
                 f"{name!r} is now built with {key}={value}, but resumes with the checkpoint's "
                 f"{group.get(key)}. To change it, use follow_schedule.",

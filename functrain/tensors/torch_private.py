@@ -14,6 +14,10 @@ from torch.utils.data._utils.pin_memory import pin_memory as pin_memory
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
 parameters_of, buffers_of, children_of = map(attrgetter, (PARAMETERS, BUFFERS, "_modules"))
 forward_hooks_of = attrgetter("_forward_pre_hooks", "_forward_hooks")
+unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")
+# How a module takes part in its own loading: by hooks, or by overriding this method.
+load_hooks_of = attrgetter("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+LOAD_OWN_STATE = "_load_from_state_dict"
 
 # The child in which a wrapper keeps the user's module.
 COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"

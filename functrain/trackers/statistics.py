@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 import torch
-from torch import nn
 
+from functrain.checkpoint.objects import module_of
 from functrain.core.effects import LogStatistics
 from functrain.distributed.sharding import whole
 from functrain.errors import EffectError
@@ -17,12 +17,17 @@ from functrain.trackers.values import BINS
 _SCALARS = ("mean", "std", "norm", "min", "max")
 
 
-def statistics(model: object, request: LogStatistics) -> dict[str, Any]:
-    """Values to log, under "parameters/<name>/..." and "gradients/<name>/..."."""
-    if not isinstance(model, nn.Module):
+def statistics(value: object, request: LogStatistics) -> dict[str, Any]:
+    """Values to log, under "parameters/<name>/..." and "gradients/<name>/...".
+
+    Of `ft.trainable(model)`, only the parameters that train.
+    """
+    if (model := module_of(value)) is None:
         raise EffectError(f"log_statistics needs objects[{request.name!r}] to be a Module")
     rows, histograms = {}, request.histograms
     for name, parameter in model.named_parameters():
+        if model is not value and not parameter.requires_grad:
+            continue
         for group, tensor in (("parameters", parameter), ("gradients", parameter.grad)):
             if tensor is not None and tensor.numel():
                 rows[f"{group}/{plain_name(model, name)}"] = _summary(tensor, histograms)

@@ -58,7 +58,7 @@ def find_lr(
         raise ConfigError(
             f"objects must hold the model and the optimizer, to put them back. Got {list(objects)}"
         )
-    optimizers, ranks = Optimizers(objects), Ranks.of(group)
+    optimizers, ranks = Optimizers(objects, sweeping=True), Ranks.of(group)
     rates: list[float] = []
     losses: list[float] = []
     with ExitStack() as stack:
@@ -95,7 +95,8 @@ def _put_back(value: Any) -> Iterator[None]:
     if stateful.is_lazy(value):
         raise ConfigError("the model has lazy parameters. Run one batch through it first.")
     saved = optree.tree_map(_copy, stateful.read(value))
-    module = value if isinstance(value, nn.Module) else nn.Module()
+    if (module := stateful.module_of(value)) is None:
+        module = nn.Module()
     gradients = [(each, copy.deepcopy(each.grad)) for each in module.parameters()]
     buffers = {name: _copy(each) for name, each in module.named_buffers()}  # unsaved ones too
     groups = [dict(group) for group in getattr(value, "param_groups", ())]

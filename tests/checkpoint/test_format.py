@@ -15,31 +15,9 @@ import functrain as ft
 from functrain import policies
 from functrain.checkpoint import tensor_file, tree
 from functrain.errors import CheckpointError, ConfigError
+from tests.checkpoint.programs import EACH, Box, resume, save
 from tests.job import kept
 from tests.toy import Toy
-
-EACH = ft.every(steps=1)
-
-
-class Box:
-    def __init__(self, content=None):
-        self.content = content
-
-    def state_dict(self):
-        return self.content
-
-    def load_state_dict(self, content):
-        self.content = content
-
-
-def save(folder, **objects):
-    with ft.Runner(policies.keep_latest(EACH), folder, objects=objects, trackers=[]) as runner:
-        runner.step(runner.start())
-
-
-def resume(folder, **objects):
-    with ft.Runner(ft.chain(), folder, objects=objects, trackers=[]) as runner:
-        return runner.start()
 
 
 def through_the_format(value):
@@ -169,7 +147,10 @@ def test_a_checkpoint_that_does_not_fit_leaves_the_model_unchanged(tmp_path, las
     [
         (lambda m: torch.optim.Adam(m.parameters()), "state of Adam, found that of SGD"),
         (lambda m: torch.optim.SGD([m.weight]), r"groups of \[1\] parameters"),
-        (lambda m: torch.optim.SGD([m.bias, m.weight]), r"expected shape \(1,\), found \(1, 2\)"),
+        (
+            lambda m: torch.optim.SGD([m.weight, nn.Parameter(torch.ones(1))]),
+            "'model.bias' was in group 0, which now has other parameters",
+        ),
     ],
 )
 def test_an_optimizer_that_does_not_fit_leaves_the_model_unchanged(tmp_path, build, message):

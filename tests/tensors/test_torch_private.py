@@ -29,6 +29,16 @@ def hooks():
     assert [list(each.values()) for each in private.forward_hooks_of(module)] == [[min], [max]]
 
 
+def loading():
+    module = nn.Identity()
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    module.register_load_state_dict_pre_hook(min)
+    module.register_load_state_dict_post_hook(max)
+    assert private.unsaved_buffers_of(module) == {"cache"}
+    assert [len(each) for each in private.load_hooks_of(module)] == [1, 1]
+    assert private.LOAD_OWN_STATE in vars(nn.Module)
+
+
 def compiled_child():
     module = nn.Linear(1, 1)
     wrapper = torch.compile(module, backend="eager")
@@ -106,6 +116,7 @@ def fused_adam():
 CHECKS = {
     "Module._parameters, _buffers or _modules": module_tables,
     "Module._forward_pre_hooks or _forward_hooks": hooks,
+    "Module._load_from_state_dict, its hooks or _non_persistent_buffers_set": loading,
     "_orig_mod": compiled_child,
     "_checkpoint_wrapped_module": checkpointed_child,
     "CheckpointFunctionBackward or _NoopSaveInputs": checkpoint_functions,

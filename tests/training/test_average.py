@@ -5,6 +5,7 @@ from torch import nn
 
 import functrain as ft
 from functrain import policies
+from tests.checkpoint.programs import assert_same, resume, save
 from tests.toy import Toy
 
 EACH = ft.every(steps=1)
@@ -75,3 +76,57 @@ def test_buffers_are_the_live_ones_and_tied_weights_share_an_average():
     with pytest.raises(ZeroDivisionError), average.applied():
         _ = 1 / 0
     assert model[0].weight == 3
+
+
+def half_frozen():
+    return nn.Sequential(nn.Linear(1, 1, bias=False).requires_grad_(False), nn.Linear(1, 1))
+
+
+@pytest.mark.parametrize("with_model", [True, False])
+def test_frozen_weights_are_not_copied_and_are_stored_once(tmp_path, with_model):
+    average = ft.WeightAverage(model := half_frozen())
+    average.step()
+    assert average.state_dict()["0.weight"].data_ptr() == model[0].weight.data_ptr()
+    nn.init.zeros_(model[1].weight)
+    save(tmp_path, average=average, **{"model": model} if with_model else {})
+    stored = load_file(tmp_path / "checkpoints/step-00000001/average.safetensors")
+    assert ("0.weight" in stored) != with_model
+    ft.load_weights(tmp_path, loaded := half_frozen(), "latest", name="average")
+    with average.applied():
+        assert_same(loaded, model)
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_parameter_unfrozen_later_is_averaged_as_if_it_always_had_been(tmp_path, resumes):
+    average = ft.WeightAverage(model := half_frozen())
+    nn.init.constant_(model[0].weight, 1)
+    for _ in range(3):
+        average.step()
+    if resumes:
+        save(tmp_path, model=model, average=average)
+        average = ft.WeightAverage(model := half_frozen())
+        resume(tmp_path, model=model, average=average)
+    model[0].weight.requires_grad_().sum().backward()
+    nn.init.constant_(model[0].weight, 5).requires_grad_(False)
+    average.step()
+    assert average.state_dict()["0.weight"] == (1 + 1 + 1 + 5) / 4
+
+
+def test_a_stored_average_of_weights_that_are_frozen_goes_on():
+    average = ft.WeightAverage(model := half_frozen())
+    ones = {key: torch.ones_like(each) for key, each in model.state_dict().items()}
+    average.load_state_dict(ones | {"functrain.updates": 1})
+    nn.init.constant_(model[0].weight, 3)
+    average.step()
+    assert average.state_dict()["0.weight"] == 2
+
+
+def test_weights_that_change_without_gradients_are_averaged_or_mentioned():
+    alone, mixed = nn.Linear(1, 1).requires_grad_(False), half_frozen()
+    averages = ft.WeightAverage(alone), ft.WeightAverage(mixed)
+    with pytest.warns(UserWarning, match="'0.weight' is frozen and yet") as caught:
+        for value in (1, 2, 6):
+            for weight, average in zip((alone.weight, mixed[0].weight), averages, strict=True):
+                nn.init.constant_(weight, value)
+                average.step()
+    assert (averages[0].state_dict()["weight"], len(caught)) == (3, 1)

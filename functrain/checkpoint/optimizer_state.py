@@ -1,0 +1,204 @@
+"""Matches an optimizer's saved state to its parameters by name, and reads it into place."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functrain.checkpoint.saved import Stored, StoredTensor, resolve
+from functrain.distributed.sharding import is_sharded
+from functrain.tensors import schedule_free
+from functrain.tensors.optimizer_loading import load_exactly, parameters_of
+
+# A schedule-free optimizer's weights as it trains them. The model's file has those it evaluates.
+TRAINING_WEIGHTS = "functrain.training_weights"
+
+
+def describe(optimizer: Any, named: Mapping[str, Tensor]) -> dict[str, Any]:
+    """What the manifest needs besides the state dict. `named` has the objects' parameters."""
+    names = {id(parameter): name for name, parameter in named.items()}
+    groups = parameters_of(optimizer)
+    details: dict[str, Any] = {
+        "shapes": [[list(each.shape) for each in group] for group in groups],
+        "dtypes": [[str(each.dtype) for each in group] for group in groups],
+        "names": [[names.get(id(each)) for each in group] for group in groups],
+    }
+    if kind := _kind(optimizer):
+        details["optimizer"] = kind
+    if (training := schedule_free.is_training(optimizer)) is not None:
+        details["training"] = training
+    return details
+
+
+def _kind(optimizer: Any) -> str | None:
+    is_torchs = type(optimizer).__module__.startswith("torch.optim")
+    return type(optimizer).__name__ if is_torchs else None
+
+
+class Match:
+    """Pairs each saved parameter with a live one: by name, or in order where it has none.
+
+    `problems` says why that cannot be done. Nothing changes before `load`.
+    """
+
+    def __init__(
+        self, optimizer: Any, layout: Mapping[str, Any], saved: Any, named: Mapping[str, Tensor]
+    ) -> None:
+        self._optimizer, self._layout, self._saved = optimizer, layout, saved
+        self._live = parameters_of(optimizer)
+        self._is_usual = _has_torchs_form(saved, layout)
+        # For each saved group: the live group's number, and the live parameters in saved order.
+        self._pairs: list[tuple[int, list[Tensor]]] = []
+        self._added: list[int] = []
+        self._was_training = schedule_free.is_training(optimizer)
+        self.problems = self._kind_problems() or self._pair(named) or self._shape_problems()
+
+    def _kind_problems(self) -> list[str]:
+        if "shapes" not in self._layout:
+            return ["it was not saved from an optimizer"]
+        ours, theirs = _kind(self._optimizer), self._layout.get("optimizer")
+        differ = ours and theirs and ours != theirs
+        return [f"expected the state of {ours}, found that of {theirs}"] if differ else []
+
+    def _pair(self, named: Mapping[str, Tensor]) -> list[str]:
+        shapes, live = self._layout["shapes"], self._live
+        sizes = [[len(group) for group in groups] for groups in (live, shapes)]
+        unlike = "expected groups of {} parameters, found groups of {}".format(*sizes)
+        names = self._layout.get("names", [[None] * len(group) for group in shapes])
+        homes = {id(each): number for number, group in enumerate(live) for each in group}
+        for number, group in enumerate(names):
+            known: list[Any] = [named.get(name) for name in group]
+            home = next((homes[id(each)] for each in known if id(each) in homes), None)
+            can_add = all(each is not None and each.requires_grad for each in known)
+            if home is None and number >= len(live) and can_add and self._is_usual:
+                self._pairs.append((len(live) + len(self._added), known))
+                self._added.append(number)
+                continue
+            home = number if home is None else home
+            if home >= len(live):
+                return [f"{unlike}. Unfreeze and add group {number} before the run starts"]
+            if len(live[home]) != len(group):
+                return [unlike]
+            for name, each in zip(group, known, strict=True):
+                if each is not None and homes.get(id(each)) != home:
+                    return [f"{name!r} was in group {number}, which now has other parameters"]
+            taken = set(map(id, known))
+            rest = (each for each in live[home] if id(each) not in taken)
+            self._pairs.append((home, [next(rest) if each is None else each for each in known]))
+        if len({home for home, _ in self._pairs}) < len(shapes):
+            return [unlike]
+        # L-BFGS keeps all parameters' state as one vector.
+        if not self._is_usual or isinstance(self._optimizer, torch.optim.LBFGS):
+            now, then = ([[*map(id, g)] for g in each] for each in (live, self._in_saved_order()))
+            if now != then:
+                order = "its parameters are in another order, and its state goes by position"
+                return [order if sizes[0] == sizes[1] else unlike]
+        return []
+
+    def _in_saved_order(self) -> list[list[Tensor]]:
+        return [parameters for _, parameters in self._pairs]
+
+    def _shape_problems(self) -> list[str]:
+        groups = zip(self._in_saved_order(), self._layout["shapes"], strict=True)
+        return [
+            f"parameter {index} of group {number}: expected shape {tuple(ours.shape)}, "
+            f"found {tuple(found)}"
+            for number, pair in enumerate(groups)
+            for index, (ours, found) in enumerate(zip(*pair, strict=True))
+            if list(ours.shape) != found
+        ]
+
+    def load(self, name: str) -> None:
+        optimizer, saved = self._optimizer, self._saved
+        if "training" in self._layout:
+            saved = {key: value for key, value in saved.items() if key != TRAINING_WEIGHTS}
+        if self._is_usual:
+            self._adjust_groups(name)
+            load_exactly(optimizer, self._rearranged(saved), self._retyped())
+        else:
+            load_exactly(optimizer, resolve(saved, optimizer.state_dict()))
+        if "training" in self._layout and self._was_training is not None:
+            # The mode need not be in the state dict. This moves the weights, which come next.
+            optimizer.train() if self._layout["training"] else optimizer.eval()
+
+    def after_weights(self) -> None:
+        if self._layout.get("training"):
+            parameters = [each for group in self._in_saved_order() for each in group]
+            for index, stored in self._saved[TRAINING_WEIGHTS].items():
+                target = parameters[index].detach()
+                stored.into(target) if isinstance(stored, Stored) else target.copy_(stored)
+        elif "training" in self._layout and self._was_training:
+            self._optimizer.train()
+
+    def _adjust_groups(self, name: str) -> None:
+        for number in self._added:
+            self._optimizer.add_param_group({"params": self._pairs[number][1]})
+            warnings.warn(
+                f"{name!r} had a parameter group {number} when it was saved, so that has been "
+                "added. To silence this, add it before the run starts.",
+                stacklevel=2,
+            )
+        if new := sorted(set(range(len(self._live))) - {home for home, _ in self._pairs}):
+            warnings.warn(
+                f"{name!r} was saved before it had the parameter groups {new}, so their state "
+                "starts anew.",
+                stacklevel=2,
+            )
+
+    def _retyped(self) -> set[int]:
+        """The parameters whose state torch may cast, as their dtype is new or was not recorded."""
+        parameters = [each for group in self._in_saved_order() for each in group]
+        dtypes = [each for group in self._layout.get("dtypes", ()) for each in group]
+        same = {
+            id(p) for p, dtype in zip(parameters, dtypes, strict=False) if str(p.dtype) == dtype
+        }
+        return set(map(id, parameters)) - same
+
+    def _rearranged(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """The state dict as this optimizer would have written it."""
+        current, live = self._optimizer.state_dict(), parameters_of(self._optimizer)
+        groups = list(current["param_groups"])
+        left, state = dict(saved["state"]), {}
+        filled: set[int] = set()
+        for (home, parameters), group in zip(self._pairs, saved["param_groups"], strict=True):
+            ours = groups[home]
+            ids = dict(zip(map(id, live[home]), ours["params"], strict=True))
+            places = {key: ours[key] for key in ("params", "param_names") if key in ours}
+            groups[home] = resolve(group) | places
+            # A fused kernel walks a parameter and its state together, whatever their strides.
+            follows = bool(group.get("fused")) or "names" not in self._layout
+            for then, parameter in zip(group["params"], parameters, strict=True):
+                if then in left:
+                    now = ids[id(parameter)]
+                    read = _Placer(parameter, follows, filled)
+                    state[now] = resolve(left.pop(then), current["state"].get(now), read)
+        others = {key: each for key, each in saved.items() if key not in ("state", "param_groups")}
+        return {"state": resolve(left) | state, "param_groups": groups, **resolve(others, current)}
+
+
+class _Placer:
+    """Reads one parameter's state, into the tensors that it has already where it has them."""
+
+    def __init__(self, parameter: Tensor, follows: bool, filled: set[int]) -> None:
+        self._parameter, self._follows, self._filled = parameter, follows, filled
+
+    def __call__(self, stored: Stored, live: Any) -> Tensor:
+        parameter = self._parameter
+        if stored.fits(live) and live.dtype == stored.dtype and id(live) not in self._filled:
+            self._filled.add(id(live))
+            return stored.into(live)
+        is_strided = self._follows and isinstance(stored, StoredTensor) and stored.fits(parameter)
+        if is_strided and not is_sharded(parameter) and not parameter.is_contiguous():
+            return stored.into(torch.empty_like(parameter.detach(), dtype=stored.dtype))
+        tensor = stored.new(parameter, parameter.device)
+        return tensor.contiguous() if is_strided and not is_sharded(tensor) else tensor
+
+
+def _has_torchs_form(saved: Any, layout: Mapping[str, Any]) -> bool:
+    try:
+        sizes = [len(group["params"]) for group in saved["param_groups"]]
+        return isinstance(saved["state"], dict) and sizes == list(map(len, layout["shapes"]))
+    except (KeyError, TypeError, IndexError):
+        return False

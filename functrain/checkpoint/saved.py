@@ -1,0 +1,157 @@
+"""An object's state in a checkpoint, with each tensor left in its file until it has a place."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functrain.checkpoint import tree
+from functrain.checkpoint.catalog import FOLDER, Catalog, cannot_read
+from functrain.checkpoint.manifest import Manifest
+from functrain.checkpoint.tensor_file import DTYPES, Reader
+from functrain.distributed.sharding import is_sharded
+from functrain.tensors import subclasses
+
+
+class Files(ExitStack):
+    """A verified checkpoint's files, each opened once."""
+
+    def __init__(self, catalog: Catalog, manifest: Manifest) -> None:
+        super().__init__()
+        self._catalog, self._name = catalog, manifest.name
+        self._readers: dict[str, Reader] = {}
+
+    def reader(self, file: str) -> Reader:
+        if file not in self._readers:
+            where = f"{self._catalog.describe(self._name)}/{file}"
+            try:
+                copy = self._catalog.storage.local_copy(f"{FOLDER}/{self._name}/{file}")
+                stream = self.enter_context(self.enter_context(copy).open("rb", buffering=0))
+                self._readers[file] = Reader(stream, where)
+            except OSError as error:
+                raise cannot_read(where, error) from error
+        return self._readers[file]
+
+    def tensors(self, layout: Mapping[str, Any]) -> dict[str, "StoredTensor"]:
+        made: dict[tuple[str, str], Tensor] = {}
+        return {
+            key: StoredTensor(self, key, {"file": layout["file"]} | described, made)
+            for key, described in layout["tensors"].items()
+        }
+
+    def outline(self, layout: Mapping[str, Any]) -> Any:
+        """The state dict, with a `Stored` for each tensor."""
+        tensors = self.tensors(layout)
+
+        def defer(tag: str, body: Any) -> Stored:
+            if tag == "tensor":
+                return tensors[body]
+            return StoredWrapper(tree.join(body, lambda key: tensors[key].new(), defer))
+
+        return tree.join(layout["values"], lambda key: tensors[key].new(), defer)
+
+
+class StoredTensor:
+    """`made` is shared within an object, so that what was one tensor comes back as one."""
+
+    def __init__(
+        self,
+        files: Files,
+        key: str,
+        described: Mapping[str, Any],
+        made: dict[tuple[str, str], Tensor],
+    ) -> None:
+        self._files, self._key, self._described, self._made = files, key, described, made
+        self.shape, self.dtype = torch.Size(described["shape"]), DTYPES[described["dtype"]]
+
+    def fits(self, live: Any) -> bool:
+        """Whether `into` can fill this."""
+        if not isinstance(live, Tensor) or torch.nn.parameter.is_lazy(live):
+            return False
+        is_dense = live.layout == torch.strided and not (live.is_meta or live.is_quantized)
+        return is_dense and not subclasses.is_wrapper(live) and live.shape == self.shape
+
+    def into(self, target: Tensor) -> Tensor:
+        file = self._described["file"]
+        if "chunks" in self._described or is_sharded(target):
+            from functrain.checkpoint import sharded
+
+            entire = {"file": file, "key": self._key, "offset": [0] * target.ndim}
+            chunks = self._described.get("chunks", [entire | {"shape": self.shape}])
+            sharded.fill(target.detach(), chunks, self._files.reader)
+        else:
+            self._files.reader(file).fill(self._key, target.detach())
+        return target
+
+    def new(self, like: Any = None, device: torch.device | None = None) -> Tensor:
+        """A tensor with the strides that it had, or else sharded as `like` is.
+
+        It is on the CPU, unless it came from an accelerator and `device` says where to go.
+        """
+        if is_sharded(like) and like.shape == self.shape:
+            return self.into(torch.empty_like(like, dtype=self.dtype, requires_grad=False))
+        identity = self._described["file"], self._described.get("same", self._key)
+        if identity not in self._made:
+            order = self._described.get("order", range(len(self.shape)))
+            place = device if device and "device" in self._described else "cpu"
+            empty = torch.empty_permuted(self.shape, list(order), dtype=self.dtype, device=place)
+            self._made[identity] = self.into(empty)
+        return self._made[identity]
+
+
+class StoredWrapper:
+    """A tensor subclass. It has the methods of a `StoredTensor`."""
+
+    def __init__(self, body: Mapping[str, Any]) -> None:
+        self._body, self._parts = body, body["parts"]
+        self.shape, self.dtype = torch.Size(body["shape"]), body["dtype"]
+
+    def fits(self, live: Any) -> bool:
+        if subclasses.class_name(type(live)) != self._body["class"] or live.shape != self.shape:
+            return False
+        parts, context = subclasses.take_apart(live)
+        return (
+            parts.keys() == self._parts.keys()
+            and all(
+                isinstance(part, Stored)
+                and part.fits(parts[key])
+                and part.dtype == parts[key].dtype
+                for key, part in self._parts.items()
+            )
+            and tree.is_same(self._body.get("context", context), context)
+        )
+
+    def into(self, target: Tensor) -> Tensor:
+        for key, part in subclasses.take_apart(target)[0].items():
+            self._parts[key].into(part)
+        return target
+
+    def new(self, like: Any = None, device: torch.device | None = None) -> Tensor:
+        return tree.wrapper(resolve(self._body, None, lambda part, _: part.new(None, device)))
+
+
+Stored = StoredTensor | StoredWrapper
+
+
+def resolve(
+    outline: Any,
+    live: Any = None,
+    read: Callable[[Stored, Any], Tensor] = lambda stored, live: stored.new(live),
+) -> Any:
+    """The value, with `read(stored, live)` for each tensor and what `live` has in its place."""
+    if isinstance(outline, Stored):
+        return read(outline, live)
+    if isinstance(outline, dict):
+        peers = live if isinstance(live, Mapping) else {}
+        items = {resolve(k): resolve(item, peers.get(k), read) for k, item in outline.items()}
+        return type(outline)(items)
+    if type(outline) in (list, tuple):
+        peers = dict(enumerate(live)) if isinstance(live, list | tuple) else {}
+        return type(outline)(resolve(item, peers.get(i), read) for i, item in enumerate(outline))
+    return outline
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, Tensor | Stored)
