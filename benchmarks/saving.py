@@ -1,16 +1,19 @@
-"""Wall time and extra memory of saving a model of 512 MiB.
+"""Wall time and extra memory of saving and loading a model of 512 MiB.
 
 python benchmarks/saving.py [--rounds 15] [--folder DIR]
 """
 
 import argparse
+import ctypes
 import os
-import resource
+import re
 import shutil
 import tempfile
 import time
+import timeit
 import warnings
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -95,8 +98,35 @@ def contenders(model):
     return durable, pauses
 
 
-def peak_mib():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # Linux counts in KiB
+def loaders(model, folder):
+    """Each reads from the page cache, into a model that is already in memory."""
+    torch.save(model.state_dict(), folder / "model.pt")
+    policy = policies.keep_latest(ft.every(steps=1))
+    with ft.Runner(policy, folder, objects={"model": model}, trackers=[]) as runner:
+        runner.step(runner.start())
+
+    def torch_load(**options):
+        return lambda: model.load_state_dict(torch.load(folder / "model.pt", **options))
+
+    return {
+        "torch.load and load_state_dict": torch_load(),
+        "ft.load_weights, with checksums": lambda: ft.load_weights(folder, model, "latest"),
+        "torch.load(mmap=True) and load_state_dict": torch_load(mmap=True),
+    }
+
+
+def report_memory(name, work):
+    """How far `work` takes the resident memory above what it is now. It needs Linux and glibc."""
+
+    def peak_mib():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier is used unseen
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = peak_mib()
+    work()
+    extra = peak_mib() - before
+    print(f"{name}: {extra:.1f} MiB more at the peak, or {extra / MIB:.1%} of the model")
 
 
 def main():
@@ -106,15 +136,18 @@ def main():
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     size = MIB * 2**20 // 4 // TENSORS
-    durable, pauses = contenders(nn.ParameterList(torch.rand(size) for _ in range(TENSORS)))
+    model = nn.ParameterList(torch.rand(size) for _ in range(TENSORS))
+    durable, pauses = contenders(model)
     with tempfile.TemporaryDirectory(dir=args.folder) as root:
-        before = peak_mib()
-        timed(root, durable["functrain, with checksums"])()
-        extra = peak_mib() - before
-        print(f"\nA save raises peak memory by {extra:.1f} MiB, or {extra / MIB:.1%} of the model")
+        report_memory("A save", timed(root, durable["functrain, with checksums"]))
         for title, saves in (("A durable save", durable), ("The loop's pause", pauses)):
             measures = {name: timed(root, save) for name, save in saves.items()}
             compare(title, measures, args.rounds, "ms", 1e3)
+        loads = loaders(model, Path(root))
+        measures = {name: partial(timeit.timeit, load, number=1) for name, load in loads.items()}
+        compare("A load", measures, args.rounds, "ms", 1e3)
+        for name, load in loads.items():
+            report_memory(name, load)
 
 
 if __name__ == "__main__":
