@@ -90,7 +90,8 @@ class Run:
         checks.one_of("on_change", on_change, ("warn", "error"))
         self._own = check_objects({} if objects is None else objects)
         self.objects = check_objects({**(hosted or {}), **self._own})
-        self.vetting = Vetting(self._own, hosted or {})
+        saves_more = export is not None or payload is not None
+        self.vetting = Vetting(self._own, hosted or {}, saves_more=saves_more)
         self.evaluator, self.on_effect = evaluate, on_effect
         self.handlers = check_handlers(handlers)
         self._policy, self._payload, self._on_signal = policy, payload, on_signal

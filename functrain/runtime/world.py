@@ -162,10 +162,14 @@ class RunWorld(Lockstep):
             return self._store.can_restore(effect)
 
     def _restore(self, effect: Restore) -> None:
+        if effect.weights_only:
+            self._ranks.on_each(self._run.vetting.check_has_weights)
         settings = self._optimizers.settings()
         with self._aside():
             self._store.restore(effect)
-        if not effect.weights_only:
+        if effect.weights_only:
+            self._optimizers.after_new_weights()
+        else:
             self._optimizers.put_back(settings)
         self.note("restored", checkpoint=effect.checkpoint, weights_only=effect.weights_only)
 
