@@ -97,6 +97,25 @@ def resume_time(folder):
     return measure
 
 
+def resume_with_kept(folder, kept):
+    def runner():
+        policy, objects = policies.keep_milestones(ft.every(steps=1)), {"model": model}
+        return ft.Runner(policy, folder, objects=objects, trackers=[])
+
+    def measure():
+        start = time.perf_counter()
+        with runner() as resumed:
+            resumed.start()
+            return time.perf_counter() - start
+
+    model = torch.nn.Linear(1, 1)
+    with runner() as first:
+        state = first.start()
+        for _ in range(kept):
+            state = first.step(state)
+    return measure
+
+
 class Counting(Dataset):
     loaded = 0
 
@@ -129,6 +148,8 @@ def main():
         resumes = {f"after {steps // 10:,} steps": "short", f"after {steps:,} steps": "long"}
         measures = {title: resume_time(root / name) for title, name in resumes.items()}
         compare("Resuming", measures, 21, "ms", 1e3)
+        kept = {f"with {n:,} checkpoints": resume_with_kept(root / str(n), n) for n in (200, 2000)}
+        compare("Resuming", kept, 21, "ms", 1e3)
 
 
 if __name__ == "__main__":

@@ -12,3 +12,20 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny_gpt(tmp_path_factory):
+    """The folder of an untrained GPT-2 with one small layer, and a tokenizer of bytes."""
+    import tokenizers
+    import transformers
+
+    folder = tmp_path_factory.mktemp("tiny-gpt")
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {token: number for number, token in enumerate([*alphabet, "<|endoftext|>"])}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
+    sizes = {"n_positions": 64, "n_embd": 32, "n_layer": 1, "n_head": 2}
+    config = transformers.GPT2Config(vocab_size=257, bos_token_id=256, eos_token_id=256, **sizes)
+    transformers.set_seed(0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return str(folder)

@@ -6,8 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import tokenizers
-import transformers
 
 import functrain as ft
 
@@ -37,16 +35,8 @@ def test_the_digits_example_learns_and_a_second_run_changes_nothing(host, run):
     assert (accuracy(), ft.read_state("run")) == (first, state)
 
 
-def test_the_language_model_example_lowers_the_perplexity_of_a_tiny_model(run):
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    vocabulary = {token: number for number, token in enumerate([*alphabet, "<|endoftext|>"])}
-    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained("tiny")
-    sizes = {"n_positions": 64, "n_embd": 32, "n_layer": 1, "n_head": 2}
-    config = transformers.GPT2Config(vocab_size=257, bos_token_id=256, eos_token_id=256, **sizes)
-    transformers.set_seed(0)
-    transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
-
-    output = run("transformers_language_model.py", "--model", "tiny", "--steps", "20")
+def test_the_language_model_example_lowers_the_perplexity_of_a_tiny_model(run, tiny_gpt):
+    output = run("transformers_language_model.py", "--model", tiny_gpt, "--steps", "20")
     before, after = re.search(r"Perplexity: ([\d.]+) before, ([\d.]+) at", output).groups()
     assert float(after) < float(before)
     assert ft.read_state("run").step == 20
