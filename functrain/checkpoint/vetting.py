@@ -1,5 +1,6 @@
 """What must be true of the objects for a save to be worth making, checked as early as can be."""
 
+import json
 import math
 import warnings
 from collections import defaultdict
@@ -11,7 +12,9 @@ from torch import Tensor, nn
 
 from functrain.checkpoint import objects as stateful
 from functrain.checkpoint import tree
+from functrain.checkpoint.manifest import LARGEST
 from functrain.core.disk import Kind
+from functrain.core.serialize import nests_too_deeply
 from functrain.distributed.sharding import local
 from functrain.errors import CheckpointError
 from functrain.tensors.modules import plain_buffers, plain_parameters
@@ -57,7 +60,7 @@ class Vetting:
                 state = stateful.read(value if module is None else module)
                 # Weights are loaded into live tensors, and anything else may have to be built.
                 is_live = module is not None or isinstance(value, stateful.Overlay)
-                tree.split(state, repr(name), rebuildable=not is_live)
+                _check_limits(name, tree.split(state, repr(name), rebuildable=not is_live)[0])
             elif self._has_started:
                 warnings.warn(
                     f"{name!r} still has lazy parameters after a step, and cannot be saved until "
@@ -125,6 +128,15 @@ class Vetting:
                     values = (sparse_values(part) if part.is_sparse else part).detach()
                     if _has_floats(values):
                         yield _Weight(owner, key, role, values)
+
+
+def _check_limits(name: str, skeleton: Any) -> None:
+    as_in_a_manifest = {"objects": {name: {"values": skeleton}}}
+    if nests_too_deeply(as_in_a_manifest) or len(json.dumps(skeleton)) > LARGEST:
+        raise CheckpointError(
+            f"cannot save {name!r}: its state_dict nests too deeply for a manifest, or has over "
+            f"{LARGEST >> 20} MiB of plain values. Flatten it, and keep bulky values in tensors."
+        )
 
 
 def _tensors_of(value: Any) -> list[tuple[str, str, Tensor]]:

@@ -5,12 +5,13 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 import functrain as ft
 from functrain import policies
 from functrain.errors import DamagedCheckpointError
 from tests import job
+from tests.checkpoint.programs import save
 from tests.ranks import run_ranks
 
 LOSS = ft.Monitor("loss", mode="min")
@@ -127,3 +128,21 @@ def test_each_rank_writes_its_own_shards_and_they_export_as_one_file(tmp_path):
     job.flip_a_byte(folder / "model.rank-1.safetensors")
     with pytest.raises(DamagedCheckpointError, match="rank-1"):
         ft.export_weights(tmp_path, tmp_path / "whole.safetensors", "latest")
+
+
+def through_columns(root):
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(nn.Linear(4, 3, bias=False), shard_placement_fn=lambda _: Shard(1))
+    ft.load_weights(root / "plain", model, "latest")
+    save(root / "columns", model=model)
+    return model.weight.to_local().tolist()
+
+
+def test_weights_load_into_and_out_of_shards_of_columns(tmp_path):
+    model, loaded = nn.Linear(4, 3, bias=False), nn.Linear(4, 3, bias=False)
+    save(tmp_path / "plain", model=model)
+    halves = run_ranks(through_columns, 2, tmp_path)
+    assert halves == [half.tolist() for half in model.weight.chunk(2, dim=1)]
+    ft.load_weights(tmp_path / "columns", loaded, "latest")
+    assert loaded.weight.equal(model.weight)

@@ -6,8 +6,9 @@ from torch import nn
 
 import functrain as ft
 from functrain import functional, policies
+from functrain.core.serialize import DEEPEST
 from functrain.errors import CheckpointError
-from tests.checkpoint.programs import EACH, Box, train
+from tests.checkpoint.programs import EACH, Box, resume, train
 from tests.job import kept
 
 SCORE = ft.Monitor("score", mode="min")
@@ -115,6 +116,14 @@ def test_exported_files_may_be_the_weights_and_a_run_without_tensors_is_only_war
     with pytest.warns(UserWarning, match="counts as weights") as caught:
         keep_the_best(tmp_path / "b", {})
     assert len(caught) == 1
+
+
+def test_a_state_too_deep_for_a_manifest_is_refused_at_the_start(tmp_path):
+    state = {}
+    for _ in range(DEEPEST // 2):
+        state = {"inner": state}
+    with pytest.raises(CheckpointError, match="cannot save 'box': its state_dict nests too deeply"):
+        resume(tmp_path, box=Box(state))
 
 
 def test_a_layer_that_is_still_lazy_after_a_step_is_mentioned(tmp_path):
