@@ -76,6 +76,8 @@ class Keeper:
 
     def make_way(self, name: str, state: TrainState, objects: Iterable[str]) -> None:
         """Free a name for a commit. Weights saved ahead of a resume may have it, or a stranger."""
+        if not self.catalog.storage.renames_folders and not self.catalog.files(name):
+            return  # as usual, with few requests
         self.catalog.tidy(name)
         if not (files := self.catalog.files(name)):
             return

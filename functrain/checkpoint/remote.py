@@ -98,12 +98,14 @@ class RemoteStorage:
         _drop(self._copies)
 
     def _into(self, path: str, write: Callable[[str], Any]) -> Any:
-        """Make folders only for stores that need them: on S3 that could create a bucket."""
-        try:
-            return write(self._at(path))
-        except FileNotFoundError:
-            self._fs.makedirs(self._at(path).rpartition("/")[0], exist_ok=True)
-            return write(self._at(path))
+        """Object stores, the asynchronous ones, need no folders, and S3 might make a bucket."""
+        folder = self._at(path).rpartition("/")[0]
+        if self._fs.async_impl:
+            with suppress(FileNotFoundError):
+                return write(self._at(path))
+        if not self._fs.isdir(folder):
+            self._fs.makedirs(folder, exist_ok=True)
+        return write(self._at(path))
 
     @contextmanager
     def create(self, path: str) -> Iterator[IO[bytes]]:

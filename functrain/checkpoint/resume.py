@@ -146,7 +146,7 @@ def _has_lost_later(survey: Survey, folder: Path, step: int) -> bool:
     name = last_resumable(folder) or ""
     if not re.match(r"step-\d+(-|$)", name) or step_of(name) <= step:
         return False
-    if name not in survey.names:
+    if name not in survey.names or not (survey.read(name) or name in survey.unreadable):
         _warn(
             f"the journal in {folder} records {name}, of step {step_of(name)}, and "
             f"{survey.catalog.describe()} no longer has it. The run goes back to step {step}."

@@ -30,7 +30,8 @@ def remote(request):
 
 
 def names(remote):
-    return Catalog(remote["storage"], remote["storage_options"]).names()
+    catalog = Catalog(remote["storage"], remote["storage_options"])
+    return [name for name in catalog.names() if catalog.files(name)]  # an empty one may linger
 
 
 @pytest.mark.parametrize("background", [False, True])
