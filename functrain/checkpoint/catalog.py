@@ -2,9 +2,10 @@
 
 A checkpoint exists once a folder of its name has a manifest. On a disk it is written in a staging
 folder and renamed. A remote store cannot rename, so there it is written in place, under a marker,
-with the manifest last. Deleting begins by renaming the manifest. A kill at any point therefore
-leaves either a whole checkpoint or a leftover that `clean_up` recognises. Another marker stays in a
-new checkpoint until those that it releases are deleted, which tells them from ones put back later.
+with the manifest last. Deleting begins with a marker too: on a disk, the manifest renamed. A kill
+at any point therefore leaves either a whole checkpoint or a leftover that `clean_up` recognises.
+A third marker stays in a new checkpoint until those that it releases are deleted, which tells
+them from ones put back later.
 """
 
 import os
@@ -81,7 +82,6 @@ class Catalog:
             if has_content and _REMOVING not in files and _STAGING not in files:
                 raise
             return None
-        # Where renaming is copying, a kill can leave the manifest under both names.
         is_going = not self.storage.renames_folders and _REMOVING in self.files(name)
         return None if is_going else manifest
 
@@ -203,13 +203,17 @@ class Catalog:
     def remove(self, manifest: Manifest) -> None:
         """Delete the files that the manifest lists. Whatever else is in the folder stays."""
         folder = f"{FOLDER}/{manifest.name}"
-        if not self.storage.has_links(folder):
+        if self.storage.has_links(folder):
+            return
+        if self.storage.renames_folders:
             self.storage.move(f"{folder}/{manifests.FILE_NAME}", f"{folder}/{_REMOVING}")
-            self._finish_removing(manifest)
+        else:
+            self.storage.replace(f"{folder}/{_REMOVING}", b"")
+        self._finish_removing(manifest)
 
     def _finish_removing(self, manifest: Manifest) -> None:
         folder = f"{FOLDER}/{manifest.name}"
-        for file in (manifests.FILE_NAME, *manifest.files, _STAGING, _RELEASING, _REMOVING):
+        for file in (*manifest.files, manifests.FILE_NAME, _STAGING, _RELEASING, _REMOVING):
             self.storage.delete(f"{folder}/{file}")
         self.storage.delete_if_empty(folder)
 
@@ -235,6 +239,9 @@ class Catalog:
         if _REMOVING in files:
             if doomed := self._own_manifest(name, _REMOVING) or self._own_manifest(name):
                 self._finish_removing(doomed)
+            elif not self.storage.renames_folders and manifests.FILE_NAME not in files:
+                self.storage.delete(f"{folder}/{_REMOVING}")
+                self.storage.delete_if_empty(folder)
         elif _STAGING in files and self._own_manifest(name):
             self.storage.delete(f"{folder}/{_STAGING}")
         elif _STAGING in files:

@@ -63,15 +63,20 @@ class RemoteStorage:
             found += [name] if inner is None else [f"{name}/{each}" for each in inner]
         return sorted(found)
 
+    def _is_listed(self, path: str) -> bool:
+        folder, _, name = path.rpartition("/")
+        return name in self._entries(folder)
+
     def _read(self, path: str, read: Callable[[str], T]) -> T:
         """A file is missing only if the listing of its folder agrees."""
-        folder, _, name = path.rpartition("/")
         for seconds in _WAITS:
             time.sleep(seconds)
             try:
                 return read(self._at(path))
-            except FileNotFoundError:
-                if name not in self._entries(folder):
+            except Exception as error:
+                if not self._is_listed(path):
+                    raise FileNotFoundError(self.describe(path)) from error
+                if not isinstance(error, FileNotFoundError):
                     raise
         raise OSError(f"the store lists {self.describe(path)}, and yet does not find it")
 
@@ -121,9 +126,9 @@ class RemoteStorage:
         self._into(target, partial(self._fs.cp_file, self._at(source)))
 
     def move(self, source: str, target: str) -> None:
-        """Copy, then delete."""
-        pairs = [(f"{source}/{name}", f"{target}/{name}") for name in self.files(source)]
-        for old, new in pairs or [(source, target)]:
+        """Copy a folder, then delete it."""
+        for name in self.files(source):
+            old, new = f"{source}/{name}", f"{target}/{name}"
             try:
                 self.share(old, new)
             except NotImplementedError:
@@ -131,14 +136,16 @@ class RemoteStorage:
                 with self.local_copy(old) as copy, copy.open("rb") as file, self.create(new) as to:
                     shutil.copyfileobj(file, to)
                 shutil.rmtree(self._copies.pop(old).parent, ignore_errors=True)
-        if pairs:
-            self.delete_folder(source)
-        else:
-            self.delete(source)
+        self.delete_folder(source)
 
     def delete(self, path: str) -> None:
-        with suppress(FileNotFoundError):
+        try:
             self._fs.rm_file(self._at(path))
+        except FileNotFoundError:
+            return
+        except Exception:  # which is how FTP says the same
+            if self._is_listed(path):
+                raise
 
     def delete_folder(self, path: str) -> None:
         # Markers begin with a dot, and must outlive the files that they explain.
@@ -149,7 +156,7 @@ class RemoteStorage:
     def delete_if_empty(self, path: str) -> None:
         for name in self.folders(path):
             self.delete_if_empty(f"{path}/{name}")
-        with suppress(OSError, ValueError):
+        with suppress(Exception):  # each store has errors of its own
             if not self._entries(path):
                 self._fs.rmdir(self._at(path))
 
