@@ -11,6 +11,7 @@ them from ones put back later.
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ _REMOVING = ".removing"
 _RELEASING = ".releasing"
 _OUR_NAME = re.compile(r"step-\d{8,}(-(interrupted|failed|diverged))?(-rank-\d+)?(-\d+)?")
 _BLOCK = 1 << 18  # still in the cache when it is hashed
+_STRETCH = 1 << 24
 
 
 @frozen
@@ -130,7 +132,7 @@ class Catalog:
     def write(self, name: str, file: str, blocks: Iterable[bytes | memoryview]) -> FileRecord:
         """Write one file of a checkpoint that is not yet published."""
         with self.storage.create(f"{self._staging(name)}/{file}") as stream:
-            return record_of(blocks, stream.write)
+            return record_of(blocks, _eager_write(stream))
 
     def share(self, name: str, file: str, source: str) -> bool:
         """In place of `write`, use the file of the checkpoint `source`, if the storage can."""
@@ -248,6 +250,22 @@ class Catalog:
             self.storage.delete_folder(folder)
         elif not files:
             self.storage.delete_if_empty(folder)
+
+
+def _eager_write(stream: Any) -> Callable[[Any], None]:
+    """Has the disk begin on each stretch at once, so that its work overlaps with the hashing."""
+    sent = written = 0
+
+    def write(block: Any) -> None:
+        nonlocal sent, written
+        stream.write(block)
+        written += len(block)
+        if written - sent >= _STRETCH:
+            with suppress(AttributeError, OSError):  # not Linux, or not a local file
+                os.posix_fadvise(stream.fileno(), sent, written - sent, os.POSIX_FADV_DONTNEED)
+            sent = written
+
+    return write
 
 
 def record_of(
