@@ -11,6 +11,7 @@ from functrain import errors as errors
 from functrain import policies as policies
 from functrain import pytree
 from functrain import schedules as schedules
+from functrain.core.counts import Count
 from functrain.core.declaration import Declaration, declaration_of
 from functrain.core.effects import Evaluate, Log, Restore, Save, SetRate
 from functrain.core.events import (
@@ -91,6 +92,7 @@ else:
 
 
 __all__ = [
+    "Count",
     "Declaration",
     "EpochEnded",
     "Evaluate",

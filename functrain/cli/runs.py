@@ -98,6 +98,7 @@ def _status(state: TrainState | None, *, has_journal: bool) -> str:
 
 def _progress(state: TrainState) -> str:
     counts = [counted(state.epoch, "epoch"), counted(state.evaluations, "evaluation")]
+    counts += [f"{total:,} {name}" for name, total in state.counts.items()]
     duration = timedelta(seconds=round(min(abs(state.elapsed), 1e12)))
     rate = "" if state.lr is None else f", rate {state.lr:.4g}"
     return f"step {state.step}, {', '.join(counts)}, {duration} of training{rate}"

@@ -1,12 +1,13 @@
 """Which members of a chain have to be called for an event, by what they declare."""
 
+from math import inf
 from types import FunctionType, MethodType
 
 from functrain.core.declaration import Declaration, declaration_of
 from functrain.core.events import StepEnded
 from functrain.core.reducer import Policy, members
 from functrain.core.state import TrainState
-from functrain.core.triggers import NEVER, due, may_fire_on
+from functrain.core.triggers import due, earliest, may_fire_on
 
 
 class Audience(dict[type, list[Policy]]):
@@ -17,6 +18,8 @@ class Audience(dict[type, list[Policy]]):
         self._always = [each for each, declared in self._members if _needs_all(declared, StepEnded)]
         # From these steps and seconds up to those, in this epoch, no trigger fires.
         self._quiet: tuple[float, ...] = (0, 0, 0, 0, -1)
+        # The same for each count that a trigger waits for.
+        self._quiet_counts: list[tuple[str, float, float]] = []
 
     def __missing__(self, kind: type) -> list[Policy]:
         self[kind] = [
@@ -31,17 +34,23 @@ class Audience(dict[type, list[Policy]]):
         step, seconds, last_step, last_seconds, epoch = self._quiet
         is_quiet = step <= state.step < last_step and seconds <= state.elapsed < last_seconds
         if is_quiet and state.epoch == epoch:
-            return self._always
-        awake, (last_step, last_seconds) = [], NEVER
+            for unit, low, high in self._quiet_counts:
+                if not low + event.counts.get(unit, 0) <= state.progress(unit) < high:
+                    break
+            else:
+                return self._always
+        awake, dues = [], []
         for each, declared in self._members:
-            is_due = id(each) in map(id, self._always)
-            for trigger in () if is_due else declared.triggers:
-                step, seconds = due(trigger, state, event)
-                last_step, last_seconds = min(last_step, step), min(last_seconds, seconds)
-                is_due = is_due or state.step >= step or state.elapsed >= seconds
-            if is_due:
+            if id(each) in map(id, self._always):
                 awake.append(each)
+            elif own := [due(trigger, state, event) for trigger in declared.triggers]:
+                dues += own
+                if any(state.progress(unit) >= at for one in own for unit, at in one.items()):
+                    awake.append(each)
+        ends = earliest(*dues)
+        last_step, last_seconds = ends.pop("steps", inf), ends.pop("seconds", inf)
         self._quiet = state.step, state.elapsed, last_step, last_seconds, state.epoch
+        self._quiet_counts = [(unit, state.progress(unit), end) for unit, end in ends.items()]
         return awake
 
 

@@ -10,8 +10,8 @@ from functrain.core import checks
 from functrain.core.effects import BUILT_IN
 from functrain.core.events import Evaluated, Event
 from functrain.core.monitor import Monitor, check_monitor
-from functrain.core.state import TrainState
-from functrain.core.triggers import Condition, check_trigger
+from functrain.core.state import COUNTERS, TrainState, check_unit
+from functrain.core.triggers import Condition, amounts_in, check_trigger, earliest
 from functrain.core.values import EMPTY, frozen_map
 from functrain.errors import ConfigError
 
@@ -40,6 +40,8 @@ class Declaration:
             unless one is inside `when`. By default, its `memory`.
         monitors: What it reads from evaluations. `simulate` and replay supply those metrics.
         limits: Where it stops the run, by unit, as in `{"steps": 100}`. The bar counts to these.
+        counts: The names of the counts that it reads. Those in `triggers` and `limits` are added.
+            A run whose first step lacks one fails, and `check_laws` supplies them.
         evaluates: True if it decides when the run is evaluated, so that a host's own schedule
             gives way. None if it may ask for evaluations besides those.
     """
@@ -52,6 +54,7 @@ class Declaration:
     )
     monitors: tuple[Monitor, ...] = field(default=(), converter=_listed)
     limits: Mapping[str, float] = field(default=EMPTY, converter=frozen_map)
+    counts: tuple[str, ...] = field(default=(), converter=_listed)
     evaluates: bool | None = False
 
     def __attrs_post_init__(self) -> None:
@@ -68,8 +71,11 @@ class Declaration:
         if self.monitors and is_deaf and not self.triggers:
             raise ConfigError("a policy with monitors needs Evaluated among its events")
         for unit, limit in self.limits.items():
-            checks.one_of("a unit in limits", unit, ("steps", "epochs", "seconds"))
+            check_unit("a unit in limits", unit)
             checks.number(f"the limit in {unit}", limit, above=0)
+        units = [check_unit("a name in counts", name) for name in self.counts]
+        units += [*self.limits, *(unit for each in self.triggers for unit, _ in amounts_in(each))]
+        object.__setattr__(self, "counts", tuple(sorted({*units} - COUNTERS.keys())))
         checks.one_of("evaluates", self.evaluates, (True, False, None))
 
     def needs(self, state: TrainState, event: Event) -> bool:
@@ -92,9 +98,6 @@ def declaration_of(policy: object) -> Declaration:
 
 def joined(parts: Sequence[Declaration]) -> Declaration:
     """The declaration of a policy that applies all of these."""
-    limits: dict[str, float] = {}
-    for unit, limit in (item for part in parts for item in part.limits.items()):
-        limits[unit] = min(limit, limits.get(unit, limit))
     needs_all = any(part.events is None for part in parts)
     verdicts = {part.evaluates for part in parts}
     return Declaration(
@@ -103,6 +106,7 @@ def joined(parts: Sequence[Declaration]) -> Declaration:
         memory=[name for part in parts for name in part.memory],
         manages=[name for part in parts for name in part.manages],
         monitors=[monitor for part in parts for monitor in part.monitors],
-        limits=limits,
+        limits=earliest(*(part.limits for part in parts)),
+        counts=[name for part in parts for name in part.counts],
         evaluates=True if True in verdicts else None if None in verdicts else False,
     )

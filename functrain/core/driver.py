@@ -19,6 +19,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from functrain.core.audience import Audience
+from functrain.core.counts import still_awaited
+from functrain.core.declaration import declaration_of
 from functrain.core.disk import Kind
 from functrain.core.effects import (
     Effect,
@@ -89,6 +91,9 @@ class Driver:
         self.state, self._world = state, world
         self._audience = Audience(policy)
         self._rollbacks = 0
+        # The counts that the policy goes by, until a step has reported each.
+        self._awaited: Sequence[str] = declaration_of(policy).counts
+        self._first_step = state.step
         # The states that the loop was given at this step, and that later ones have replaced.
         self._replaced: deque[TrainState] = deque(maxlen=16)
 
@@ -102,6 +107,9 @@ class Driver:
 
     def step(self, event: StepEnded) -> TrainState:
         world = self._world
+        if self._awaited:
+            steps = self.state.step - self._first_step
+            self._awaited = still_awaited(self._awaited, self.state, event, steps, world.warn)
         self.settle(event)
         while world.ready:
             self.settle(world.ready.popleft())
@@ -173,7 +181,7 @@ class Driver:
         if type(event) is Measured:
             policies = self._audience[Measured]
         elif type(event) is StepEnded:
-            state = after_step(state, event.seconds)
+            state = after_step(state, event)
             policies = self._audience.of_step(state, event)
         else:
             state, policies = advance(state, event), self._audience[type(event)]

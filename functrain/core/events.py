@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from attrs import field, frozen
 
-from functrain.core.values import as_metrics
+from functrain.core.values import EMPTY, as_metrics, frozen_map, repr_omitting
 
 Event: TypeAlias = object
 
@@ -22,11 +22,18 @@ class RunStarted:
     """The run starts or resumes. Policies derive the stop and the rate again."""
 
 
-@frozen(slots=False)  # made every step, and quicker to build this way
+@frozen(slots=False, repr=False)  # made every step, and quicker to build this way
 class StepEnded:
-    """An optimizer update was made, `seconds` after the previous reading of the clock."""
+    """An optimizer update was made, `seconds` after the previous reading of the clock.
+
+    `counts` has what this update adds to `state.counts`, for all ranks together.
+    """
 
     seconds: float = 0.0
+    counts: Mapping[str, int] = field(default=EMPTY, converter=frozen_map, kw_only=True)
+
+    def __repr__(self) -> str:
+        return repr_omitting(self, "counts")
 
 
 @frozen(slots=False)  # made every step, and quicker to build this way

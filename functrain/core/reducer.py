@@ -47,7 +47,7 @@ def advance(state: TrainState, event: Event) -> TrainState:
     """The counters after `event`."""
     match event:
         case StepEnded():
-            return after_step(state, event.seconds)
+            return after_step(state, event)
         case EpochEnded():
             return replace(state, epoch=state.epoch + 1, batch=0)
         case Evaluated():

@@ -1,4 +1,9 @@
-"""`TrainState` as strict, versioned JSON."""
+"""`TrainState` as strict, versioned JSON.
+
+Each format has fields that must be there. Any other field of `TrainState` is written only when it
+differs from its default, and has that default when absent. So a new field needs no new format:
+older states load, and a run that does not use the field still opens in a release that lacks it.
+"""
 
 import json
 import math
@@ -12,9 +17,13 @@ from functrain.core.state import ScheduleState, Score, Stop, TrainState
 from functrain.core.values import FLOAT_TAG
 from functrain.errors import StateError
 
-FORMAT = 1
+FORMAT = 2
+_WHOLE = ("step", "epoch", "batch", "evaluations", "saves")
+_FIRST = {*_WHOLE, "elapsed", "best", "top_k", "held", "schedule", "stopped", "slots"}
+_REQUIRED = {1: _FIRST, 2: _FIRST | {"counts"}}
 # How deep the JSON of a manifest or a journal line may nest. Python gives up near 1,000 frames.
 DEEPEST = 200
+_NEW = TrainState()
 
 
 def to_json(state: TrainState) -> str:
@@ -39,7 +48,12 @@ def from_json(text: str | bytes) -> TrainState:
 def to_plain(state: TrainState) -> dict[str, Any]:
     if not isinstance(state, TrainState):
         raise StateError(f"expected a TrainState, got {state!r:.80}")
-    return {"format": FORMAT, **encode(state)}
+    fields = {
+        name: value
+        for name, value in attrs.asdict(state, recurse=False).items()
+        if name in _REQUIRED[FORMAT] or value != getattr(_NEW, name)
+    }
+    return {"format": FORMAT, **encode(fields)}
 
 
 def from_plain(plain: Any) -> TrainState:
@@ -47,17 +61,22 @@ def from_plain(plain: Any) -> TrainState:
         raise StateError(f"this is not a functrain state, as it has no format: {plain!r:.80}")
     checks.readable_format("this state", plain["format"], FORMAT)
     try:
-        return _build(decode({key: value for key, value in plain.items() if key != "format"}))
+        fields = decode(plain)
+        return _build(fields, _REQUIRED[fields.pop("format")])
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise StateError(f"this state is incomplete or altered: {error!r}") from None
 
 
-def _build(fields: dict[str, Any]) -> TrainState:
+def _build(fields: dict[str, Any], required: set[str]) -> TrainState:
     # A missing field must not fall back to its default: step 0 would be a silent restart.
-    if missing := attrs.fields_dict(TrainState).keys() - fields.keys():
+    if missing := required - fields.keys():
         raise KeyError(min(missing))
-    for counter in ("step", "epoch", "batch", "evaluations", "saves"):
+    if unknown := fields.keys() - attrs.fields_dict(TrainState).keys():
+        raise ValueError(f"{min(unknown)} is unknown. If a newer functrain wrote it, upgrade")
+    for counter in _WHOLE:
         checks.whole(counter, fields[counter], minimum=0)
+    for name, total in fields.get("counts", {}).items():
+        checks.whole(f"the count {name!r}", total, minimum=0)
     checks.number("elapsed", fields["elapsed"])
     records: dict[str, Any] = {
         "best": {name: Score(**score) for name, score in fields["best"].items()},

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from attrs import field, frozen
 
 from functrain.core import checks
+from functrain.core.events import StepEnded
 from functrain.core.values import EMPTY, FLOAT_TAG, FrozenMap, as_metrics, assoc, freeze, frozen_map
-from functrain.errors import StateError
+from functrain.errors import ConfigError, StateError
 
 if TYPE_CHECKING:
     from functrain.core.monitor import Monitor
@@ -16,7 +17,10 @@ Mode = Literal["min", "max"]
 
 # When policies stop a run at once, the weightiest reason wins, whatever their order.
 _WEIGHT = {"diverged": 4, "failed": 3, "interrupted": 2, "finished": 1}
-_COUNTERS = {"steps": "step", "epochs": "epoch", "evaluations": "evaluations", "seconds": "elapsed"}
+#: The units that every run has, and their fields. Any other unit is the name of a count.
+COUNTERS = {"steps": "step", "epochs": "epoch", "evaluations": "evaluations", "seconds": "elapsed"}
+# As names of counts, these slips would stay at 0 without a word.
+_SLIPS = {"step": "steps", "epoch": "epochs", "evaluation": "evaluations", "elapsed": "seconds"}
 
 
 def _frozen_tables(tables: Mapping[str, Iterable[Any]]) -> Mapping[str, tuple[Any, ...]]:
@@ -76,6 +80,7 @@ class TrainState:
 
     `step` counts optimizer updates, `epoch` completed epochs, `batch` the steps of this epoch,
     `evaluations` scored evaluations, `elapsed` seconds, and `saves` checkpoints at this step.
+    `counts` has the total of each `Count` that the steps have reported.
 
     >>> state = TrainState().with_slot("patience", {"bad": [1, 2]})
     >>> state.slot("patience")
@@ -96,6 +101,7 @@ class TrainState:
     schedule: ScheduleState = ScheduleState()
     stopped: Stop | None = None
     slots: Mapping[str, Any] = field(default=EMPTY, converter=_frozen_slots)
+    counts: Mapping[str, int] = field(default=EMPTY, converter=frozen_map)
 
     @property
     def lr(self) -> float | None:
@@ -121,9 +127,15 @@ class TrainState:
         return ranked.union(*self.held.values())
 
     def progress(self, unit: str) -> float:
-        """How far the run has come in "steps", "epochs", "evaluations" or "seconds"."""
-        checks.one_of("unit", unit, _COUNTERS)
-        amount: float = getattr(self, _COUNTERS[unit])
+        """How far the run has come in "steps", "epochs", "evaluations", "seconds" or a count.
+
+        A count is 0 until a step has reported it.
+        """
+        if unit in self.counts:
+            return self.counts[unit]
+        if check_unit("unit", unit) not in COUNTERS:
+            return 0
+        amount: float = getattr(self, COUNTERS[unit])
         return amount
 
     def best_saved(self, monitor: "Monitor | str") -> Score | None:
@@ -156,6 +168,12 @@ class TrainState:
         return replace(self, stopped=stop)
 
 
+def check_unit(what: str, unit: str) -> str:
+    if checks.text(what, unit) in _SLIPS:
+        raise ConfigError(f"{what} cannot be {unit!r}. The run's own unit is {_SLIPS[unit]!r}.")
+    return unit
+
+
 def _key(what: str, name: str) -> str:
     if checks.text(what, name) == FLOAT_TAG:
         raise StateError(f"{what} cannot be {FLOAT_TAG!r}, which marks NaN in a stored state")
@@ -186,12 +204,18 @@ def replace(state: TrainState, **changes: Any) -> TrainState:
     return copy
 
 
-def after_step(state: TrainState, seconds: float) -> TrainState:
+def after_step(state: TrainState, event: StepEnded) -> TrainState:
     copy, fields = _new(TrainState), state.__dict__.copy()
     fields["step"] += 1
     fields["batch"] += 1
-    fields["elapsed"] += seconds
+    fields["elapsed"] += event.seconds
     fields["saves"] = 0
+    if event.counts:
+        totals = dict(state.counts)
+        for name, amount in event.counts.items():
+            totals[name] = totals.get(name, 0) + amount
+        # Sorted as in the JSON, so a policy that loops over them sees one order across a resume.
+        fields["counts"] = FrozenMap(sorted(totals.items()))
     _set_fields(copy, fields)
     return copy
 

@@ -1,29 +1,29 @@
 """Triggers: when something is due. Any callable `(state, event) -> bool` serves as one."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
 from attrs import frozen
 
 from functrain.core import checks
+from functrain.core.counts import reached
 from functrain.core.events import EpochEnded, Evaluated, Event, StepEnded
-from functrain.core.state import TrainState
+from functrain.core.state import COUNTERS, TrainState, check_unit
 from functrain.errors import ConfigError
 
 Condition: TypeAlias = Callable[[TrainState, Event], bool]
 
-# A trigger fires on no `StepEnded` until the run has reached this step or these seconds.
-Due: TypeAlias = tuple[float, float]
-NOW: Due = (0, 0)
-NEVER: Due = (math.inf, math.inf)
+# A trigger fires on no `StepEnded` until the run has reached one of these amounts, by unit.
+Due: TypeAlias = Mapping[str, float]
+NOW: Due = {"steps": 0}
+NEVER: Due = {}
 
-_COUNTED_BY = {
-    "steps": StepEnded,
-    "seconds": StepEnded,
-    "epochs": EpochEnded,
-    "evaluations": Evaluated,
-}
+_COUNTED_BY = {"epochs": EpochEnded, "evaluations": Evaluated}
+
+
+def counted_by(unit: str) -> type:
+    """The class of the events that move this unit on."""
+    return _COUNTED_BY.get(unit, StepEnded)
 
 
 def check_trigger(trigger: object) -> None:
@@ -52,25 +52,38 @@ class Trigger:
 
     def after(
         self,
+        amount: float | None = None,
+        /,
         *,
+        of: str | None = None,
         steps: int | None = None,
         epochs: int | None = None,
         seconds: float | None = None,
         evaluations: int | None = None,
+        tokens: float | None = None,
     ) -> "Trigger":
-        """Fire only once this much training is complete."""
-        return After(self, *_amount("after", steps, epochs, seconds, evaluations, minimum=0))
+        """Fire only once this much training is complete. The arguments are as in `every`."""
+        given = steps, epochs, seconds, evaluations, tokens
+        return After(self, *_one_amount("after", amount, of, given, minimum=0))
 
     def until(
         self,
+        amount: float | None = None,
+        /,
         *,
+        of: str | None = None,
         steps: int | None = None,
         epochs: int | None = None,
         seconds: float | None = None,
         evaluations: int | None = None,
+        tokens: float | None = None,
     ) -> "Trigger":
-        """Fire up to and including this point, and never again."""
-        return Until(self, *_amount("until", steps, epochs, seconds, evaluations, minimum=0))
+        """Fire up to and including this point, and never again. The arguments are as in `every`.
+
+        The step that takes a count past the point is included.
+        """
+        given = steps, epochs, seconds, evaluations, tokens
+        return Until(self, *_one_amount("until", amount, of, given, minimum=0))
 
     def unless(self, condition: Condition) -> "Trigger":
         """Do not fire where `condition(state, event)` is true."""
@@ -84,17 +97,18 @@ class Every(Trigger):
     period: float
 
     def __call__(self, state: TrainState, event: Event) -> bool:
+        if not isinstance(event, counted_by(self.unit)):
+            return False
         if self.unit == "seconds" and isinstance(event, StepEnded):
             return self.periods(state.elapsed) > self.periods(state.elapsed - event.seconds)
-        is_counted = isinstance(event, _COUNTED_BY[self.unit])
-        return is_counted and state.progress(self.unit) % self.period == 0
+        return reached(state, event, self.unit) % self.period < _stride(event, self.unit)
 
     def periods(self, seconds: float) -> float:
         # Rounded, so that (a + b) - b falls in the same period as a did.
         return round(seconds / self.period, 7) // 1
 
     def __repr__(self) -> str:
-        return f"every({self.unit}={self.period})"
+        return f"every({_written(self.unit, self.period)})"
 
 
 @frozen
@@ -116,10 +130,10 @@ class After(Trigger):
     amount: float
 
     def __call__(self, state: TrainState, event: Event) -> bool:
-        return state.progress(self.unit) >= self.amount and self.trigger(state, event)
+        return reached(state, event, self.unit) >= self.amount and self.trigger(state, event)
 
     def __repr__(self) -> str:
-        return f"{self.trigger!r}.after({self.unit}={self.amount})"
+        return f"{self.trigger!r}.after({_written(self.unit, self.amount)})"
 
 
 @frozen
@@ -129,15 +143,20 @@ class Until(Trigger):
     amount: float
 
     def __call__(self, state: TrainState, event: Event) -> bool:
-        progress = state.progress(self.unit)
+        return not self.is_over(state, event) and self.trigger(state, event)
+
+    def is_over(self, state: TrainState, event: Event) -> bool:
+        progress = reached(state, event, self.unit)
         if self.unit == "epochs" and state.batch:
             progress += 1  # a step belongs to the epoch under way
         elif self.unit == "evaluations" and not isinstance(event, Evaluated):
             progress += 1  # and to the evaluation that is to come
-        return progress <= self.amount and self.trigger(state, event)
+        elif self.unit not in COUNTERS and (stride := _stride(event, self.unit)):
+            progress -= stride - 1  # and to the first of the things that it counted
+        return progress > self.amount
 
     def __repr__(self) -> str:
-        return f"{self.trigger!r}.until({self.unit}={self.amount})"
+        return f"{self.trigger!r}.until({_written(self.unit, self.amount)})"
 
 
 @frozen
@@ -157,7 +176,7 @@ def may_fire_on(trigger: Condition, kind: type) -> bool | None:
     """Whether it fires on any event of this class. None for a user's own, which cannot be told."""
     match trigger:
         case Every(unit):
-            return issubclass(kind, _COUNTED_BY[unit])
+            return issubclass(kind, counted_by(unit))
         case Either(first, second):
             both = may_fire_on(first, kind), may_fire_on(second, kind)
             return None if None in both else any(both)
@@ -166,52 +185,126 @@ def may_fire_on(trigger: Condition, kind: type) -> bool | None:
     return None
 
 
+def amounts_in(trigger: Condition) -> Iterator[tuple[str, float]]:
+    """Each unit that it reads, with the period or the point. A user's own shows none."""
+    match trigger:
+        case Every(unit, period):
+            yield unit, period
+        case After(inner, unit, amount) | Until(inner, unit, amount):
+            yield unit, amount
+            yield from amounts_in(inner)
+        case Either(first, second) | Unless(first, second):
+            yield from amounts_in(first)
+            yield from amounts_in(second)
+
+
 def due(trigger: Condition, state: TrainState, event: StepEnded) -> Due:
     """When it may next fire on a step of this epoch, the one that has just ended included."""
     match trigger:
-        case Every("steps", period):
-            return state.step + -state.step % period, math.inf
+        case Every("epochs" | "evaluations"):
+            return NEVER
         case Every("seconds", period):
             # A little early, to allow for the rounding.
-            return math.inf, (trigger.periods(state.elapsed - event.seconds) + 1 - 1e-6) * period
-        case Every():
-            return NEVER
+            return {"seconds": (trigger.periods(state.elapsed - event.seconds) + 1 - 1e-6) * period}
+        case Every(unit, period):
+            return {unit: ((state.progress(unit) - _stride(event, unit)) // period + 1) * period}
         case Either(first, second):
-            steps, seconds = zip(due(first, state, event), due(second, state, event), strict=True)
-            return min(steps), min(seconds)
-        case After(_, "steps" | "seconds" | "epochs" as unit, at) if state.progress(unit) < at:
-            return at if unit == "steps" else math.inf, at if unit == "seconds" else math.inf
-        case Until(_, "steps" | "seconds" as unit, at) if state.progress(unit) > at:
+            return earliest(due(first, state, event), due(second, state, event))
+        case After(_, unit, at) if unit != "evaluations" and state.progress(unit) < at:
+            return NEVER if unit == "epochs" else {unit: at}
+        case Until(_, unit) if counted_by(unit) is StepEnded and trigger.is_over(state, event):
             return NEVER
         case After(inner) | Until(inner) | Unless(inner):
             return due(inner, state, event)
     return NOW
 
 
-def _amount(caller: str, *amounts: float | None, minimum: int) -> tuple[str, float]:
-    units = zip(("steps", "epochs", "seconds", "evaluations"), amounts, strict=True)
-    given = {unit: amount for unit, amount in units if amount is not None}
+def earliest(*dues: Due) -> dict[str, float]:
+    """For each unit, the least amount that any of these has."""
+    least: dict[str, float] = {}
+    for unit, amount in (item for each in dues for item in each.items()):
+        least[unit] = min(amount, least.get(unit, amount))
+    return least
+
+
+def _stride(event: Event, unit: str) -> int:
+    """How far an event that moves a whole-numbered unit has moved it."""
+    if unit in COUNTERS:
+        return 1
+    return event.counts.get(unit, 0) if isinstance(event, StepEnded) else 0
+
+
+_KEYWORDS = ("steps", "epochs", "seconds", "evaluations", "tokens")
+
+
+def _written(unit: str, amount: float) -> str:
+    return f"{unit}={amount}" if unit in _KEYWORDS else f"{amount}, of={unit!r}"
+
+
+def checked_amounts(
+    caller: str,
+    amount: float | None,
+    of: str | None,
+    by_keyword: Mapping[str, float | None],
+    *,
+    minimum: int,
+) -> dict[str, float]:
+    """The amounts that a call gave, by unit, whether as `steps=5` or as `5, of="steps"`."""
+    given = {unit: each for unit, each in by_keyword.items() if each is not None}
+    if (amount is None) != (of is None) or of in given:
+        raise ConfigError(
+            f"{caller}() takes each amount once, with its unit, as in {caller}(steps=100) or "
+            f"{caller}(100, of='env_steps'). It got {amount!r} with of={of!r}."
+        )
+    if amount is not None and of is not None:
+        given[check_unit("of", of)] = amount
+    for unit, each in given.items():
+        if unit == "seconds":
+            given[unit] = checks.number(unit, each, above=0)
+        else:
+            # Counts are large enough to be written as 1e9.
+            is_round = unit not in COUNTERS and isinstance(each, float) and each.is_integer()
+            given[unit] = checks.whole(unit, int(each) if is_round else each, minimum=minimum)
+    return given
+
+
+def _one_amount(
+    caller: str,
+    amount: float | None,
+    of: str | None,
+    by_keyword: tuple[float | None, ...],
+    *,
+    minimum: int,
+) -> tuple[str, float]:
+    named = dict(zip(_KEYWORDS, by_keyword, strict=True))
+    given = checked_amounts(caller, amount, of, named, minimum=minimum)
     if len(given) != 1:
         raise ConfigError(
-            f"{caller}() takes one of steps=, epochs=, seconds= and evaluations=, got {given}"
+            f"{caller}() takes one of steps=, epochs=, seconds=, evaluations=, tokens= and an "
+            f"amount with of=, got {given}"
         )
-    ((unit, amount),) = given.items()
-    if unit == "seconds":
-        return unit, checks.number(unit, amount, above=0)
-    return unit, checks.whole(unit, amount, minimum=minimum)
+    return given.popitem()
 
 
 def every(
+    amount: float | None = None,
+    /,
     *,
+    of: str | None = None,
     steps: int | None = None,
     epochs: int | None = None,
     seconds: float | None = None,
     evaluations: int | None = None,
+    tokens: float | None = None,
 ) -> Trigger:
-    """Fire at each multiple of a period. A period in seconds fires as a step ends.
+    """Fire at each multiple of a period: so many `steps`, `epochs`, `seconds` or `evaluations`.
+
+    The period may also be an `amount` `of` any `Count`, and `tokens=n` is short for
+    `n, of="tokens"`. Counts and seconds fire once, on the first step that reaches a multiple.
 
     >>> trigger = every(steps=100).after(steps=200) | every(epochs=1)
     >>> [trigger(TrainState(step=step), StepEnded()) for step in (100, 200, 250)]
     [False, True, False]
     """
-    return Every(*_amount("every", steps, epochs, seconds, evaluations, minimum=1))
+    given = steps, epochs, seconds, evaluations, tokens
+    return Every(*_one_amount("every", amount, of, given, minimum=1))

@@ -97,6 +97,20 @@ def record_fields(kind: object) -> dict[str, str] | None:
     return None if names is None else dict(zip(names, names, strict=True))
 
 
+def repr_omitting(record: Any, name: str) -> str:
+    """An attrs record's repr, without this field if it has its default.
+
+    Journals know a policy by its repr, so a new field must not show in those that do not use it.
+    """
+    values = ((each, getattr(record, each.name)) for each in attrs.fields(type(record)))
+    shown = (
+        f"{each.name}={value!r}"
+        for each, value in values
+        if each.name != name or value != each.default
+    )
+    return f"{type(record).__name__}({', '.join(shown)})"
+
+
 def flatten(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Join nested names with slashes: `{"val": {"loss": 1}}` becomes `{"val/loss": 1}`."""
     if not isinstance(metrics, Mapping):

@@ -60,6 +60,14 @@ class Ranks:
             self._capacity = min(2 * needed, _LARGEST_ROUTINE_MESSAGE)
         return [pickle.loads(each[_SIZE_BYTES:]) for each in received]
 
+    def sum(self, numbers: list[int]) -> list[int]:
+        """Each number's sum over the ranks. Unlike `gather`, it stays cheap on many of them."""
+        if self.size == 1:
+            return numbers
+        message = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        dist.all_reduce(message, group=self.group)
+        return message.tolist()
+
     def _exchange(self, message: bytes, size: int) -> list[bytes]:
         mine = torch.frombuffer(bytearray(message[:size].ljust(size, b"\0")), dtype=torch.uint8)
         everyone = [torch.empty_like(mine) for _ in range(self.size)]

@@ -66,7 +66,7 @@ class Total:
         # A batch that did not use a parameter still counts, with a gradient of 0.
         grads = {name: divided(total, self._count) for name, total in self._grads.items()}
         metrics = {name: divided(total, self._count) for name, total in self._metrics.items()}
-        return Outcome(grads, self.buffers, metrics)
+        return Outcome(grads, self.buffers, metrics, {})
 
 
 def _joined(tree: Any, collective: Callable[[Tensor], object]) -> Any:

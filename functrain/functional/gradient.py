@@ -9,6 +9,7 @@ import torch
 from attrs import define
 from torch import Tensor
 
+from functrain.core.counts import Count, whole_count
 from functrain.errors import ConfigError, MetricError
 from functrain.functional.binding import Binding, Bound
 from functrain.functional.forward import forward, over_members, plain_attention
@@ -18,6 +19,8 @@ from functrain.tensors.losses import unpack
 from functrain.tensors.torch_private import REENTRANT_NODE, SAVES_INPUTS, version_of
 
 LossFn: TypeAlias = Callable[[Any, Any], Any]
+# Only tensors come out of a graph or of vmap, so a count's `summed` is in its key, after its name.
+Counted: TypeAlias = dict[tuple[str, bool], Tensor]
 
 # vmap's tensors are gone when the recomputation runs, and a graph would redraw the dropout masks.
 _NO_CHECKPOINTING = (
@@ -32,6 +35,7 @@ class Outcome(NamedTuple):
     grads: Tensors
     buffers: Tensors
     metrics: Tensors
+    counts: Counted
 
 
 @define
@@ -52,9 +56,9 @@ class Gradient:
         # The backward pass is inside too, since activation checkpointing runs the module again.
         with torch.enable_grad(), Bound(self.binding) as bound:
             if self.stacked or self.traced or self.differentiable:
-                metrics, buffers = self._transformed(bound, params, buffers, batch)
+                (metrics, counts), buffers = self._transformed(bound, params, buffers, batch)
             else:
-                metrics, buffers = forward(bound, self._metrics, params, buffers, batch)
+                (metrics, counts), buffers = forward(bound, self._metrics, params, buffers, batch)
             # cuDNN repacks a recurrent layer's weights, which looks like a change and is none.
             changed = versions != list(map(version_of, params.values()))
             if changed and not self.binding.recurrent:
@@ -66,7 +70,7 @@ class Gradient:
             grads = self._backward(
                 metrics["loss"].sum() if self.stacked else metrics["loss"], inputs
             )
-        return Outcome(widened(grads), _detached(buffers), widened(_detached(metrics)))
+        return Outcome(widened(grads), _detached(buffers), widened(_detached(metrics)), counts)
 
     def _input(self, param: Tensor) -> Tensor:
         if self.differentiable and param.requires_grad:
@@ -99,7 +103,7 @@ class Gradient:
                 own_batches=self.stacked_batches,
             )
 
-    def _metrics(self, batch: Any) -> Tensors:
+    def _metrics(self, batch: Any) -> tuple[Tensors, Counted]:
         model = self.binding.model
         if self.autocast is None:
             return _as_metrics(self.loss_fn(model, batch))
@@ -128,12 +132,11 @@ def _detached(tensors: Tensors) -> Tensors:
     return {name: t.detach() if t.requires_grad else t for name, t in tensors.items()}
 
 
-def _as_metrics(result: Any) -> Tensors:
-    loss, others = unpack(result)
+def _as_metrics(result: Any) -> tuple[Tensors, Counted]:
+    loss, others, counts = unpack(result)
     metrics = {"loss": loss}
     for name, value in others.items():
-        if isinstance(value, torch.SymFloat | torch.SymInt | torch.SymBool):
-            raise MetricError(f"with compile=True, keep metric {name!r} a tensor: drop .item()")
+        _refuse_symbol(name, value)
         if isinstance(value, Real):
             value = loss.new_full(
                 (), float(value), dtype=torch.promote_types(loss.dtype, torch.float)
@@ -144,7 +147,20 @@ def _as_metrics(result: Any) -> Tensors:
                 "Reduce it first, for example with .mean()."
             )
         metrics[name] = value if value.is_floating_point() else value.float()
-    return metrics
+    return metrics, {(name, each.summed): _as_tensor(name, each) for name, each in counts.items()}
+
+
+def _as_tensor(name: str, count: Count) -> Tensor:
+    """A number stays on the host, where reading it back waits for nothing."""
+    _refuse_symbol(name, count.value)
+    if isinstance(count.value, Tensor) and not count.value.ndim:
+        return count.value.detach()
+    return torch.full((), whole_count(name, count.value), dtype=torch.int64, device="cpu")
+
+
+def _refuse_symbol(name: str, value: Any) -> None:
+    if isinstance(value, torch.SymFloat | torch.SymInt | torch.SymBool):
+        raise MetricError(f"with compile=True, keep metric {name!r} a tensor: drop .item()")
 
 
 def _refuse_reentrant(loss: Tensor) -> None:

@@ -9,6 +9,7 @@ from attrs import define
 from torch import Tensor, nn
 
 from functrain.core import checks
+from functrain.core.counts import Count, split_counts
 from functrain.errors import CheckpointError, ConfigError
 from functrain.functional.binding import Binding, Bound
 from functrain.functional.carry import Carry, by_path, members_of, mismatch
@@ -42,7 +43,7 @@ class Holder:
         self,
         model: nn.Module,
         carry: Carry,
-        step: Callable[[Carry, Any, Any], tuple[Carry, Tensors]],
+        step: Callable[[Carry, Any, Any], tuple[Carry, Mapping[str, Any]]],
         *,
         lr: float | Sequence[float] | None = None,
     ) -> None:
@@ -65,10 +66,11 @@ class Holder:
         if "ema" in carry.opt_state:
             self.objects["average"] = _Average(self)
 
-    def step(self, batch: Any) -> Tensors:
+    def step(self, batch: Any) -> dict[str, Any]:
         """Advance the carry. A stack reports each metric's mean, and `loss/0`, `loss/1`, ...
 
         "param_norm" is added, so that a guard sees weights that a finite loss has just ruined.
+        For a `Count`, the first member's takes the place of the mean, as its rate does.
         """
         rates = _rates(self._groups)
         self.carry, metrics = self._step(self.carry, batch, rates if len(rates) > 1 else rates[0])
@@ -76,10 +78,16 @@ class Holder:
         if not members_of(self.carry):
             return {**metrics, "param_norm": nn.utils.get_total_norm(params)}
         norms = torch.stack([param.reshape(len(param), -1).norm(dim=1) for param in params])
-        metrics = {**metrics, "param_norm": norms.norm(dim=0)}
-        return {name: values.mean() for name, values in metrics.items()} | {
+        means, counts = split_counts({**metrics, "param_norm": norms.norm(dim=0)})
+        reported = {name: values.mean() for name, values in means.items()}
+        for name, (values, summed) in counts.items():
+            # A step of the user's may have added one number for the whole stack.
+            if getattr(values, "ndim", 0):
+                means[name] = [Count(value, summed) for value in values.tolist()]
+            reported[name] = means[name][0] if name in means else counts[name]
+        return reported | {
             f"{name}/{index}": value
-            for name, values in metrics.items()
+            for name, values in means.items()
             for index, value in enumerate(values)
         }
 

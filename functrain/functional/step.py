@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from functrain.core import checks
 from functrain.core.events import SKIPPED
 from functrain.distributed.ranks import Ranks
+from functrain.distributed.totals import Totals
 from functrain.errors import ConfigError
 from functrain.functional.averaging import Total, check_same_weights
 from functrain.functional.binding import Binding
 from functrain.functional.carry import Carry, member, members_of, mismatch
+from functrain.functional.counting import total_counts
 from functrain.functional.forward import over_members
-from functrain.functional.gradient import Gradient, LossFn, Outcome
+from functrain.functional.gradient import Counted, Gradient, LossFn, Outcome
 from functrain.functional.keys import Stream, next_key
 from functrain.functional.optimizer import Optimizer, OptimizerLike, complete, functions_of
 from functrain.functional.tensors import Rate, Tensors, each, named, pick, widened
@@ -50,7 +52,8 @@ def train_step(
     """Build `carry, metrics = step(carry, batch, lr)`, which changes nothing that it is given.
 
     `loss_fn(model, batch)` returns the mean loss, or `(loss, metrics)`. Micro-batches and the
-    ranks of `group` weigh as much as their `count(batch)`, by default their samples.
+    ranks of `group` weigh as much as their `count(batch)`, by default their samples. A `Count`
+    among the metrics is summed over them instead.
     `precision` is "fp32" or "bf16". `compile` makes one graph of the step. `stacked` trains a
     `stack` of carries, at one rate or one each, on one batch or, with `stacked_batches`, one each.
     `differentiable` lets gradients flow from the new carry to the old one, the batch and the rate.
@@ -108,6 +111,7 @@ class Step:
         self._count = count
         self._group = group
         self._ranks: Ranks | None = None
+        self._totals: Totals | None = None
         self._state_names: set[str] = set()
         self._plain = not (gradient.traced or gradient.stacked or gradient.differentiable)
         self._whole_stage = self._stage(self._whole)
@@ -126,7 +130,7 @@ class Step:
 
     def __call__(
         self, carry: Carry, batch: Any, lr: float | Sequence[float] | Tensor | None
-    ) -> tuple[Carry, Tensors]:
+    ) -> tuple[Carry, dict[str, Any]]:
         members = members_of(carry)
         self._binding.check_unchanged()
         ranks = self._ranks or self._begin(carry)
@@ -135,22 +139,42 @@ class Step:
         batches = as_micro_batches(batch)
         alone = len(batches) == 1 and not batches.fillers and ranks.size == 1
         # A lone batch is its own mean, unless its count is 0.
-        counts = [1.0] if alone and self._count is None else self._counts(batches, members)
-        if alone and isinstance(counts[0], float) and counts[0]:
-            return self._whole_stage(Stream(carry.key, like), carry, batches[0], rate)
-        total = Total(carry.buffers)
+        weights = [1.0] if alone and self._count is None else self._weights(batches, members)
+        if alone and isinstance(weights[0], float) and weights[0]:
+            stream = Stream(carry.key, like)
+            carry, metrics, counts = self._whole_stage(stream, carry, batches[0], rate)
+            counted = [counts]
+        else:
+            carry, metrics, counted = self._in_stages(carry, batches, weights, rate, like, ranks)
+        if any(counted):
+            return carry, metrics | total_counts(counted, batches.fillers, members, self._totals)
+        return carry, metrics
+
+    def _in_stages(
+        self,
+        carry: Carry,
+        batches: MicroBatches,
+        weights: Sequence[Weight],
+        rate: Rate,
+        like: Tensor,
+        ranks: Ranks,
+    ) -> tuple[Carry, Tensors, list[Counted]]:
+        total, counted = Total(carry.buffers), []
         with torch.set_grad_enabled(self._gradient.differentiable):
-            for part, (micro_batch, count) in enumerate(zip(batches, counts, strict=True)):
+            for part, (micro_batch, weight) in enumerate(zip(batches, weights, strict=True)):
                 stream = Stream(carry.key, like, ranks.rank, part)
                 current = carry._replace(buffers=total.buffers)
-                total.add(self._gradient_stage(stream, current, micro_batch), count)
+                outcome = self._gradient_stage(stream, current, micro_batch)
+                total.add(outcome, weight)
+                counted.append(outcome.counts)
+                del outcome  # or its gradients would stay in memory during the next
             if ranks.size > 1:
                 total.join_ranks(self._group, self._trainable(carry))
             outcome = total.mean()
         if total.is_empty():
             skipped = {SKIPPED: torch.ones_like(outcome.metrics["loss"])}
-            return carry._replace(key=next_key(carry.key)), outcome.metrics | skipped
-        return self._update_stage(Stream(carry.key, like, part=-1), carry, outcome, rate)
+            return carry._replace(key=next_key(carry.key)), outcome.metrics | skipped, counted
+        return *self._update_stage(Stream(carry.key, like, part=-1), carry, outcome, rate), counted
 
     def _begin(self, carry: Carry) -> Ranks:
         """Checks too slow for every call. Only now is it sure that the process group exists."""
@@ -165,6 +189,8 @@ class Step:
                 )
             self._group = dist.group.WORLD if self._group is None else self._group
             check_same_weights(ranks, carry.params)
+        # With a group of one too, as a runner must not add up the ranks outside it.
+        self._totals = None if self._group is None else Totals(ranks)
         self._ranks = ranks
         return ranks
 
@@ -206,7 +232,7 @@ class Step:
             return lr.to(like.device, dtype).expand(members).contiguous()
         return torch.full(members, lr, dtype=dtype, device=like.device)
 
-    def _counts(self, batches: MicroBatches, members: tuple[int, ...]) -> list[Weight]:
+    def _weights(self, batches: MicroBatches, members: tuple[int, ...]) -> list[Weight]:
         count = self._count or sample_count
 
         def measure(batch: Any) -> Weight:
@@ -222,8 +248,9 @@ class Step:
 
         return counts_of(batches, measure)
 
-    def _whole(self, carry: Carry, batch: Any, lr: Rate) -> tuple[Carry, Tensors]:
-        return self._update(carry, self._checked_gradient(carry, batch), lr)
+    def _whole(self, carry: Carry, batch: Any, lr: Rate) -> tuple[Carry, Tensors, Counted]:
+        outcome = self._checked_gradient(carry, batch)
+        return *self._update(carry, outcome, lr), outcome.counts
 
     def _checked_gradient(self, carry: Carry, batch: Any) -> Outcome:
         self._check_model(carry)

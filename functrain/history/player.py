@@ -4,11 +4,12 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from functrain.core import checks
 from functrain.core.anatomy import monitored_names
 from functrain.core.checks import counted
+from functrain.core.declaration import declaration_of
 from functrain.core.driver import Driver
 from functrain.core.effects import Effect, Evaluate
 from functrain.core.events import (
@@ -18,10 +19,12 @@ from functrain.core.events import (
     Measured,
     RunEnded,
     RunStarted,
+    StepEnded,
 )
 from functrain.core.monitor import Monitor
 from functrain.core.reducer import Policy, check_policy
 from functrain.core.state import TrainState, replace
+from functrain.errors import HistoryError
 from functrain.history.changes import Change, ChangeFinder
 from functrain.history.playback import BrokenOff, Playback
 from functrain.history.readers.journal import JournalRecording
@@ -80,7 +83,8 @@ def replay(policy: Policy, source: Source, *, monitor: Monitor | str | None = No
     names = [*monitored_names(policy), *([] if extra is None else [checks.text("monitor", extra)])]
     final = recording.final_state if finder.looks_like_the_runs else None
     world = Playback(recording.events(names), recording.start, observe, final)
-    state = _play(Driver(finder.policy, recording.start, world), world)
+    driver = Driver(finder.policy, recording.start, world)
+    state = _play(driver, world, recording, declaration_of(policy).counts)
     changes = finder.changes(ends_as_the_run=state == final)
     notes = [] if finder.looks_like_the_runs else unlike_the_run(recording, state)
     return conclude(recording, state, world, changes, [*notes, *requests.notes()])
@@ -90,12 +94,16 @@ def as_recording(source: Source) -> Recording:
     return source if isinstance(source, Recording) else read(source)
 
 
-def _play(driver: Driver, world: Playback) -> TrainState:
+def _play(
+    driver: Driver, world: Playback, recording: Recording, units: Sequence[str]
+) -> TrainState:
     is_ending = is_cut = False
     while (event := world.take()) is not None:
         if type(event) is StepsSkipped:
             driver.state = _skip(driver.state, event)
             continue
+        if units and type(event) is StepEnded:
+            driver.state, units = _await_counts(driver.state, event, recording, units), ()
         with suppress(BrokenOff):
             # The recording has metrics where they arrived, and each restart.
             (driver.settle if type(event) in _AS_RECORDED else driver.dispatch)(event)
@@ -108,6 +116,20 @@ def _play(driver: Driver, world: Playback) -> TrainState:
             if is_cut := world.trains_on():
                 world.cut(state.step)
     return driver.state
+
+
+def _await_counts(
+    state: TrainState, first: StepEnded, recording: Recording, units: Sequence[str]
+) -> TrainState:
+    """A run may have begun to count at a later step or a resume. Until then it is at 0."""
+    late = {*units} - {*state.counts, *first.counts}
+    names = {*state.counts, *recording.count_names()} if late else set()
+    if missing := late - names:
+        raise HistoryError(
+            f"a policy goes by {min(missing)!r}, and {recording.path} has no such count. "
+            f"{checks.alternatives(min(missing), names)} Replay a policy that goes by steps."
+        )
+    return evolve(state, counts=dict(sorted({**state.counts, **dict.fromkeys(late, 0)}.items())))
 
 
 def _skip(state: TrainState, gap: StepsSkipped) -> TrainState:

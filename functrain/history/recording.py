@@ -51,6 +51,10 @@ class Recording(ABC):
     def last_step(self) -> int:
         """The `state.step` at which the recording ends."""
 
+    def count_names(self) -> set[str]:
+        """The names of the counts that any of its steps has."""
+        return set()
+
     def label(self, step: int) -> float:
         """The file's number for a `state.step`. They differ only for fractional epochs."""
         return step

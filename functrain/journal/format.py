@@ -85,7 +85,10 @@ def event_name(event: Event) -> str:
 def event_line(event: Any) -> str:
     kind = type(event)
     if kind is StepEnded:
-        return f'{STEP},"seconds":{event.seconds!r}}}'
+        if not event.counts:
+            return f'{STEP},"seconds":{event.seconds!r}}}'
+        counts = ",".join([f"{_quoted(name)}:{value}" for name, value in event.counts.items()])
+        return f'{STEP},"seconds":{event.seconds!r},"counts":{{{counts}}}}}'
     if kind is Measured and type(event.lr) is float and type(event.step) is int:
         # Half of all lines. By hand it takes a quarter of the time, if no value needs tagging.
         pairs = ",".join([f"{_quoted(name)}:{value!r}" for name, value in event.metrics.items()])
@@ -106,6 +109,7 @@ def built_in_event(name: str, fields: Mapping[str, Any]) -> Event:
     event = BUILT_IN_EVENTS[name](**fields)
     if type(event) is StepEnded:
         is_sound = type(event.seconds) in (int, float) and abs(float(event.seconds)) < 1e18
+        is_sound &= all(type(each) is int and each >= 0 for each in event.counts.values())
     elif type(event) is Measured:
         is_sound = type(event.step) is int and type(event.lr) in (int, float, type(None))
     else:

@@ -8,7 +8,7 @@ from functrain.core.effects import Effect, Evaluate, StepObject
 from functrain.core.events import Event
 from functrain.core.reducer import Policy, Transition, check_policy
 from functrain.core.state import TrainState
-from functrain.core.triggers import Condition, check_trigger
+from functrain.core.triggers import Condition, amounts_in, check_trigger
 from functrain.errors import ConfigError
 
 
@@ -19,8 +19,10 @@ class When:
 
     @property
     def declaration(self) -> Declaration:
+        inner = declaration_of(self.policy)
+        counts = [*inner.counts, *(unit for unit, _ in amounts_in(self.condition))]
         # It may take turns with a rival, or override one.
-        return evolve(declaration_of(self.policy), manages=())
+        return evolve(inner, manages=(), counts=counts)
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         return self.policy(state, event) if self.condition(state, event) else (state, ())

@@ -22,17 +22,22 @@ _MOST_STEPS_DUE = 1024
 
 @frozen
 class LogMetrics:
-    """Remembers the steps due for logging, each metric's (sum, count), and the last rate."""
+    """Remembers the steps due for logging, each metric's (sum, count), and the last rate.
+
+    In a run with counts, a second slot has their totals at each step that is due.
+    """
 
     trigger: Condition
     prefix: str
 
     _memory = "log_metrics"
+    _totals = "log_metrics/counts"
 
     @property
     def declaration(self) -> Declaration:
         events = (Measured, Evaluated, RunEnded)
-        return Declaration(events=events, triggers=[self.trigger], memory=[self._memory])
+        memory = [self._memory, self._totals]
+        return Declaration(events=events, triggers=[self.trigger], memory=memory)
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         due, sums, rate = state.slots.get(self._memory) or ((), EMPTY, None)
@@ -59,12 +64,20 @@ class LogMetrics:
         if self.trigger(state, event) or (isinstance(event, RunEnded) and _is_final(state)):
             if isinstance(event, StepEnded):
                 # This step's metrics are still to come.
-                return self._remember(state, (*due, state.step)[-_MOST_STEPS_DUE:], sums, rate), ()
+                due = (*due, state.step)[-_MOST_STEPS_DUE:]
+                return self._remember(self._note_totals(state, due), due, sums, rate), ()
             return self._emit(state, state.step, due, sums, rate)
         return state, ()
 
     def _remember(self, state: TrainState, *memory: Any) -> TrainState:
         return replace(state, slots=assoc(state.slots, self._memory, memory))
+
+    def _note_totals(self, state: TrainState, due: Any) -> TrainState:
+        """By the time that a step's metrics come, the counts may have moved on."""
+        if not state.counts:
+            return state
+        known = {**state.slot(self._totals, EMPTY), str(state.step): state.counts}
+        return state.with_slot(self._totals, {n: known[n] for n in map(str, due) if n in known})
 
     def _emit(
         self, state: TrainState, step: int, due: Any, sums: Mapping[str, Any], rate: float | None
@@ -74,7 +87,12 @@ class LogMetrics:
             means.setdefault("lr", rate)
         state = self._remember(state, due, FrozenMap(dict.fromkeys(sums, (0.0, 0))), None)
         values = {self._tag(name, sums): mean for name, mean in means.items()}
-        return state, (Log(step, values),) if values else ()
+        totals = (
+            state.counts if step == state.step else state.slot(self._totals, EMPTY).get(str(step))
+        )
+        if totals and (values or not sums):  # otherwise no step was taken since the last log
+            values |= {f"counts/{name}": total for name, total in totals.items()}
+        return self._note_totals(state, due), (Log(step, values),) if values else ()
 
     def _tag(self, name: str, names: Mapping[str, Any]) -> str:
         """A name that has the prefix already keeps it once, unless that would merge two curves."""
@@ -98,8 +116,8 @@ def _is_final(state: TrainState) -> bool:
 def log_metrics(trigger: Condition, *, prefix: str = "train/") -> Policy:
     """On `trigger`, log the mean of each training metric since the last log, and the applied rate.
 
-    Those names get `prefix`, and skipped updates count only towards "skipped". Every evaluation
-    is logged too, under its own names.
+    Those names get `prefix`, and skipped updates count only towards "skipped". Each `Count` is
+    logged as its total, as in "counts/tokens". Every evaluation is logged too, under its own names.
     """
     check_trigger(trigger)
     if not isinstance(prefix, str):

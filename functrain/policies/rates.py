@@ -3,17 +3,19 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 from attrs import evolve, frozen
 
 from functrain.core import checks
+from functrain.core.counts import reached
 from functrain.core.declaration import Declaration
 from functrain.core.effects import SetRate, StepObject
 from functrain.core.events import Event, RunStarted, StepEnded
 from functrain.core.monitor import Monitor
 from functrain.core.reducer import Policy, Transition
 from functrain.core.slots import Slot
-from functrain.core.state import TrainState
+from functrain.core.state import TrainState, check_unit
 from functrain.core.toolkit import (
     SCORE_EVENTS,
     Patience,
@@ -23,26 +25,32 @@ from functrain.core.toolkit import (
     scale_rate,
     set_rate,
 )
-from functrain.core.triggers import Condition, check_trigger
+from functrain.core.triggers import Condition, check_trigger, counted_by
+from functrain.core.values import repr_omitting
 from functrain.errors import ConfigError
 
 
-@frozen
+@frozen(repr=False)
 class FollowSchedule:
-    schedule: Callable[[int], float]
+    schedule: Callable[[Any], float]
     setting: str
     group: int | None
     optimizer: str | None
+    by: str = "steps"
 
     @property
     def declaration(self) -> Declaration:
         job = f"{self.setting} {rate_target(self.group, self.optimizer)}".removesuffix(" :")
-        return Declaration(events=[RunStarted, StepEnded], manages=[job])
+        events = dict.fromkeys([RunStarted, StepEnded, counted_by(self.by)])
+        return Declaration(events=events, manages=[job], counts=[self.by])
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
-        if not isinstance(event, (StepEnded, RunStarted)):
+        if type(event) is not StepEnded and not isinstance(
+            event, (StepEnded, RunStarted, counted_by(self.by))
+        ):
             return state, ()
-        value = float(self.schedule(state.step))
+        position = state.step if self.by == "steps" else reached(state, event, self.by)
+        value = float(self.schedule(position))
         if self.setting == "lr" and 0 <= value < math.inf:
             return set_rate(state, value, group=self.group, optimizer=self.optimizer)
         if self.setting == "lr" or not math.isfinite(value):
@@ -51,15 +59,22 @@ class FollowSchedule:
             )
         return state, (SetRate(value, self.setting, self.group, self.optimizer),)
 
+    def __repr__(self) -> str:
+        return repr_omitting(self, "by")
+
 
 def follow_schedule(
     schedule: Callable[[int], float],
     *,
+    by: str = "steps",
     setting: str = "lr",
     group: int | None = None,
     optimizer: str | None = None,
 ) -> Policy:
     """Before each update, set the rate to `schedule(state.step)` times `state.schedule.scale`.
+
+    `by` is the unit that the schedule's lengths are in, such as "tokens" or another `Count`. The
+    schedule is then given `state.progress(by)`, which is what came before the update.
 
     `setting` may be any number in a parameter group, or "beta1" or "beta2". `group` and
     `optimizer` (a key of the runner's objects) narrow it, and then override a wider schedule.
@@ -76,6 +91,7 @@ def follow_schedule(
         checks.text("setting", setting),
         None if group is None else checks.whole("group", group, minimum=0),
         None if optimizer is None else checks.text("optimizer", optimizer),
+        check_unit("by", by),
     )
 
 

@@ -1,11 +1,13 @@
 """Policies that end a run. Each derives its stop again when the run resumes."""
 
+from collections.abc import Mapping
 from functools import cached_property
 
-from attrs import asdict, frozen
+from attrs import field, frozen
 
 from functrain.core import checks
 from functrain.core.checks import counted
+from functrain.core.counts import reached
 from functrain.core.declaration import Declaration
 from functrain.core.events import EpochEnded, Event, RunStarted, StepEnded
 from functrain.core.monitor import Monitor
@@ -13,48 +15,73 @@ from functrain.core.reducer import Policy, Transition
 from functrain.core.slots import Slot
 from functrain.core.state import TrainState
 from functrain.core.toolkit import SCORE_EVENTS, Patience, Stall, observe
-from functrain.core.triggers import every
+from functrain.core.triggers import checked_amounts, every
+from functrain.core.values import EMPTY, frozen_map, repr_omitting
 from functrain.errors import ConfigError
 
 
-@frozen
+@frozen(repr=False)
 class StopAfter:
-    steps: int | None
-    epochs: int | None
+    steps: float | None
+    epochs: float | None
     seconds: float | None
+    counts: Mapping[str, float] = field(default=EMPTY, converter=frozen_map)
+
+    @cached_property
+    def _limits(self) -> dict[str, float]:
+        own = {"steps": self.steps, "epochs": self.epochs, "seconds": self.seconds}
+        return {unit: limit for unit, limit in (own | {**self.counts}).items() if limit is not None}
 
     @property
     def declaration(self) -> Declaration:
-        limits = {unit: limit for unit, limit in asdict(self).items() if limit is not None}
-        reached = [every(steps=1).after(**{unit: limit}) for unit, limit in limits.items()]
-        return Declaration(events=[RunStarted, EpochEnded], triggers=reached, limits=limits)
+        ends = [every(steps=1).after(limit, of=unit) for unit, limit in self._limits.items()]
+        return Declaration(events=[RunStarted, EpochEnded], triggers=ends, limits=self._limits)
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         if isinstance(event, (StepEnded, EpochEnded, RunStarted)):
-            if self.steps is not None and state.step >= self.steps:
-                state = state.stop("finished", f"reached {counted(self.steps, 'step')}")
-            if self.epochs is not None and state.epoch >= self.epochs:
-                state = state.stop("finished", f"reached {counted(self.epochs, 'epoch')}")
-            if self.seconds is not None and state.elapsed >= self.seconds:
-                state = state.stop("finished", f"reached {self.seconds:g} s of training")
+            for unit, limit in self._limits.items():
+                if reached(state, event, unit) >= limit:
+                    state = state.stop("finished", f"reached {_in_words(limit, unit)}")
         return state, ()
+
+    def __repr__(self) -> str:
+        return repr_omitting(self, "counts")
+
+
+def _in_words(amount: float, unit: str) -> str:
+    if unit == "seconds":
+        return f"{amount:g} s of training"
+    return counted(int(amount), unit[:-1]) if unit in ("steps", "epochs") else f"{amount:,} {unit}"
 
 
 def stop_after(
-    *, steps: int | None = None, epochs: int | None = None, seconds: float | None = None
+    amount: float | None = None,
+    /,
+    *,
+    of: str | None = None,
+    steps: int | None = None,
+    epochs: int | None = None,
+    seconds: float | None = None,
+    tokens: float | None = None,
 ) -> Policy:
     """Stop at the first of these limits, with the reason "finished". They count across resumes.
+
+    A limit is so many `steps`, `epochs` or `seconds`, or an `amount` `of` any `Count`.
+    `tokens=n` is short for `n, of="tokens"`.
 
     >>> import functrain as ft
     >>> ft.reduce(stop_after(steps=1), ft.TrainState(), ft.StepEnded())[0].stopped
     Stop(reason='finished', message='reached 1 step')
     """
-    if steps is None and epochs is None and seconds is None:
-        raise ConfigError("stop_after needs a limit: steps=, epochs= or seconds=")
+    named = {"steps": steps, "epochs": epochs, "seconds": seconds, "tokens": tokens}
+    limits = checked_amounts("stop_after", amount, of, named, minimum=1)
+    if not limits or "evaluations" in limits:
+        raise ConfigError(
+            "stop_after needs a limit: steps=, epochs=, seconds=, tokens=, or an amount with "
+            "the name of a Count as of="
+        )
     return StopAfter(
-        None if steps is None else checks.whole("steps", steps),
-        None if epochs is None else checks.whole("epochs", epochs),
-        None if seconds is None else checks.number("seconds", seconds, above=0),
+        limits.pop("steps", None), limits.pop("epochs", None), limits.pop("seconds", None), limits
     )
 
 

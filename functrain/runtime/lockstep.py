@@ -1,4 +1,4 @@
-"""What the ranks must agree on before it becomes an event: metrics, the clock and signals."""
+"""What the ranks must agree on before it becomes an event: metrics, counts, time and signals."""
 
 import signal
 from collections import deque
@@ -9,10 +9,14 @@ from typing import Any
 from attrs import evolve
 
 from functrain.checkpoint.background import Background
+from functrain.core.counts import add_up, amounts, as_nothing, split_counts
 from functrain.core.events import Evaluated, Event, Interrupted, Measured, StepEnded, TrialEvaluated
+from functrain.core.values import EMPTY
 from functrain.distributed.ranks import Ranks
-from functrain.errors import RankError
+from functrain.distributed.totals import Totals
+from functrain.errors import MetricError, RankError
 from functrain.runtime.signals import Signals
+from functrain.tensors.fillers import last_batch_was_filler
 from functrain.tensors.meter import Meter, mean_over_ranks
 
 _DEFAULT_SYNC_EVERY = 10
@@ -23,7 +27,12 @@ class Lockstep:
     """The half of a driver's `World` that brings facts in. `signal` is one that all ranks know."""
 
     def __init__(
-        self, step: int, ranks: Ranks, signals: Signals, saving: Background, sync_every: int | None
+        self,
+        step: int,
+        ranks: Ranks,
+        signals: Signals,
+        saving: Background,
+        sync_every: int | None,
     ) -> None:
         self._ranks, self._signals, self._saving = ranks, signals, saving
         self._sync_every, self._is_single = sync_every, ranks.size == 1
@@ -34,6 +43,10 @@ class Lockstep:
         self.interruption: Interrupted | None = None
         self.clock, self._unreported_seconds = perf_counter(), 0.0
         self._next_poll, self._last_poll = 0, (step, self.clock)
+        # Looking for counts takes time, and on several ranks a collective. So the first step is
+        # looked at, and the others only in a run that has any.
+        self._looks_for_counts, self._has_counts = True, False
+        self._totals = Totals(ranks)
         if self._is_single:
             signals.listener = self._accept
             self._accept(signals.received)
@@ -44,11 +57,20 @@ class Lockstep:
 
     def measure(self, step: int, metrics: Mapping[str, Any], rate: Any) -> StepEnded:
         """Take in a step's metrics. Several ranks learn its duration only when they sync."""
-        if self._sync_every == 1 and self._is_single:
-            self.ready.append(Measured(step, metrics, None if rate is None else float(rate)))
-            then, self.clock = self.clock, perf_counter()
-            return StepEnded(int((self.clock - then) * 1e6) / 1e6)
-        self._meter.add(step, metrics, rate)
+        counts: Mapping[str, int] = EMPTY
+        if self._looks_for_counts:
+            metrics, counts = self._take_counts(metrics)
+        try:
+            if self._sync_every == 1 and self._is_single:
+                self.ready.append(Measured(step, metrics, None if rate is None else float(rate)))
+                then, self.clock = self.clock, perf_counter()
+                return StepEnded(int((self.clock - then) * 1e6) / 1e6, counts=counts)
+            self._meter.add(step, metrics, rate)
+        except MetricError:
+            if not (late := split_counts(metrics)[1]):
+                raise
+            self._begin_counting(step, min(late))
+            return self.measure(step, metrics, rate)
         if self._sync_every is None:
             is_costly = not self._is_single or self._meter.on_accelerator()
             self._sync_every = _DEFAULT_SYNC_EVERY if is_costly else 1
@@ -60,7 +82,26 @@ class Lockstep:
         if self._is_single:
             now = perf_counter()
             seconds, self.clock = seconds + now - self.clock, now
-        return StepEnded(int(seconds * 1e6) / 1e6)  # whole microseconds are short to write
+        # Whole microseconds are short to write.
+        return StepEnded(int(seconds * 1e6) / 1e6, counts=counts)
+
+    def _take_counts(self, metrics: Mapping[str, Any]) -> tuple[dict[str, Any], Mapping[str, int]]:
+        """The other metrics, and the counts of all ranks. They never wait for a sync."""
+        means, counts = split_counts(metrics)
+        if not self._is_single:
+            if last_batch_was_filler():  # which a step of the user's own cannot tell
+                counts |= as_nothing({n: each for n, each in counts.items() if not each.summed})
+            counts = self._totals(add_up([counts]))
+        self._looks_for_counts = self._has_counts = self._has_counts or bool(counts)
+        return means, amounts(counts)
+
+    def _begin_counting(self, step: int, name: str) -> None:
+        if not self._is_single:  # the others may have none, and would not join the collective
+            raise MetricError(
+                f"the Count {name!r} first comes at step {step}, and the ranks agree at their "
+                "first step on whether to sum counts. Report it from then on, if only as Count(0)."
+            ) from None
+        self._looks_for_counts = True
 
     def fetch(self) -> None:
         if self._meter.waiting:

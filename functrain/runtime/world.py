@@ -23,7 +23,7 @@ from functrain.core.effects import (
     StepObject,
     Trace,
 )
-from functrain.core.events import Evaluated, Event, Measured, StepEnded, TrialEvaluated
+from functrain.core.events import Evaluated, Event, Measured, RunStarted, StepEnded, TrialEvaluated
 from functrain.core.state import TrainState
 from functrain.core.values import as_metrics
 from functrain.distributed.interruption import EvaluationCutShort, interruptible
@@ -48,7 +48,7 @@ class RunWorld(Lockstep):
         super().__init__(step, run.ranks, run.signals, run.store.background, run.sync_every)
         self._run, self._repetition = run, repetition
         self._store, self._journal, self._optimizers = run.store, run.journal, run.optimizers
-        self._throughput = Throughput(step)
+        self._throughput = Throughput(TrainState(step))
         self._event: Event = None
         # Set once an exception has parted this rank from the others.
         self.alone = False
@@ -57,8 +57,11 @@ class RunWorld(Lockstep):
         self._event = event
         if self._journal is not None:
             self._journal.waiting.append(event)
-            if type(event) is not Measured and type(event) is not StepEnded:
+        if type(event) is not Measured and type(event) is not StepEnded:
+            if self._journal is not None:
                 self._journal.flush()  # a user's event may be mutable, so it cannot wait
+            if type(event) is RunStarted:
+                self._throughput, self._has_counts = Throughput(state), bool(state.counts)
         if self._repetition is not None and not self._repetition.see(event):
             self._repetition = None
 
@@ -88,9 +91,7 @@ class RunWorld(Lockstep):
             case Restore():
                 self._restore(effect)
             case Log():
-                pace = (
-                    {} if isinstance(self._event, Evaluated) else self._throughput.read(state.step)
-                )
+                pace = {} if isinstance(self._event, Evaluated) else self._throughput.read(state)
                 run.trackers.log(loggable({**pace, **effect.values}), effect.step)
             case LogStatistics():
                 run.trackers.log(statistics(self._object(effect), effect), state.step)

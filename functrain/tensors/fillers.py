@@ -94,6 +94,14 @@ def forget_fillers() -> None:
         _close(lambda deal: deal.is_used or deal.thread == threading.get_ident())
 
 
+def last_batch_was_filler() -> bool:
+    """Whether each feed that this thread is reading has just given it nothing but a filler."""
+    with _lock:
+        mine = (deal for deal in open_deals if deal.thread == threading.get_ident())
+        latest = [deal for deal in {id(d.feed): d for d in mine}.values() if not deal.is_over]
+    return bool(latest) and all(deal.is_filler for deal in latest)
+
+
 def as_micro_batches(batch: Any) -> MicroBatches:
     """What a step was given, as a group of one or more batches with its fillers last."""
     is_group = isinstance(batch, MicroBatches)

@@ -107,8 +107,8 @@ def simulate(
 
     Each evaluation takes the next of `scores`: a dict of metrics, or a number for the policy's
     one monitor. A policy with no `policies.evaluate` is evaluated after every epoch, unless
-    `auto_evaluate` is False. Each step takes the next of `losses`: a number or a dict.
-    `events[n]` is dispatched after step `n`.
+    `auto_evaluate` is False. Each step takes the next of `losses`: a number, or a dict, which may
+    hold a `Count`. `events[n]` is dispatched after step `n`.
 
     It goes on until the policy stops it. If `steps` or `losses` run out first, or `scores` when
     neither is given, it breaks off like a killed process, with no `RunEnded`. To start that run

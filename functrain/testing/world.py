@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from functrain.core.counts import amounts, split_counts
 from functrain.core.disk import Disk, check_restorable
 from functrain.core.driver import Driver
 from functrain.core.effects import Effect, Evaluate, Restore, SetRate
@@ -50,10 +51,11 @@ class MemoryRun:
         if len(self._optimizers) > 1:
             rate = None  # only the runner's objects say which optimizer comes first
         step = self.driver.state.step + 1
-        self._waiting.append(Measured(step, metrics, rate))
+        means, counts = split_counts(metrics)
+        self._waiting.append(Measured(step, means, rate))
         if step % self._sync_every == 0:
             self.fetch()
-        self.driver.step(StepEnded(seconds))
+        self.driver.step(StepEnded(seconds, counts=amounts(counts)))
 
     def fetch(self) -> None:
         self.ready += self._waiting

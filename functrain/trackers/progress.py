@@ -12,7 +12,7 @@ from functrain.trackers.values import printable
 
 
 class ProgressBar(Tracker):
-    """Shows step, rate, loss, best score and time left, and at the end why the run stopped.
+    """Shows step, counts, rate, loss, best score and time left, and at the end why it stopped.
 
     If `stream`, by default stderr, is not a terminal, it prints a line every `line_seconds`.
     """
@@ -73,15 +73,26 @@ class ProgressBar(Tracker):
         parts = [f"step {state.step}{total}"]
         if "epochs" in self._limits:
             parts.append(f"epoch {state.epoch}/{self._limits['epochs']}")
+        spent = monotonic() - self._started
+        parts += self._counts(state, spent)
         if "lr" in self._metrics:
             parts.append(f"lr {self._metrics['lr']:.1e}")
         if names := [name for name in ("loss", *self._metrics) if name in self._metrics]:
             parts += [f"{names[0]} {self._metrics[names[0]]:.3g}"] if names[0] != "lr" else []
         parts += [f"best {name} {score.value:.4g}" for name, score in sorted(state.best.items())]
-        return [*parts, self._time(state)]
+        return [*parts, self._time(state, spent)]
 
-    def _time(self, state: TrainState) -> str:
-        spent = monotonic() - self._started
+    def _counts(self, state: TrainState, spent: float) -> list[str]:
+        """Those that have a limit, or else the first, each with its pace since the start."""
+        parts = []
+        for name in [unit for unit in state.counts if unit in self._limits] or [*state.counts][:1]:
+            total = f"/{_short(self._limits[name])}" if name in self._limits else ""
+            done = state.counts[name] - self._first.counts.get(name, 0)
+            pace = f" ({_short(done / spent)}/s)" if done > 0 and spent > 0 else ""
+            parts.append(f"{name} {_short(state.counts[name])}{total}{pace}")
+        return parts
+
+    def _time(self, state: TrainState, spent: float) -> str:
         done, before = self._fraction_done(state), self._fraction_done(self._first, state)
         # The first step pays for warming up, and would give a wild estimate.
         if state.stopped or not done or done <= (before or 0) or state.step <= self._first.step + 1:
@@ -91,11 +102,8 @@ class ProgressBar(Tracker):
     def _fraction_done(self, state: TrainState, now: TrainState | None = None) -> float | None:
         """How near `state` is to the nearest limit, judged by what is known `now`."""
         now = now or state
-        fractions = []
-        if "steps" in self._limits:
-            fractions.append(state.step / self._limits["steps"])
-        if "seconds" in self._limits:
-            fractions.append(state.elapsed / self._limits["seconds"])
+        limits = self._limits.items()
+        fractions = [state.progress(unit) / limit for unit, limit in limits if unit != "epochs"]
         if "epochs" in self._limits and now.epoch and now.step > now.batch:
             steps_per_epoch = (now.step - now.batch) / now.epoch
             fractions.append(state.step / (steps_per_epoch * self._limits["epochs"]))
@@ -106,6 +114,14 @@ class ProgressBar(Tracker):
             print(printable(text), file=self._out, flush=True)
         else:
             self._bar.write(printable(text), file=self._out)
+
+
+def _short(number: float) -> str:
+    """Three digits, as in 12.3M."""
+    number, suffixes = float(f"{number:.3g}"), ["", "k", "M", "B", "T"]
+    while number >= 1000 and len(suffixes) > 1:
+        number, suffixes = number / 1000, suffixes[1:]
+    return f"{number:g}{suffixes[0]}"
 
 
 def _clock(seconds: float) -> str:

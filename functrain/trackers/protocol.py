@@ -24,8 +24,8 @@ class Histogram:
 class RunInfo:
     """A run as it starts or resumes.
 
-    `limits` has the "steps", "epochs" and "seconds" that `stop_after` sets. `bookmark` is what this
-    tracker's `flush` returned for the checkpoint resumed from.
+    `limits` has what `stop_after` sets, by unit, such as "steps" or "tokens". `bookmark` is what
+    this tracker's `flush` returned for the checkpoint resumed from.
     """
 
     folder: Path

@@ -25,21 +25,22 @@ def summary(state: TrainState, locate: Callable[[str], str], resumable: str | No
 
 
 class Throughput:
-    """Steps a second since the last reading, without the time spent evaluating and saving."""
+    """Steps and counts a second since the last reading, less the time to evaluate and save."""
 
-    def __init__(self, step: int) -> None:
-        self._step, self._since = step, perf_counter()
+    def __init__(self, state: TrainState) -> None:
+        self._last, self._since = state, perf_counter()
 
     def exclude(self, seconds: float) -> None:
         self._since += seconds
 
-    def read(self, step: int) -> dict[str, float]:
-        now = perf_counter()
-        if step <= self._step or now <= self._since:
+    def read(self, state: TrainState) -> dict[str, float]:
+        last, now = self._last, perf_counter()
+        if state.step <= last.step or now <= self._since:
             return {}
-        rate = (step - self._step) / (now - self._since)
-        self._step, self._since = step, now
-        return {"throughput/steps_per_second": rate}
+        done = {name: total - last.counts.get(name, 0) for name, total in state.counts.items()}
+        done["steps"], seconds = state.step - last.step, now - self._since
+        self._last, self._since = state, now
+        return {f"throughput/{unit}_per_second": each / seconds for unit, each in done.items()}
 
 
 class Summary(Tracker):

@@ -1,6 +1,6 @@
 """Weighs micro-batches, across ranks, so that their gradients add up to the full batch's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -82,12 +82,18 @@ def backward_unless_empty(loss: torch.Tensor, count: Weight, model: nn.Module) -
             hook.remove()
 
 
-def sum_over_ranks(metrics: Mapping[str, Any], ranks: Any, device: torch.device) -> dict[str, Any]:
-    """The message has a fixed size and a mark of its names, so other names cannot get mixed in."""
+def sum_over_ranks(
+    metrics: Mapping[str, Any], counts: Iterable[str], ranks: Any, device: torch.device
+) -> dict[str, Any]:
+    """The message has a fixed size and a mark of its names, so other names cannot get mixed in.
+
+    `counts` only join the mark: they are summed on the host, which all ranks must then do.
+    """
     names = sorted(metrics)
     if len(names) > _MOST_METRICS:
         raise MetricError(f"a step on several ranks can have {_MOST_METRICS} metrics, not more")
-    mark = xxhash.xxh32_intdigest(repr(names).encode()) >> 16
+    all_names = [*names, *sorted(counts)]
+    mark = xxhash.xxh32_intdigest(repr(all_names).encode()) >> 16
     message = torch.zeros(_MOST_METRICS + 2, dtype=torch.float64, device=device)
     for index, value in enumerate([mark, mark * mark, *(metrics[name] for name in names)]):
         message[index].fill_(value)
@@ -96,7 +102,7 @@ def sum_over_ranks(metrics: Mapping[str, Any], ranks: Any, device: torch.device)
     agreed = message[0] * message[0] == message[1] * dist.get_world_size(ranks)
     if agreed.is_cpu and not agreed:
         raise MetricError(
-            f"loss_fn gave the metrics {names} on this rank, and others on another. "
+            f"loss_fn gave the metrics {all_names} on this rank, and others on another. "
             "Return the same names on every rank."
         )
     totals = torch.where(agreed, message[2 : 2 + len(names)], torch.nan)

@@ -11,6 +11,7 @@ from torch import nn
 
 from functrain.checkpoint import objects as stateful
 from functrain.core import checks
+from functrain.core.counts import split_counts
 from functrain.core.effects import SetRate
 from functrain.core.state import TrainState
 from functrain.core.values import as_metrics
@@ -68,7 +69,7 @@ def find_lr(
             stack.enter_context(_put_back(value))
         for rate, batch in zip(map(schedule, range(steps)), _batches(feed), strict=False):
             optimizers.apply(SetRate(rate))
-            metrics = as_metrics(step(batch))
+            metrics = as_metrics(split_counts(step(batch))[0])
             if metric not in metrics:
                 found = checks.alternatives(metric, metrics)
                 raise MonitorError(f"no metric {metric!r} in what the step returns. {found}")

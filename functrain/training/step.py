@@ -10,9 +10,12 @@ from attrs import define, field
 from torch import nn
 
 from functrain.core import checks
+from functrain.core.counts import Count, add_up, as_nothing
 from functrain.core.events import SKIPPED
 from functrain.core.values import as_float
+from functrain.distributed.ranks import Ranks
 from functrain.distributed.sharding import whole
+from functrain.distributed.totals import Totals
 from functrain.errors import ConfigError
 from functrain.tensors.batches import MicroBatches, autocast_dtype, sample_count
 from functrain.tensors.fillers import as_micro_batches
@@ -23,6 +26,7 @@ from functrain.training.gradients import Gradients
 from functrain.training.scaler import scaler_of
 
 LossFunction = Callable[[Any, Any], Any]
+Counts = dict[str, Count]
 
 _RESERVED = ("grad_norm", SKIPPED)
 
@@ -45,9 +49,10 @@ def train_step(
 
     The metrics are "loss", "grad_norm" before clipping, and those of `loss_fn`. They stay on the
     device. The gradients are left in place until the next step. The model's mode is not changed.
+    A `Count` among them is summed over micro-batches and ranks, even if the update is skipped.
 
     Args:
-        loss_fn: `(model, batch)` to the mean loss, or to `(loss, dict of mean metrics)`.
+        loss_fn: `(model, batch)` to the mean loss, or to `(loss, dict of means and counts)`.
         count: What those means are over, for example a batch's tokens. By default its samples.
             An update with nothing to count is skipped, unless only the device knows that.
         clip_norm: The most that the gradients' total norm may be.
@@ -90,6 +95,7 @@ def train_step(
         checks.flag("skip_nonfinite", skip_nonfinite),
         on_gradients,
         ranks if ranks is not None and dist.get_world_size(ranks) > 1 else None,
+        ranks,
     )
 
 
@@ -106,6 +112,9 @@ class _Step:
     skip_nonfinite: bool
     on_gradients: Callable[[nn.Module], object] | None
     ranks: Any
+    # As `ranks`, but also a group of one: a runner must not add up the ranks outside it.
+    counting_ranks: Any
+    totals: Totals | None = field(init=False, default=None)
     scaler: torch.amp.GradScaler | None = field(init=False, default=None)
 
     def __attrs_post_init__(self) -> None:
@@ -130,11 +139,14 @@ class _Step:
         is_group = isinstance(batch, MicroBatches)
         if self.count is None and self.ranks is None and (not is_group or len(batch) == 1):
             # A lone batch is its own mean.
-            loss, metrics = self._forward(batch[0] if is_group else batch)
+            loss, metrics, counts = self._forward(batch[0] if is_group else batch)
             (self.scaler.scale(loss) if self.scaler else loss).backward()
             skip = False
+            if counts and as_micro_batches(batch).fillers:
+                counts = as_nothing(counts)
+            counted = [counts]
         else:
-            metrics, total = self._accumulate(as_micro_batches(batch))
+            metrics, counted, total = self._accumulate(as_micro_batches(batch))
             skip = isinstance(total, float) and not total
         if self.scaler:
             self.scaler.unscale_(self.optimizer)
@@ -158,42 +170,51 @@ class _Step:
             self.optimizer.step()
         if self.scaler:
             self.scaler.update()
-        return metrics
+        # Last, so that a count on the device is waited for only once all the work is queued.
+        return metrics | self._total(counted) if counted[0] else metrics
 
-    def _accumulate(self, group: MicroBatches) -> tuple[dict[str, Any], Weight]:
-        """Fill in the gradients, and return the weighted metrics and the total count."""
+    def _total(self, counted: list[Counts]) -> Counts:
+        if self.counting_ranks is None:
+            return add_up(counted)
+        self.totals = self.totals or Totals(Ranks.of(self.counting_ranks))
+        return self.totals(add_up(counted))
+
+    def _accumulate(self, group: MicroBatches) -> tuple[dict[str, Any], list[Counts], Weight]:
+        """Fill in the gradients, and return the means, each batch's counts and the total weight."""
         counter, device = self.count or sample_count, self._device()
-        counts, shares, total = accumulation.shares(group, counter, self.ranks, device)
+        weights, shares, total = accumulation.shares(group, counter, self.ranks, device)
         # DDP and FSDP average the ranks' gradients, where the shares need their sum.
         rank_count = 1 if self.ranks is None else dist.get_world_size(self.ranks)
         totals: dict[str, Any] = {}
-        for index, (batch, count, share) in enumerate(zip(group, counts, shares, strict=True)):
+        counted: list[Counts] = []
+        for index, (batch, weight, share) in enumerate(zip(group, weights, shares, strict=True)):
             is_last = index == len(group) - 1
             with nullcontext() if is_last else accumulation.without_gradient_sync(self.model):
-                loss, metrics = self._forward(batch)
+                loss, metrics, counts = self._forward(batch)
                 loss = loss * (share * rank_count)
                 loss = self.scaler.scale(loss) if self.scaler else loss
-                accumulation.backward_unless_empty(loss, count, self.model)
+                accumulation.backward_unless_empty(loss, weight, self.model)
             if self.ranks is not None and isinstance(share, torch.Tensor):
                 # Ranks add up in float64, so the shares must not be rounded to the metrics' type.
                 metrics = {name: torch.zeros_like(share) + each for name, each in metrics.items()}
-            check_same_names(totals, metrics)
+            check_same_names(totals | counted[0] if counted else {}, metrics | counts)
+            counted.append(counts if index < len(group) - group.fillers else as_nothing(counts))
             add_weighted(totals, metrics, share)
         if self.ranks is not None:
-            totals = accumulation.sum_over_ranks(totals, self.ranks, device)
-        return totals, total
+            totals = accumulation.sum_over_ranks(totals, counted[0], self.ranks, device)
+        return totals, counted, total
 
-    def _forward(self, batch: Any) -> tuple[torch.Tensor, dict[str, Any]]:
-        """The loss, and it with the other metrics, detached."""
+    def _forward(self, batch: Any) -> tuple[torch.Tensor, dict[str, Any], Counts]:
+        """The loss, then it with the other means, detached, and then the counts."""
         if self.dtype is None:
-            loss, others = unpack(self.loss_fn(self.model, batch), _RESERVED)
+            loss, others, counts = unpack(self.loss_fn(self.model, batch), _RESERVED)
         else:
             with torch.autocast(self._device().type, self.dtype):
-                loss, others = unpack(self.loss_fn(self.model, batch), _RESERVED)
+                loss, others, counts = unpack(self.loss_fn(self.model, batch), _RESERVED)
         metrics = {"loss": _metric("loss", loss)}
         for name, value in others.items():
             metrics[name] = _metric(name, value)
-        return loss, metrics
+        return loss, metrics, counts
 
 
 def _metric(name: str, value: Any) -> Any:

@@ -77,7 +77,7 @@ def test_a_dict_in_a_slot_has_the_same_order_before_and_after_json():
 
 def test_the_json_is_strict_and_versioned():
     plain = json.loads(ft.to_json(full_state()), parse_constant=pytest.fail)
-    assert (plain["format"], plain["step"]) == (1, 9)
+    assert (plain["format"], plain["step"]) == (2, 9)
     assert plain["best"]["loss"]["metrics"]["loss"] == 0.30000000000000004
 
 
@@ -153,8 +153,8 @@ def test_an_altered_state_is_refused(change):
 
 
 def test_a_newer_format_asks_for_an_upgrade():
-    with pytest.raises(FormatVersionError, match=r"version 2.*Upgrade"):
-        ft.from_json('{"format": 2}')
+    with pytest.raises(FormatVersionError, match=r"version 3.*Upgrade"):
+        ft.from_json('{"format": 3}')
 
 
 def test_the_rate_is_the_scheduled_value_times_the_scale():

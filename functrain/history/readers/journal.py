@@ -183,6 +183,10 @@ class JournalRecording(Recording):
             if event is not None and not (is_asked_for and started == segment):
                 yield event
 
+    def count_names(self) -> set[str]:
+        steps = (self._event(n, line) for n, line, _ in self._event_lines() if '"counts"' in line)
+        return {name for step in steps if type(step) is StepEnded for name in step.counts}
+
     def curve(self, name: str) -> tuple[Sequence[int], Sequence[float]]:
         steps, values = array("q"), array("d")
         step = self.start.step
