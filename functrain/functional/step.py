@@ -17,20 +17,16 @@ from functrain.errors import ConfigError
 from functrain.functional.averaging import Total, check_same_weights
 from functrain.functional.binding import Binding
 from functrain.functional.carry import Carry, member, members_of, mismatch
+from functrain.functional.compiler.trees import split
 from functrain.functional.counting import total_counts
 from functrain.functional.forward import over_members
 from functrain.functional.gradient import Counted, Gradient, LossFn, Outcome
 from functrain.functional.keys import Stream, next_key
 from functrain.functional.optimizer import Optimizer, OptimizerLike, complete, functions_of
 from functrain.functional.tensors import Rate, Tensors, each, named, pick, widened
-from functrain.tensors.batches import (
-    MicroBatches,
-    as_count,
-    autocast_dtype,
-    counts_of,
-    sample_count,
-)
+from functrain.tensors.batches import MicroBatches, as_count, autocast_dtype, counts_of
 from functrain.tensors.fillers import as_micro_batches
+from functrain.tensors.sizes import SampleCounter
 from functrain.tensors.weighing import Weight
 
 T = TypeVar("T")
@@ -108,7 +104,7 @@ class Step:
         self._gradient = gradient
         self._binding = gradient.binding
         self._optimizer = optimizer
-        self._count = count
+        self._count, self._samples = count, SampleCounter()
         self._group = group
         self._ranks: Ranks | None = None
         self._totals: Totals | None = None
@@ -139,7 +135,7 @@ class Step:
         batches = as_micro_batches(batch)
         alone = len(batches) == 1 and not batches.fillers and ranks.size == 1
         # A lone batch is its own mean, unless its count is 0.
-        weights = [1.0] if alone and self._count is None else self._weights(batches, members)
+        weights = [1.0] if alone and self._count is None else self._weights(batches, members, ranks)
         if alone and isinstance(weights[0], float) and weights[0]:
             stream = Stream(carry.key, like)
             carry, metrics, counts = self._whole_stage(stream, carry, batches[0], rate)
@@ -232,8 +228,12 @@ class Step:
             return lr.to(like.device, dtype).expand(members).contiguous()
         return torch.full(members, lr, dtype=dtype, device=like.device)
 
-    def _weights(self, batches: MicroBatches, members: tuple[int, ...]) -> list[Weight]:
-        count = self._count or sample_count
+    def _weights(
+        self, batches: MicroBatches, members: tuple[int, ...], ranks: Ranks
+    ) -> list[Weight]:
+        if (count := self._count) is None:
+            own = batches.map(_first_members) if self._gradient.stacked_batches else batches
+            return self._samples(own, on_ranks=ranks.size > 1)
 
         def measure(batch: Any) -> Weight:
             if not self._gradient.stacked_batches:
@@ -281,6 +281,12 @@ class Step:
             if new.dtype is not params[name].dtype:
                 moved[name] = new.to(params[name].dtype)
         return moved, state
+
+
+def _first_members(batch: Any) -> Any:
+    """Its part of a stacked batch, which has the same shapes as every other member's."""
+    tensors, structure = split(batch)
+    return structure.unflatten([each[0] if each.ndim else each for each in tensors])
 
 
 def _run_eagerly(function: Callable[..., Any], stream: Stream, *arguments: Any) -> Any:

@@ -1,5 +1,6 @@
-"""Batches: groups for accumulation, their sizes, and moving them to a device."""
+"""Batches: groups for accumulation, and moving them to a device."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -40,17 +41,6 @@ def counts_of(group: MicroBatches, count: Callable[[Any], Any]) -> list[Any]:
     return [*map(count, group[: len(group) - group.fillers]), *[0.0] * group.fillers]
 
 
-def sample_count(batch: Any) -> int:
-    """The number of samples in a batch: the leading size of its first tensor or array."""
-    size = _leading_size(batch)
-    if size is None:
-        raise DataError(
-            f"cannot tell how many samples this {type(batch).__name__} holds, as it has no tensor "
-            "with a leading dimension. Pass count=, a function from a batch to its size."
-        )
-    return size
-
-
 def as_count(value: Any) -> float | torch.Tensor:
     """What `count=` returned: a float, or a tensor if reading it would wait for the device."""
     if isinstance(value, torch.Tensor) and not value.ndim and not value.is_cpu:
@@ -60,38 +50,39 @@ def as_count(value: Any) -> float | torch.Tensor:
     return float(value)
 
 
-def _leading_size(value: Any) -> int | None:
-    if hasattr(value, "shape"):
-        return value.shape[0] if len(value.shape) else None
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif is_dataclass(value):
-        value = [getattr(value, each.name) for each in fields(value)]
-    if isinstance(value, list | tuple):
-        return next((size for size in map(_leading_size, value) if size is not None), None)
-    return None
+def fields_of(value: Any) -> dict[str, Any]:
+    """What a dataclass holds. Of anything else, nothing."""
+    if not is_dataclass(value) or isinstance(value, type):
+        return {}
+    return {e.name: getattr(value, e.name) for e in fields(value) if hasattr(value, e.name)}
 
 
 def to_device(batch: Any, device: Device) -> Any:
-    """Move every tensor of a pytree, and every other leaf that has a `.to` method."""
+    """Move every tensor of a pytree. Whatever has a `.to` method is left to move itself."""
     # A copy to the host must block: nothing else would wait for it before it is read.
     non_blocking = torch.device(device).type == "cuda"
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return leaf.to(device, non_blocking=non_blocking)
-        if hasattr(leaf, "to"):
-            return leaf.to(device)
+        if _moves_itself(leaf):
+            moved = leaf.to(device)
+            return leaf if moved is None else moved  # some move in place
         if isinstance(leaf, Mapping):
             return type(leaf)(to_device(dict(leaf), device))  # type: ignore[call-arg]
-        if is_dataclass(leaf) and not isinstance(leaf, type):
-            moved = {
-                each.name: to_device(getattr(leaf, each.name), device) for each in fields(leaf)
-            }
-            return type(leaf)(**moved)
+        if contents := fields_of(leaf):
+            # A copy, since the constructor may not take every field, and would do its work twice.
+            leaf = copy.copy(leaf)
+            for name, value in to_device(getattr(leaf, "__dict__", {}) | contents, device).items():
+                object.__setattr__(leaf, name, value)
         return leaf
 
-    return optree.tree_map(move, batch)
+    return optree.tree_map(move, batch, is_leaf=_moves_itself)
+
+
+def _moves_itself(value: Any) -> bool:
+    # A PackedSequence is a tuple, and yet one of its tensors has to stay on the host.
+    return callable(getattr(value, "to", None)) and not isinstance(value, type)
 
 
 def autocast_dtype(precision: str) -> torch.dtype | None:

@@ -1,6 +1,6 @@
 """Weighs micro-batches, across ranks, so that their gradients add up to the full batch's."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,7 +12,6 @@ from torch import nn
 from functrain.distributed.sharding import is_sharded
 from functrain.errors import MetricError
 from functrain.tensors.autograd import graph_nodes
-from functrain.tensors.batches import MicroBatches, as_count, counts_of
 from functrain.tensors.modules import reshard
 from functrain.tensors.weighing import Weight
 
@@ -38,13 +37,12 @@ def without_gradient_sync(model: nn.Module) -> AbstractContextManager[Any]:
 
 
 def shares(
-    group: MicroBatches, count: Callable[[Any], Any], ranks: Any, device: torch.device
+    counts: list[Weight], ranks: Any, device: torch.device
 ) -> tuple[list[Weight], list[Weight], Weight]:
     """Each micro-batch's count, that as a fraction of the total over all ranks, and the total.
 
     They are floats where the host knows them, and tensors where asking would wait for the device.
     """
-    counts = counts_of(group, lambda batch: as_count(count(batch)))
     counts = [each.float() if isinstance(each, torch.Tensor) else each for each in counts]
     total: Any = sum(counts)
     if ranks is not None:

@@ -17,9 +17,10 @@ from functrain.distributed.ranks import Ranks
 from functrain.distributed.sharding import whole
 from functrain.distributed.totals import Totals
 from functrain.errors import ConfigError
-from functrain.tensors.batches import MicroBatches, autocast_dtype, sample_count
+from functrain.tensors.batches import MicroBatches, as_count, autocast_dtype, counts_of
 from functrain.tensors.fillers import as_micro_batches
 from functrain.tensors.losses import unpack
+from functrain.tensors.sizes import SampleCounter
 from functrain.tensors.weighing import Weight, add_weighted, check_same_names
 from functrain.training import accumulation
 from functrain.training.gradients import Gradients
@@ -115,6 +116,7 @@ class _Step:
     # As `ranks`, but also a group of one: a runner must not add up the ranks outside it.
     counting_ranks: Any
     totals: Totals | None = field(init=False, default=None)
+    samples: SampleCounter = field(init=False, factory=SampleCounter)
     scaler: torch.amp.GradScaler | None = field(init=False, default=None)
 
     def __attrs_post_init__(self) -> None:
@@ -181,8 +183,12 @@ class _Step:
 
     def _accumulate(self, group: MicroBatches) -> tuple[dict[str, Any], list[Counts], Weight]:
         """Fill in the gradients, and return the means, each batch's counts and the total weight."""
-        counter, device = self.count or sample_count, self._device()
-        weights, shares, total = accumulation.shares(group, counter, self.ranks, device)
+        count, device = self.count, self._device()
+        if count is None:
+            weights = self.samples(group, on_ranks=self.ranks is not None)
+        else:
+            weights = counts_of(group, lambda batch: as_count(count(batch)))
+        weights, shares, total = accumulation.shares(weights, self.ranks, device)
         # DDP and FSDP average the ranks' gradients, where the shares need their sum.
         rank_count = 1 if self.ranks is None else dist.get_world_size(self.ranks)
         totals: dict[str, Any] = {}
