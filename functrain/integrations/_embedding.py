@@ -24,13 +24,12 @@ from functrain.core.events import EpochEnded, Evaluated, Event
 from functrain.core.monitor import Monitor
 from functrain.core.reducer import Policy, check_policy
 from functrain.core.state import TrainState
-from functrain.core.values import flatten
 from functrain.errors import CheckpointError, ConfigError, EffectError
+from functrain.integrations._pending import Pending
 from functrain.integrations._rates import RateWatch
 from functrain.runtime.handlers import Handler
 from functrain.runtime.run import Run
 from functrain.tensors import random_streams
-from functrain.tensors.weighing import Mean
 from functrain.trackers import TensorBoard, Tracker
 from functrain.trackers.report import Summary
 
@@ -250,7 +249,7 @@ class Embedding(ABC):
             loaded, self._loaded = self._loaded, None
             record = None if loaded is None else Record.from_plain(loaded)
             state, ledger = (record.state, record.ledger) if record else (TrainState(), Ledger())
-            self._micro_batches, self._due_at = Mean(), ledger.due_at
+            self._micro_batches, self._due_at = Pending(), ledger.due_at
             self._ran_out_in = state.epoch if ledger.epoch_over else None
             self._step_began = state.step, state.evaluations - (ledger.scored_at == state.step)
             self._rate_watch.watch()
@@ -273,19 +272,19 @@ class Embedding(ABC):
         """Report a batch, whether the optimizer stepped, and whether it is the epoch's `last`.
 
         With `updated=None` the optimizers are watched. An update's metrics are the means over its
-        batches. `evaluation_due` says that the host is about to evaluate by itself, so that a
-        resume from this step's checkpoint makes up for it.
+        batches, and its counts the sums. `evaluation_due` says that the host is about to evaluate
+        by itself, so that a resume from this step's checkpoint makes up for it.
         """
         run, state, rates = self._running(), self.state, self._rate_watch
         self._ran_out_in = state.epoch if last else None
         updated = rates.stepped if updated is None else updated
         if self._micro_batches or not updated:
-            self._micro_batches.add(flatten({} if metrics is None else metrics))
+            self._micro_batches.add({} if metrics is None else metrics)
         if not updated:
             return
         rates.keep_the_policys(overrule=self.overrules_scheduler)
         if self._micro_batches:
-            metrics, self._micro_batches = self._micro_batches.result(), Mean()
+            metrics, self._micro_batches = self._micro_batches.result(), Pending()
         self._due_at = state.step + 1 if evaluation_due else self._due_at
         self._step_began = state.step + 1, state.evaluations
         self._heed(run.step(state, metrics, rates.take_applied()))

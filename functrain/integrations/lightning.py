@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from functrain.core.counts import Count
 from functrain.errors import ConfigError, EffectError
 from functrain.integrations import Embedding
 from functrain.integrations._extras import requires
@@ -27,8 +28,9 @@ _ONLY_FOR_RESUMING = ("optimizer_states", "lr_schedulers", "callbacks", _LIVE_WE
 class PolicyCallback(Embedding, Callback):
     """Runs `policy` in `trainer.fit`, with its checkpoints and logs in `folder`.
 
-    Monitors take the names that `validation_step` logs. The keyword arguments are those of
-    `Embedding`. To resume, pass `ckpt_path=callback.latest_checkpoint()` to `fit`.
+    Monitors take the names that `validation_step` logs. A `Count` goes in the dict that
+    `training_step` returns. The keyword arguments are those of `Embedding`. To resume, pass
+    `ckpt_path=callback.latest_checkpoint()` to `fit`.
 
     >>> from functrain import policies
     >>> callback = PolicyCallback(policies.stop_after(steps=100), "runs/none-yet")
@@ -97,6 +99,8 @@ class PolicyCallback(Embedding, Callback):
         if loss is not None:
             # Lightning has divided it by the number of batches in an update.
             metrics.setdefault("loss", loss.detach().reshape(()) * trainer.accumulate_grad_batches)
+        if isinstance(outputs, Mapping):
+            metrics |= _counts_in(outputs)
         updated, self._global_step = trainer.global_step > self._global_step, trainer.global_step
         is_due = private.is_about_to_validate(trainer)
         self.step(metrics, updated=updated, last=trainer.is_last_batch, evaluation_due=is_due)
@@ -177,3 +181,14 @@ class PolicyCallback(Embedding, Callback):
         strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
         if not weights_only:
             strategy.load_optimizer_state_dict(checkpoint)
+
+
+def _counts_in(outputs: Mapping[Any, Any], prefix: str = "") -> dict[str, Count]:
+    """The rest of a step's outputs is for the user's own hooks, and may be anything."""
+    counts = {}
+    for key, value in outputs.items():
+        if isinstance(value, Count):
+            counts[f"{prefix}{key}"] = value
+        elif isinstance(value, Mapping):
+            counts |= _counts_in(value, f"{prefix}{key}/")
+    return counts

@@ -16,10 +16,13 @@ from pathlib import Path
 from typing import Any
 
 from functrain.checkpoint.catalog import FOLDER
+from functrain.core import checks
+from functrain.core.counts import Count, add_up, split_counts
 from functrain.core.events import SKIPPED
+from functrain.core.reducer import Policy
 from functrain.core.state import step_of
 from functrain.distributed.ranks import Ranks
-from functrain.errors import ConfigError, EffectError
+from functrain.errors import ConfigError, EffectError, MetricError
 from functrain.integrations import Embedding
 from functrain.integrations import _transformers_private as private
 from functrain.integrations._extras import requires
@@ -42,8 +45,14 @@ _LINK = re.compile(r"checkpoint-\d+")
 class PolicyCallback(Embedding, TrainerCallback):
     """Runs `policy` in `trainer.train`, with its checkpoints and logs in `folder`.
 
-    Monitors take the Trainer's names, such as "eval_loss". The keyword arguments are those of
-    `Embedding`. To resume, pass `resume_from_checkpoint=callback.latest_checkpoint()`, or True.
+    Monitors take the Trainer's names, such as "eval_loss". To resume, pass
+    `resume_from_checkpoint=callback.latest_checkpoint()`, or True.
+
+    Args:
+        counts: A Trainer's step returns only a loss, so this gives the counts of each batch, as in
+            `lambda inputs: {"tokens": Count(inputs["input_ids"].numel())}`.
+
+    The other keyword arguments are those of `Embedding`.
 
     >>> from functrain import policies
     >>> callback = PolicyCallback(policies.stop_after(steps=100), "runs/none-yet")
@@ -60,12 +69,26 @@ class PolicyCallback(Embedding, TrainerCallback):
     _trainer: Any = None
     _overrides = ExitStack()  # stays empty: each run has its own
 
+    def __init__(
+        self,
+        policy: Policy,
+        folder: str | os.PathLike[str],
+        *,
+        counts: Callable[[Any], Mapping[str, Count]] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(policy, folder, **options)
+        if counts is not None:
+            checks.function("counts", counts, "a function from a batch to a dict of Counts")
+        self._count = counts
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer, self._ignored_keys = _calling_trainer(state)
         _check(trainer)
         self.fail(ConfigError("the Trainer started again without finishing"))
         self._trainer, self._loss, self._epoch_waits = trainer, 0.0, False
         self._has_begun_an_epoch = False
+        self._counted: list[dict[str, Count]] = []
         self.load_state_dict(state.stateful_callbacks.get(_KEY, {}))
         methods = private.wrapped(
             trainer,
@@ -86,7 +109,8 @@ class PolicyCallback(Embedding, TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         accelerator = self._trainer.accelerator
-        metrics, self._loss = {"loss": self._loss}, 0.0
+        metrics: dict[str, Any] = {"loss": self._loss, **add_up(self._counted)}
+        self._loss, self._counted = 0.0, []
         if accelerator.scaler is not None:
             metrics[SKIPPED] = float(accelerator.optimizer_step_was_skipped)
         self._ran_out = has_length(kwargs["train_dataloader"]) and float(state.epoch).is_integer()
@@ -123,6 +147,11 @@ class PolicyCallback(Embedding, TrainerCallback):
 
     def _training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The Trainer's own total hides NaN. Its parts are scaled to add up to the mean."""
+        if self._count is not None:  # first, as the Trainer may take the labels out
+            others, counts = split_counts(self._count(args[1]))
+            if others:
+                raise MetricError(f"counts= must return only Counts. Wrap {min(others)!r} in one.")
+            self._counted.append(counts)
         loss = step(*args, **kwargs)
         self._loss = self._loss + loss.detach().float().reshape(())
         return loss

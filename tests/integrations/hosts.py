@@ -60,6 +60,7 @@ class Job:
     nan_loss_at: int | None = None
     nan_gradient_at: int | None = None
     resume: bool | str = True
+    counts: dict = field(default_factory=dict)  # of each batch
     options: dict = field(default_factory=dict)
     host_options: dict = field(default_factory=dict)
 
@@ -155,7 +156,8 @@ class Module(lightning.LightningModule):
         self.net = self.job.model
 
     def training_step(self, batch):
-        return self.net(**batch)["loss"]
+        loss = self.net(**batch)["loss"]
+        return {"loss": loss, **self.job.counts} if self.job.counts else loss
 
     def validation_step(self, batch):
         score = 100.0 if self.trainer.sanity_checking else self.job.score()
@@ -223,7 +225,8 @@ def transformers_trainer(callback, folder, job):
 
 
 def in_transformers(policy, folder, job):
-    job.embedding = callback = ft_transformers.PolicyCallback(policy, folder, **job.options)
+    options = job.options | ({"counts": lambda inputs: job.counts} if job.counts else {})
+    job.embedding = callback = ft_transformers.PolicyCallback(policy, folder, **options)
     job.trainer = transformers_trainer(callback, folder, job)
     job.trainer.train(resume_from_checkpoint=job.checkpoint(callback))
     return callback.state
@@ -240,7 +243,7 @@ def in_ignite(policy, folder, job):
         if position % ACCUMULATE == 0 or position == BATCHES:
             optimizer.step()
             optimizer.zero_grad()
-        return loss.item()
+        return {"loss": loss.item(), **job.counts} if job.counts else loss.item()
 
     evaluator = Engine(lambda engine, batch: None)
 
@@ -289,7 +292,7 @@ def in_accelerate(policy, folder, job):
                     accelerator.backward(loss)
                     optimizer.step()
                     optimizer.zero_grad()
-                state = runner.step(state, {"loss": loss})
+                state = runner.step(state, {"loss": loss, **job.counts})
                 if state.stopped:
                     break
             else:
