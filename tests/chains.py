@@ -10,6 +10,8 @@ from functrain import policies as p
 
 LOSS = ft.Monitor("val/loss", mode="min")
 STEPS = 24
+USUAL_TOKENS = 10
+UNITS = ("steps", "epochs", "evaluations", "tokens")
 
 
 @attrs.frozen
@@ -43,9 +45,10 @@ def tally(state, event):
     return TALLY.set(state, Tally(TALLY.get(state).events + 1)), ()
 
 
-def trigger(random, units=("steps", "epochs", "evaluations"), depth=2):
+def trigger(random, units=UNITS, depth=2):
     def amount(most):
-        return {random.choice(units): random.randint(1, most)}
+        unit = random.choice(units)
+        return {unit: random.randint(1, most * (USUAL_TOKENS if unit == "tokens" else 1))}
 
     inner = trigger(random, units, depth - 1) if depth else None
     match random.randrange(7) if depth else None:
@@ -73,7 +76,7 @@ def wrapped(random, policy):
     return policy
 
 
-def members(random, units=("steps", "epochs", "evaluations")):
+def members(random, units=UNITS):
     def when():
         return trigger(random, units)
 
@@ -92,13 +95,17 @@ def members(random, units=("steps", "epochs", "evaluations")):
         p.remove_checkpoints(keep_best=coin()),
         p.check_monitors(),
         p.stop_after(epochs=random.randint(3, 9)),
+        *([p.stop_after(tokens=random.randint(100, 400))] if "tokens" in units else []),
         random.choice([recover, p.stop_on_nonfinite()]),
         p.when(when(), p.keep_latest(always, weights_only=True)),
         tally,
     ]
+    by, scale = ("tokens", USUAL_TOKENS) if "tokens" in units and coin() else ("steps", 1)
     chosen = [
-        p.follow_schedule(schedules.warmup_cosine(peak=0.5, warmup_steps=4, total_steps=40)),
-        p.evaluate(every(steps=random.randint(2, 9)) | trigger(random, ("steps", "epochs"))),
+        p.follow_schedule(
+            schedules.warmup_cosine(peak=0.5, warmup_steps=4 * scale, total_steps=40 * scale), by=by
+        ),
+        p.evaluate(every(steps=random.randint(2, 9)) | trigger(random, (by, "epochs"))),
         p.stop_after(steps=STEPS),
         *(each for each in optional if coin()),
     ]
@@ -108,6 +115,8 @@ def members(random, units=("steps", "epochs", "evaluations")):
 def results(random):
     scores = [{LOSS.name: random.choice([1, 2, 2, 3, 4, nan])} for _ in range(100)]
     losses = random.choices([1.0, 1.25, 64.0, nan], [30, 30, 1, 2], k=STEPS)
+    tokens = random.choices([0, 1, 7, USUAL_TOKENS, 45], [1, 1, 3, 3, 1], k=STEPS)
+    losses = [{"loss": loss, "tokens": ft.Count(n)} for loss, n in zip(losses, tokens, strict=True)]
     extras = [Tick(1), Tick(2), ft.Evaluated({LOSS.name: 0.5}), ft.Evaluated({LOSS.name: 9})]
     events = {random.randint(1, STEPS): event for event in extras}
     if random.random() < 0.2:

@@ -66,7 +66,7 @@ def train(plan, folder, storage, *, without=None):
         optimizer.zero_grad()
         model(norm(torch.randn(4, 2))).square().mean().backward()
         optimizer.step()
-        return {"loss": plan.losses[runner.state.step % chains.STEPS]}
+        return plan.losses[runner.state.step % chains.STEPS]
 
     def evaluate():
         return plan.scores[runner.state.step]
@@ -223,7 +223,7 @@ def run_trials(root, seeds):
     """Returns how many ended as the unbroken run did, and how many were told why not."""
     warnings.simplefilter("ignore")
     keep = [policies.keep_milestones(ft.every(steps=3)), policies.stop_after(steps=30)]
-    train(Plan(keep, [], [2.0] * chains.STEPS, {}), root / "strangers", None)
+    train(Plan(keep, [], [{"loss": 2.0}] * chains.STEPS, {}), root / "strangers", None)
     results = Counter()
     for seed in seeds:
         (folder := root / str(seed)).mkdir()

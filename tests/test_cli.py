@@ -340,3 +340,9 @@ def test_the_module_and_the_script_are_the_same_command(log):
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     module, name = project["scripts"]["functrain"].split(":")
     assert getattr(import_module(module), name) is main
+
+
+def test_show_has_the_counts(command, tmp_path):
+    with ft.Runner(ft.chain(), tmp_path, trackers=[]) as runner:
+        runner.finish(runner.step(runner.start(), {"tokens": ft.Count(12345)}))
+    assert "step 1, 0 epochs, 0 evaluations, 12,345 tokens, " in command("show", tmp_path)

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from functrain.core import checks
-from functrain.core.anatomy import monitored_names
+from functrain.core.anatomy import monitored_names, parts
 from functrain.core.declaration import declaration_of
 from functrain.core.disk import Disk
 from functrain.core.events import (
@@ -22,8 +22,9 @@ from functrain.core.events import (
 )
 from functrain.core.reducer import Chain, Policy, Transition, check_policy, members
 from functrain.core.serialize import from_json, to_json
-from functrain.core.state import TrainState
-from functrain.errors import ConfigError, FunctrainError, MonitorError, StateError
+from functrain.core.state import COUNTERS, TrainState
+from functrain.core.triggers import amounts_in
+from functrain.errors import ConfigError, FunctrainError, MetricError, MonitorError, StateError
 from functrain.testing.anatomy import clocks_read, renewer, snapshot
 from functrain.testing.scripts import Move, script, shortest
 from functrain.testing.world import MemoryRun
@@ -60,6 +61,7 @@ def check_laws(
     *,
     evaluation_metrics: Iterable[str] = ("val/loss", "val/accuracy"),
     step_metrics: Iterable[str] = ("loss", "grad_norm"),
+    counts: Iterable[str] = (),
     events: Iterable[Event] = (),
     steps: int = 120,
     runs: int = 12,
@@ -70,8 +72,8 @@ def check_laws(
     A policy is deterministic, changes no input, keeps a state that survives JSON, gives the
     unbroken result when it is resumed at any event, and ignores what it declares no need for.
     This tries `runs` generated runs of up to `steps` steps, which should be more than the policy's
-    longest period. They have the metrics named here and by the policy's monitors, and your own
-    `events` among the usual ones.
+    longest period. They have the metrics named here and by the policy's monitors, the `counts`
+    named here and those that it declares, and your own `events` among the usual ones.
 
     >>> from functrain import every, policies
     >>> check_laws(policies.keep_latest(every(steps=3)), steps=10)
@@ -84,10 +86,11 @@ def check_laws(
     measured, own_events = _names("step_metrics", step_metrics), list(events)
     longest, count = checks.whole("steps", steps), checks.whole("runs", runs)
     random, renew = Random(checks.whole("seed", seed, minimum=0)), renewer(policy)
+    marks = _marks(policy, _names("counts", counts))
     for number in range(1, count + 1):
         # Short runs come first, and the last two have the full length.
         length = round(longest ** min(number / max(count - 1, 1), 1))
-        moves = script(random, length, measured, scored, own_events)
+        moves = script(random, length, measured, scored, own_events, marks)
         if broken := _first_breach(renew, moves):
             raise _shrink(renew, moves, broken)
 
@@ -96,6 +99,16 @@ def _names(argument: str, names: Iterable[str]) -> list[str]:
     if isinstance(names, str):
         raise ConfigError(f"{argument} must be a list of names, such as [{names!r}]")
     return [checks.text(f"each of {argument}", name) for name in names]
+
+
+def _marks(policy: Policy, names: list[str]) -> dict[str, list[float]]:
+    """For each count, the periods and limits in it, which a run has to reach to try them."""
+    declared = declaration_of(policy)
+    found = [*declared.limits.items()]
+    for part in [*declared.triggers, *parts(policy)]:
+        found += amounts_in(part)
+    units = sorted({*names, *declared.counts, *(unit for unit, _ in found)} - COUNTERS.keys())
+    return {unit: sorted({at for each, at in found if each == unit and at}) for unit in units}
 
 
 def _shrink(renew: Callable[[], Policy], moves: list[Move], broken: BrokenLaw) -> BrokenLaw:
@@ -124,6 +137,8 @@ def _first_breach(renew: Callable[[], Policy], moves: list[Move]) -> BrokenLaw |
         error.add_note(f"check_laws had dispatched:\n{_listing(trial.events)}")
         if isinstance(error, KeyError | MonitorError):
             error.add_note("Name a missing metric in evaluation_metrics= or step_metrics=.")
+        elif isinstance(error, MetricError):
+            error.add_note("Name a missing count in counts=.")
         raise
     return None
 

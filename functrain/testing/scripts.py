@@ -6,6 +6,7 @@ from random import Random
 
 from attrs import frozen
 
+from functrain.core.counts import Count
 from functrain.core.events import (
     EpochEnded,
     Evaluated,
@@ -25,7 +26,7 @@ class Move:
     """One turn of the loop: its event, a step's metrics, and the answer to any evaluation."""
 
     event: Event
-    measured: Mapping[str, float]
+    measured: Mapping[str, float | Count]
     scores: Mapping[str, float]
 
 
@@ -42,26 +43,42 @@ def _curve(random: Random, *, finite: bool) -> Iterator[float]:
             yield level
 
 
+def _strides(random: Random, marks: Sequence[float], length: int) -> Iterator[Count]:
+    """Counts that pass one of `marks` within `length` steps, by uneven steps and the odd 0."""
+    mark = random.choice(marks) if marks else 10 ** random.randint(1, 12)
+    usual = math.ceil(mark / random.randint(1, max(length // 2, 1)))
+    while True:
+        yield Count(random.choice((0, usual, usual, random.randint(1, 3 * usual))))
+
+
 def script(
     random: Random,
     length: int,
     step_metrics: Sequence[str],
     evaluation_metrics: Sequence[str],
     events: Sequence[Event],
+    counts: Mapping[str, Sequence[float]],
 ) -> list[Move]:
-    """A run of `length` steps with other events among them, and one of the ways to end."""
+    """A run of `length` steps with other events among them, and one of the ways to end.
+
+    `counts` has, for each unit, the amounts at which the policy is known to act.
+    """
     calm_steps, calm_scores = random.random() < 0.6, random.random() < 0.5
     losses = {name: _curve(random, finite=calm_steps) for name in step_metrics}
     scores = {name: _curve(random, finite=calm_scores) for name in evaluation_metrics}
     step = StepEnded(random.choice((0.5, 1.0, 60.0, 3600.0)))
     epoch_length, busy = random.randint(1, 8), random.choice((0.05, 0.2, 0.6))
+    strides = {unit: _strides(random, marks, length) for unit, marks in counts.items()}
     moves: list[Move] = []
 
     def draw(curves: Mapping[str, Iterator[float]]) -> dict[str, float]:
         return {name: next(curve) for name, curve in curves.items()}
 
     def add(event: Event) -> None:
-        moves.append(Move(event, draw(losses) if event is step else {}, draw(scores)))
+        measured: dict[str, float | Count] = {}
+        if event is step:
+            measured = {**draw(losses), **{unit: next(each) for unit, each in strides.items()}}
+        moves.append(Move(event, measured, draw(scores)))
 
     for number in range(1, length + 1):
         add(step)

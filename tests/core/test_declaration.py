@@ -53,7 +53,7 @@ def test_a_policy_is_called_for_the_events_that_it_names_also_inside_when():
 @pytest.mark.parametrize("seed", range(150))
 def test_calling_every_policy_on_every_event_changes_nothing(seed):
     random = Random(seed)
-    members = chains.members(random, ("steps", "epochs", "evaluations", "seconds"))
+    members = chains.members(random, (*chains.UNITS, "seconds"))
     scores, losses, events = chains.results(random)
     options = {
         "steps_per_epoch": random.randint(2, 7),

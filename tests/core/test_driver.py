@@ -36,6 +36,9 @@ class Diary:
     def evaluate(self, request, state):
         return self.answer
 
+    def can_restore(self, effect):
+        return True
+
     def save(self, state, name, kind):
         self.done.append((name, kind))
         self.saved = state

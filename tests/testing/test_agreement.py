@@ -68,7 +68,8 @@ def really(folder, policy, scores, losses, sync_every, events):
                 model(torch.ones(1)).sum().backward()
                 optimizer.step()
                 rates.append(optimizer.param_groups[0]["lr"])
-                state = runner.step(state, {"loss": torch.tensor(next(losses))})
+                metrics = each if isinstance(each := next(losses), dict) else {"loss": each}
+                state = runner.step(state, metrics | {"loss": torch.tensor(metrics["loss"])})
         runner.finish(state)
     names = sorted(path.name for path in folder.glob("checkpoints/*"))
     return seen, rates, names

@@ -61,3 +61,12 @@ def test_time_left_is_judged_by_the_steps_since_the_resume(tmp_path, monkeypatch
     bar.start(RunInfo(tmp_path, ft.TrainState(step=50, epoch=5), {}, limits=limits))
     bar.progress(ft.TrainState(step=60, epoch=6), {})
     assert stream.getvalue().endswith("2:00 left\n")
+
+
+def test_a_limit_in_tokens_gives_the_position_the_pace_and_the_time_left(tmp_path, monkeypatch):
+    monkeypatch.setattr("functrain.trackers.progress.monotonic", iter([0, 20, 20]).__next__)
+    bar = ProgressBar(stream=(stream := io.StringIO()))
+    first = ft.TrainState(step=5, counts={"tokens": 10**6})
+    bar.start(RunInfo(tmp_path, first, {}, limits={"tokens": 10**7}))
+    bar.progress(ft.TrainState(step=9, counts={"rows": 3, "tokens": 2_500_000}), {})
+    assert stream.getvalue().splitlines()[-1] == "step 9  tokens 2.5M/10M (75k/s)  1:40 left"
