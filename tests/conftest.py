@@ -4,6 +4,9 @@ import pytest
 
 # Tests run two at a time on small machines, and their subprocesses inherit this.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Otherwise `datasets` reports even a load of local files to its makers.
+os.environ["HF_DATASETS_OFFLINE"] = "1"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 
 
 def pytest_runtest_setup(item):

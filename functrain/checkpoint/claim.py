@@ -7,7 +7,7 @@ from pathlib import Path
 
 from functrain.checkpoint.lineage import Lineage, Owner
 from functrain.checkpoint.mirror import Mirror
-from functrain.checkpoint.storage import LocalStorage, Storage
+from functrain.checkpoint.storage import Storage
 from functrain.errors import CheckpointError, FunctrainError, RunFolderError
 from functrain.journal.reader import last_resumable, notes_backwards, segment_of
 
@@ -20,16 +20,16 @@ class Claim:
 
     def __init__(self, storage: Storage, folder: Path) -> None:
         self._storage, self._folder = storage, folder
-        is_local = isinstance(storage, LocalStorage)
-        is_apart = not is_local or storage.local_path("").resolve() != folder.resolve()
-        self._mirror = Mirror(storage, folder) if is_apart else None
+        self._mirror = None if storage.is_at(folder) else Mirror(storage, folder)
         self._before: Owner | None = None
+        self._identity: tuple[int, int] | None = None
         self._has_committed = False
         self.segment = secrets.token_hex(8)
 
     def take(self) -> None:
         """Try the storage, shut out any other start, and fetch the logs of other machines."""
         if self._mirror is None:
+            self._identity = _identity_of(self._folder)
             return
         try:
             before = Owner.read(self._storage)
@@ -73,6 +73,14 @@ class Claim:
                 self._before.write(self._storage)
 
     def check(self) -> None:
+        # The lock went with the folder. Some file systems renumber, so the journal must agree.
+        if self._identity and self._identity != _identity_of(self._folder):
+            segments = filter(None, map(segment_of, notes_backwards(self._folder)))
+            if next(segments, None) != self.segment:
+                raise RunFolderError(
+                    f"{self._folder} was moved or deleted while this run was alive, so it must not "
+                    "save there. If it was moved, start the run again in its new place."
+                )
         if self._mirror and Owner.read(self._storage).segment not in (self.segment, None):
             raise RunFolderError(
                 f"another run has started on the storage {self._storage.describe('')} since this "
@@ -101,3 +109,10 @@ class Claim:
                 self._mirror.send()
         except Exception as error:  # the checkpoint matters more
             warnings.warn(f"could not copy the logs to the storage: {error}", stacklevel=2)
+
+
+def _identity_of(folder: Path) -> tuple[int, int] | None:
+    with suppress(FileNotFoundError):
+        found = folder.stat()
+        return found.st_dev, found.st_ino
+    return None

@@ -76,8 +76,7 @@ class Committer:
         self.last = draft.name, files
 
     def _begin(self, draft: Draft) -> None:
-        if draft.kind != "dump":
-            self._claim.check()
+        self._claim.check()
         if not self._catalog.storage.renames_folders:
             self.keeper.make_way(draft.name, draft.state, draft.snapshot.objects)
         self._catalog.begin(draft.name)

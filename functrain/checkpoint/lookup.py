@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from itertools import chain
 from typing import Any
 
 from attrs import evolve
@@ -10,9 +9,11 @@ from attrs import evolve
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.storage import Location
-from functrain.checkpoint.survey import Survey
+from functrain.checkpoint.survey import Survey, scores_in
 from functrain.core import checks
+from functrain.core.events import CheckpointsRemoved
 from functrain.core.monitor import Monitor
+from functrain.core.reducer import advance
 from functrain.core.state import Score, TrainState
 from functrain.errors import CheckpointError, ConfigError, DamagedCheckpointError
 
@@ -38,11 +39,16 @@ def find(catalog: Catalog, which: str, monitor: Monitor | str | None) -> Manifes
         )
     for problem in survey.unreadable.values():
         warnings.warn(f"ignoring a damaged checkpoint: {problem}", stacklevel=3)
+    newest = next(survey.everyones())
+    if newest.kind == "resumable" and newest.state.step > latest.state.step:
+        message = f"ignoring {catalog.describe(newest.name)}, which is not known to be this run's"
+        warnings.warn(f"{message}. To have it, ask for it by name.", stacklevel=3)
     if which == "latest":
         return latest
-    score = _best(latest.state, monitor)
+    gone = CheckpointsRemoved(latest.state.checkpoints.difference(survey.names))
+    score = _best(advance(latest.state, gone), monitor)
     best = _named(catalog, str(score.checkpoint))
-    if score not in (*best.state.best.values(), *chain(*best.state.top_k.values())):
+    if score not in scores_in(best.state):
         raise CheckpointError(
             f"{catalog.describe(best.name)} does not have the run's best score, so another "
             "checkpoint was put in its place. Restore it from a copy, or ask for one by name."
@@ -63,7 +69,7 @@ def _best(state: TrainState, monitor: Monitor | str | None) -> Score:
     if not saved:
         raise CheckpointError(
             "this run kept no best checkpoint, which takes keep_top_k or restore_best and a "
-            "finite score. Ask for which='latest'."
+            "finite score, or it is gone. Ask for which='latest'."
         )
     if monitor is None and len(saved) > 1:
         raise ConfigError(f"this run ranks by {', '.join(sorted(saved))}. Choose with monitor=.")

@@ -3,10 +3,14 @@
 Files are kept in pieces that are named by their content, so a commit sends only what is new.
 """
 
+import itertools
+import json
 import os
 import re
+import shutil
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import xxhash
@@ -15,6 +19,7 @@ from functrain.checkpoint.catalog import SET_ASIDE, read_up_to
 from functrain.checkpoint.storage import Storage
 from functrain.core.disk import unused
 from functrain.journal.format import FILE_NAME as JOURNAL
+from functrain.journal.reader import notes_backwards, whole_lines_end
 
 _FOLDER = "run-logs"
 _CURVES = "tensorboard/events.out.tfevents.*.functrain"
@@ -67,14 +72,24 @@ class Mirror:
             pieces[match[1]].append(match)
         if JOURNAL not in pieces:
             return
-        for path in self._folder.glob(_CURVES):
-            if path.relative_to(self._folder).as_posix() not in pieces:
-                self._set_aside(path)
         # The journal last, since it tells the next start whether this was done.
-        for relative in sorted(pieces, key=JOURNAL.__eq__):
+        names = sorted(pieces, key=lambda name: (name == JOURNAL, name))
+        for path in self._folder.glob(_CURVES):
+            relative = path.relative_to(self._folder).as_posix()
+            # Those before the copy's first are from before the run began to keep one.
+            if relative not in pieces and relative > names[0]:
+                self._set_aside(path)
+        for relative in names:
             path, partial = self._folder / relative, self._folder / ".fetching"
+            blocks = self._download(pieces[relative])
+            first = next(blocks, b"")
             with partial.open("wb") as file:
-                file.writelines(self._download(pieces[relative]))
+                if relative == JOURNAL and _goes_on_from(first, self._folder):
+                    with path.open("rb") as earlier:
+                        shutil.copyfileobj(earlier, file)
+                        file.seek(whole_lines_end(earlier))
+                file.writelines(itertools.chain([first], blocks))
+                file.truncate()
                 file.flush()
                 os.fsync(file.fileno())
             if path.exists() and not _begins_with(partial, path):
@@ -98,6 +113,15 @@ class Mirror:
         # TensorBoard reads any file with "tfevents" in its name.
         name = path.name.replace("events.out.tfevents", "undone")
         path.rename(folder / unused(name, (each.name for each in folder.iterdir())))
+
+
+def _goes_on_from(journal: bytes, folder: Path) -> bool:
+    """Whether this journal began on a new machine, with a resume of the one in `folder`."""
+    with suppress(KeyError, TypeError, ValueError):
+        start = json.loads(journal.partition(b"\n")[0])
+        here = {note["segment"] for note in notes_backwards(folder, "start")}
+        return start["parent"]["segment"] in here and start["segment"] not in here
+    return False
 
 
 def _begins_with(path: Path, start: Path) -> bool:

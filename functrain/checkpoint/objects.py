@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from functrain.checkpoint.trainable import Trainable
+from functrain.core.state import TrainState
 from functrain.errors import ConfigError
 from functrain.tensors.modules import (
     load_plain_state_dict,
@@ -82,6 +83,29 @@ def write(value: Any, saved: Any) -> None:
         load_exactly(value, saved)
     else:
         value.load_state_dict(saved)
+
+
+class Cursor(ABC):
+    """A position in the data. It goes with the counters, so a rollback never moves it.
+
+    `fit` saves one under `KEY`, which a user's object cannot have, and which may come and go.
+    """
+
+    KEY = "functrain.feed"
+    #: Whether it was loaded under another layout, so that its batches are not those of before.
+    _has_changed = False
+
+    @abstractmethod
+    def _note_save(self, state: TrainState) -> None:
+        """Its next state dict is for a checkpoint of `state`."""
+
+    @abstractmethod
+    def _note_first_step(self) -> None:
+        """Called on every rank, so it may make a collective."""
+
+
+def cursors(objects: Mapping[str, Any]) -> dict[str, Cursor]:
+    return {name: value for name, value in objects.items() if isinstance(value, Cursor)}
 
 
 class Overlay(ABC):

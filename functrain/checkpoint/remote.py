@@ -42,6 +42,9 @@ class RemoteStorage:
     def describe(self, path: str) -> str:
         return f"{self._shown}/{path}"
 
+    def is_at(self, folder: Path) -> bool:
+        return False
+
     def _entries(self, path: str) -> dict[str, bool]:
         """Whether each entry is a folder. fsspec's `find` would take any failure for none."""
         for _ in range(2):  # a store may answer 404 once for what exists

@@ -236,10 +236,13 @@ def _refuse_to_start_over(catalog: Catalog, folder: Path, damaged: Mapping[str, 
     notes = list(notes_backwards(folder))
     if last_resumable(folder):
         storage = next((note["storage"] for note in notes if note.get("storage")), None)
+        is_same = storage == (
+            None if catalog.storage.is_at(folder) else catalog.storage.describe("")
+        )
+        advice = "" if is_same else f", or pass storage={storage!r} as the run did"
         raise RunFolderError(
             f"the journal in {folder} records checkpoints, and {catalog.describe()} has none of "
-            f"them to resume from. Put them back, or pass storage={storage!r} as the run did. "
-            + _START_AFRESH
+            f"them to resume from. Put them back{advice}. " + _START_AFRESH
         )
     has_weights = any(note.get("kind") == "weights" for note in notes)
     if has_weights and _finished_in(notes[0]):

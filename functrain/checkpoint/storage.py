@@ -28,6 +28,9 @@ class LocalStorage:
     def describe(self, path: str) -> str:
         return str(self._shown / path)
 
+    def is_at(self, folder: Path) -> bool:
+        return self._root.resolve() == folder.resolve()
+
     def folders(self, path: str) -> list[str]:
         with (
             suppress(FileNotFoundError, NotADirectoryError),

@@ -4,7 +4,7 @@ import shutil
 import tempfile
 import warnings
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -56,6 +56,7 @@ class Resumed:
     state: TrainState
     bookmarks: Mapping[str, Any]
     ranks: int
+    objects: Collection[str] = ()
 
 
 class Store:
@@ -115,12 +116,14 @@ class Store:
             self.catalog.storage.drop_copies()
             verified = chosen.files_for(self._objects, streams=True)
             self._committer.last = chosen.name, {file: chosen.files[file] for file in verified}
-            return Resumed(chosen.name, chosen.state, chosen.bookmarks, chosen.ranks)
+            return Resumed(
+                chosen.name, chosen.state, chosen.bookmarks, chosen.ranks, chosen.objects
+            )
         if loaded is None or self._payload is None:
             return None
-        if self._objects:
+        if lacking := sorted(self._objects.keys() - {stateful.Cursor.KEY}):
             raise CheckpointError(
-                f"the checkpoint that was loaded lacks {sorted(self._objects)}, which only those "
+                f"the checkpoint that was loaded lacks {lacking}, which only those "
                 f"in {self.catalog.describe()} have. {self._payload.how_to_resume}"
             )
         name = loaded.checkpoint or f"a checkpoint at step {loaded.state.step}"
@@ -145,7 +148,7 @@ class Store:
 
     def _load_all(self, manifest: Manifest) -> None:
         where = self.catalog.describe(manifest.name)
-        for name in manifest.objects.keys() | self._objects.keys():
+        for name in (manifest.objects.keys() | self._objects.keys()) - {stateful.Cursor.KEY}:
             value = self._objects.get(name)
             if value is None:
                 warnings.warn(f"{where} has {name!r}, which is not in objects", stacklevel=2)
@@ -153,7 +156,8 @@ class Store:
                 if stateful.is_model(name, value) or stateful.is_optimizer(value):
                     raise CheckpointError(
                         f"{where} has no {name!r}, only {sorted(manifest.objects)}. Nothing was "
-                        "loaded. Use the same names in objects, or pass fresh=True for a new run."
+                        "loaded. Use the same names in objects, or pass fresh=True for a new run. "
+                        "If a start left it out by mistake, the last checkpoint with it was spared."
                     )
                 warnings.warn(f"{where} has no {name!r}, which starts anew", stacklevel=2)
         present = {name: each for name, each in self._objects.items() if name in manifest.objects}
@@ -166,7 +170,7 @@ class Store:
         same_ranks = manifest.ranks == self._ranks.size
         for name, value in objects.items():
             differed = "ranks" in manifest.objects[name] and not stateful.holds_weights(name, value)
-            if differed and not same_ranks:
+            if differed and not same_ranks and not isinstance(value, stateful.Cursor):
                 message = f"{name!r} differed between {manifest.ranks} ranks. All now get rank 0's."
                 warnings.warn(message, stacklevel=2)
         load_objects(self.catalog, manifest, objects, self._ranks.rank if same_ranks else 0)
@@ -190,6 +194,8 @@ class Store:
     ) -> None:
         self.background.wait()
         check_same_state(state, self._ranks)
+        if kind == "resumable" and (cursors := stateful.cursors(self._objects).values()):
+            self._ranks.on_each(lambda: [cursor._note_save(state) for cursor in cursors])
         snapshot = snapshots.take(self._objects, kind, self._ranks)
         name, marks, exported = self._ranks.on_main(
             lambda: (
@@ -326,6 +332,6 @@ class Store:
 def _is_restored(effect: Restore, value: Any, layout: Mapping[str, Any]) -> bool:
     if effect.weights_only or layout["weights"]:
         return bool(layout["weights"])
-    # A rollback moves tensors only. Schedulers and other counters go forward.
-    has_tensors = bool(layout["tensors"]) and not isinstance(value, LRScheduler)
+    # A rollback moves tensors only. Schedulers, feeds and other counters go forward.
+    has_tensors = bool(layout["tensors"]) and not isinstance(value, LRScheduler | stateful.Cursor)
     return has_tensors or stateful.is_optimizer(value)

@@ -11,7 +11,7 @@ from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.lineage import Bookmarks, Lineage, Owner
 from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.storage import LocalStorage
-from functrain.core.state import TrainState, step_of
+from functrain.core.state import Score, TrainState, step_of
 from functrain.errors import DamagedCheckpointError
 
 
@@ -81,7 +81,10 @@ class Survey:
         past = Lineage.of(manifest.bookmarks)
         if newest is None:
             return not self.lineage.cuts.keys().isdisjoint(past.cuts)
-        return manifest.kind == "resumable" and past.leads_through(newest.bookmarks)
+        # Format 1 does not name its ancestors, but it may still have one of their scores.
+        is_old = "lineage" not in manifest.bookmarks and manifest.sequence > newest.sequence
+        is_kin = is_old and not scores_in(manifest.state).isdisjoint(scores_in(newest.state))
+        return manifest.kind == "resumable" and (is_kin or past.leads_through(newest.bookmarks))
 
     def past_of(
         self, bookmarks: Bookmarks, state: TrainState, segment: str | None = None
@@ -92,3 +95,7 @@ class Survey:
             return lineage
         held = map(self.read, state.checkpoints.intersection(self.names))
         return lineage.including(each.bookmarks for each in held if each)
+
+
+def scores_in(state: TrainState) -> set[Score]:
+    return {*state.best.values(), *chain.from_iterable(state.top_k.values())}

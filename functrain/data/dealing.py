@@ -1,128 +1,154 @@
 """Deals an epoch's batches into steps, so that every rank takes the same number of them.
 
-Step `t` covers batches `t * accumulate * ranks` onward, dealt round like cards. Two ranks therefore
+A step takes the next `accumulate * ranks` batches, dealt round like cards. Two ranks therefore
 see the batches that one process sees with twice the accumulation. Where the last round falls
 short, a rank repeats a batch as a filler, because DDP and FSDP need everyone in every pass.
 """
 
 import itertools
-from collections import deque
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any
 
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from functrain.data import loading
+from functrain.data import parts
+from functrain.data.indexed import Indexed
+from functrain.data.loading import is_plain
+from functrain.data.source import Source, Start, Steps, is_sequence
+from functrain.data.streams import Stream
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, DataError
 from functrain.tensors.batches import MicroBatches
-from functrain.tensors.random_streams import Seeded, derive_seed, nth_seed
+from functrain.tensors.random_streams import derive_seed
 
-T = TypeVar("T")
+_IF_SPLIT = "If each rank has its own part of the data, pass sharded=True."
 
 
-def _deal(items: Iterable[T], size: int, rank: int, ranks: int) -> Iterator[tuple[list[T], int]]:
-    """For each step, this rank's items and how many of them are fillers."""
-    remaining = iter(items)
-    while everyone := list(itertools.islice(remaining, size * ranks)):
+def _deal(items: Iterator[Any], sizes: Iterable[int], rank: int, ranks: int) -> Steps:
+    for size in sizes:
+        if not (everyone := list(itertools.islice(items, size * ranks))):
+            return
         mine = everyone[rank::ranks]
         fillers = -(-len(everyone) // ranks) - len(mine)
         yield mine + everyone[:fillers], fillers
 
 
-def _load(
-    loader: loading.IndexedLoader, steps: Iterable[tuple[list[loading.Job], int]]
-) -> Iterator[MicroBatches]:
-    if not loader.has_workers:
-        for jobs, fillers in steps:
-            yield MicroBatches(map(loader.load_here, jobs), fillers)
-        return
-    shapes: deque[tuple[int, int]] = deque()  # workers run ahead of the steps
-
-    def all_jobs() -> Iterator[loading.Job]:
-        for jobs, fillers in steps:
-            shapes.append((len(jobs), fillers))
-            yield from jobs
-
-    batches = loader.load_in_workers(all_jobs())
-    for first in batches:
-        size, fillers = shapes.popleft()
-        yield MicroBatches((first, *itertools.islice(batches, size - 1)), fillers)
-
-
 class Dealer:
-    """`split` says that each rank's loader has only its own part of the data already."""
+    """`split` says that each rank's loader has only its own part of the data already.
 
-    def __init__(self, loader: Any, accumulate: int, ranks: Ranks, *, split: bool) -> None:
-        is_dataset = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
-        is_iterable = isinstance(loader, Iterable) or loading.is_sequence(loader)
-        if is_dataset or not is_iterable or isinstance(loader, str | bytes | Mapping):
-            raise ConfigError(
-                f"expected a DataLoader, or a list or iterable of batches, got a "
-                f"{type(loader).__name__}. Wrap a dataset in a DataLoader."
-            )
-        if ranks.size > 1 and type(loader).__module__.startswith("accelerate."):
-            raise DataError(
-                "this loader was prepared by Accelerate, which splits and pads it, so samples "
-                "would be lost or counted twice. Pass the plain DataLoader."
-            )
-        self._loader, self._accumulate, self._ranks = loader, accumulate, ranks
-        self._indexed = loading.IndexedLoader(loader) if loading.is_indexed(loader) else None
-        has_sampler = loading.distributed_sampler(loader) is not None
-        self._place = (0, 1) if split or has_sampler else (ranks.rank, ranks.size)
-        self._stream = ranks.rank if split or has_sampler else 0
-        # A DistributedSampler pads, so its parts are equal. Others may run out at different times.
-        self._may_be_uneven = split and ranks.size > 1
+    `is_repeated` is for evaluation, where every pass is the same. Every rank must make one.
+    """
 
-    def steps(self) -> int | None:
-        """The steps in an epoch, if the loader has a length."""
-        try:
-            lengths = [len(self._loader)]
-        except TypeError:
-            return None
-        if self._may_be_uneven:
-            lengths = self._ranks.gather(lengths[0])
-        return -(-max(lengths) // (self._accumulate * self._place[1]))
-
-    def groups(self, seed: int, first_step: int = 0) -> Iterator[MicroBatches]:
-        """This rank's batches for each step of the epoch that `seed` stands for."""
-        if not self._may_be_uneven:
-            return self._groups(seed, first_step)
-        return self._evened(self._groups(seed, first_step), seed)
-
-    def _groups(self, seed: int, first_step: int) -> Iterator[MicroBatches]:
-        def my_steps(items: Iterable[T]) -> Iterator[tuple[list[T], int]]:
-            return itertools.islice(_deal(items, self._accumulate, *self._place), first_step, None)
-
-        first_seed = derive_seed(seed, self._stream)
-        if self._indexed is not None:
-            order = loading.index_batches(self._loader, seed)
-            jobs = zip(map(partial(nth_seed, first_seed), itertools.count()), order, strict=False)
-            yield from _load(self._indexed, my_steps(jobs))
-        elif type(self._loader) in (list, tuple):
-            yield from itertools.starmap(MicroBatches, my_steps(self._loader))
-        elif loading.is_sequence(self._loader):
-            seeded = Seeded()
-            for positions, fillers in my_steps(range(len(self._loader))):
-                batches = []
-                for position in positions:
-                    with seeded(nth_seed(first_seed, position)):
-                        batches.append(self._loader[position])
-                yield MicroBatches(batches, fillers)
+    def __init__(
+        self, loader: Any, seed: int, ranks: Ranks, *, split: bool, is_repeated: bool = False
+    ) -> None:
+        _check(loader, ranks)
+        self._ranks = ranks
+        self.is_split = split or parts.splitting_sampler(loader) is not None
+        stream = ranks.rank if self.is_split else 0
+        self.source: Source
+        if is_plain(loader) and not isinstance(loader.dataset, IterableDataset):
+            self.source = Indexed(loader, seed, stream, is_repeated=is_repeated)
+        elif is_sequence(loader) and not isinstance(loader, DataLoader | IterableDataset):
+            self.source = Source(loader, seed, stream)
         else:
-            streamed = loading.streamed_batches(self._loader, seed, self._stream)
-            yield from itertools.starmap(MicroBatches, my_steps(streamed))
+            self.source = Stream(loader, seed, stream)
+        self._divider = None if split else getattr(self.source, "divider", None)
+        if isinstance(self.source, Indexed):
+            self.source.divider = self._divider
+        #: How many ranks take their batches from the order that a position counts in.
+        self.width = (
+            self._divider.num_replicas if self._divider else 1 if self.is_split else ranks.size
+        )
+        self.is_shared = bool(self._divider) or not self.is_split
+        self._lengths = ranks.gather(_length(loader))
+        self._may_be_uneven = ranks.size > 1 and (split or len(set(self._lengths)) > 1)
+        if not self.is_split and ranks.size > 1:
+            if self._may_be_uneven:
+                raise DataError(
+                    f"the ranks' loaders have different lengths, {self._lengths[:16]}, so their "
+                    f"batches cannot be dealt out. {_IF_SPLIT}"
+                )
+            if len(set(ranks.on_each(self.source.sample))) > 1:
+                self._warn_of_other_data()
 
-    def _evened(self, groups: Iterator[MicroBatches], seed: int) -> Iterator[MicroBatches]:
-        spare: tuple[Any, ...] = ()
+    def _warn_of_other_data(self) -> None:
+        warnings.warn(
+            "the ranks' loaders give different batches, and they are dealt out as if they were "
+            f"the same, so each rank uses only 1 in {self._ranks.size} of its own. {_IF_SPLIT}",
+            stacklevel=4,
+        )
+
+    def compare_streams(self) -> None:
+        """On every rank, once a batch has been read."""
+        if self.is_split or not isinstance(self.source, Stream):
+            return
+        if len(set(self._ranks.gather(self.source.beginning))) > 1:
+            self._warn_of_other_data()
+            self._may_be_uneven = True
+
+    def steps(self, accumulate: int) -> int | None:
+        """The steps in an epoch, if the loader has a length."""
+        if None in self._lengths:
+            return None
+        longest = max(length or 0 for length in self._lengths)
+        return -(-longest // (accumulate * (1 if self.is_split else self._ranks.size)))
+
+    def groups(self, start: Start, sizes: Iterable[int]) -> Iterator[MicroBatches]:
+        """This rank's batches for each step from `start`. `sizes` are the steps' `accumulate`."""
+        groups, spare = self._groups(start, sizes), tuple[Any, ...]()
+        while not self._may_be_uneven:
+            if (group := next(groups, None)) is None:
+                return
+            spare = group[:1] if isinstance(self.source, Stream) else ()
+            yield group
         while True:
-            mine = tuple(next(groups, ()))
-            most = max(self._ranks.gather(len(mine)))
+            group = next(groups, None)
+            mine = () if group is None else group[: len(group) - group.fillers]
+            most = max(self._ranks.gather(0 if group is None else len(group)))
             if not most:
                 return
             if len(mine) < most and not spare:
-                spare = tuple(next(self._groups(seed, 0), ()))[:1]
-                if not spare:
-                    raise DataError(f"rank {self._ranks.rank} has no data at all. Give it some.")
+                spare = self._first_batch(start.epoch)
             yield MicroBatches(mine + spare * (most - len(mine)), most - len(mine))
+
+    def _groups(self, start: Start, sizes: Iterable[int]) -> Iterator[MicroBatches]:
+        place = (0, 1) if self.is_split else (self._ranks.rank, self._ranks.size)
+        if self._divider and start.is_redealt:
+            place = self._divider.rank, self._divider.num_replicas
+        steps = _deal(self.source.items(start), sizes, *place)
+        seed = derive_seed(self.source.seed, start.epoch, "workers", self._ranks.rank)
+        yield from self.source.load(steps, seed)
+
+    def _first_batch(self, epoch: int) -> tuple[Any, ...]:
+        """A filler for a rank that has run out, the same whether or not the run was stopped."""
+        loader = self.source.loader
+        apart = Dealer(loader, self.source.seed, Ranks(), split=True, is_repeated=True)
+        apart.source.stream = self.source.stream
+        with parts.restored(parts.generators_of(loader)):
+            if group := next(apart.groups(Start(epoch), [1]), None):
+                return tuple(group)
+        raise DataError(f"rank {self._ranks.rank} has no data at all. Give it some.")
+
+
+def _length(loader: Any) -> int | None:
+    with suppress(TypeError):
+        return len(loader)
+    return None
+
+
+def _check(loader: Any, ranks: Ranks) -> None:
+    is_dataset = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
+    is_iterable = isinstance(loader, Iterable) or is_sequence(loader)
+    if is_dataset or not is_iterable or isinstance(loader, str | bytes | Mapping):
+        raise ConfigError(
+            f"expected a DataLoader, or a list or iterable of batches, got a "
+            f"{type(loader).__name__}. Wrap a dataset in a DataLoader."
+        )
+    if ranks.size > 1 and type(loader).__module__.startswith("accelerate."):
+        raise DataError(
+            "this loader was prepared by Accelerate, which splits and pads it, so samples "
+            "would be lost or counted twice. Pass the plain DataLoader."
+        )

@@ -1,37 +1,44 @@
 """Makes the data position a function of the state."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import attrs
 import torch.distributed as dist
 
+from functrain.checkpoint.objects import Cursor
 from functrain.core import checks
 from functrain.core.state import TrainState
-from functrain.data import loading
 from functrain.data.dealing import Dealer
 from functrain.data.onlooker import ONLOOKER
+from functrain.data.position import Anchor, Layout
+from functrain.data.source import Start
 from functrain.distributed.ranks import Ranks
 from functrain.errors import DataError
 from functrain.tensors import fillers
 from functrain.tensors.batches import Device, MicroBatches, to_device
-from functrain.tensors.random_streams import derive_seed, forget_spare_gaussian
+from functrain.tensors.random_streams import forget_spare_gaussian
 
 _NONE_AS_BATCH = "the loader gave None as a batch, which would read as the epoch's end"
 
 
-class Feed:
+class Feed(Cursor):
     """Gives the batch for a state, the same one whether or not the run was ever stopped.
 
     Order and augmentation come from `seed`, the epoch and the position, and not from the global
-    random streams. A map-style dataset jumps to a position. Other iterables are read up to it.
+    random streams. `fit` checkpoints a feed, and a loop of your own puts it in `objects`. It then
+    goes on with the first unseen sample after a change of batch size or ranks, and checks that.
 
     Args:
         loader: A DataLoader, or a sequence or iterable of batches.
-        accumulate: With more than 1, each step gets `MicroBatches` of up to this many.
+        seed: Decides the order and the augmentation.
+        accumulate: With more than 1, each step gets `MicroBatches` of up to this many. It may be a
+            schedule of the step, which is rounded to a whole number of at least 1.
         device: Where to move each batch's tensors.
         sharded: Each rank's loader has only its own data already, so do not deal it out again.
-            A `DistributedSampler` is recognised without this.
-        group: The process group, if not all ranks.
+            A `DistributedSampler`, or one with `rank` and `num_replicas`, is known without this.
+        group: The process group, if not all ranks. Each of them must make the feed.
 
     >>> feed = Feed(["a", "b", "c"], accumulate=2)
     >>> feed.steps_per_epoch, [feed.at(TrainState(batch=batch)) for batch in range(3)]
@@ -43,22 +50,25 @@ class Feed:
         loader: Any,
         *,
         seed: int = 0,
-        accumulate: int = 1,
+        accumulate: int | Callable[[int], float] = 1,
         device: Device | None = None,
         sharded: bool = False,
         group: Any = None,
     ) -> None:
         self._loader, self._device = loader, device
-        self._seed = checks.whole("seed", seed, minimum=0)
-        self._accumulate = checks.whole("accumulate", accumulate)
-        split = checks.flag("sharded", sharded)
-        self._dealer = Dealer(loader, self._accumulate, Ranks.of(group), split=split)
-        self._steps = self._dealer.steps()
+        self._ramp = accumulate if callable(accumulate) else None
+        self._accumulate = 0 if self._ramp else checks.whole("accumulate", accumulate)
+        self._ranks = Ranks.of(group)
+        seed, split = checks.whole("seed", seed, minimum=0), checks.flag("sharded", sharded)
+        self._dealer = Dealer(loader, seed, self._ranks, split=split)
         self._groups: Iterator[MicroBatches] = iter(())
-        self._position: tuple[int, int] | None = None
+        # The epoch, its steps so far, and with a ramp the step at which it began.
+        self._position: tuple[int, int, int] | None = None
         self._batch: Any = None
+        self._anchor: Anchor | None = None
+        self._saved: dict[str, Any] = {}
         self._name = object()  # Notes of its batches must not keep the feed and its workers alive.
-        self._is_filler = self._opened = False
+        self._is_filler = False
         self._is_distributed = dist.is_available() and dist.is_initialized()
         is_as_given = accumulate == 1 and device is None and not self._is_distributed
         self._is_ready_list = is_as_given and type(loader) in (list, tuple)
@@ -66,16 +76,18 @@ class Feed:
     @property
     def steps_per_epoch(self) -> int:
         """The optimizer updates in an epoch, on each rank."""
-        if self._steps is None:
+        steps = None if self._ramp else self._dealer.steps(self._accumulate)
+        if steps is None:
+            cause = f"this {type(self._loader).__name__} has no length"
             raise DataError(
-                f"this {type(self._loader).__name__} has no length, so the steps in an epoch are "
-                "unknown. Size the schedule and the run in steps."
+                f"{'accumulate is a schedule' if self._ramp else cause}, so the steps in an epoch "
+                "are unknown. Size the schedule and the run in steps or tokens."
             )
-        return self._steps
+        return steps
 
     def at(self, state: TrainState) -> Any:
         """The batch for the next step, or None if the epoch is over."""
-        position = (state.epoch, state.batch)
+        position = state.epoch, state.batch, state.step - state.batch if self._ramp else 0
         is_repeat = position == self._position
         if not is_repeat:
             previous, self._position = self._position, None  # a failed load must not be continued
@@ -85,7 +97,9 @@ class Feed:
                 if self._batch is None:
                     raise DataError(_NONE_AS_BATCH)
             else:
-                self._batch = self._load(state, previous == (state.epoch, state.batch - 1))
+                self._batch = self._load(
+                    state, previous == (state.epoch, state.batch - 1, position[2])
+                )
             self._position = position
             if (onlooker := ONLOOKER.get()) and self._batch is not None:
                 onlooker.see_batch(self._batch)
@@ -94,8 +108,9 @@ class Feed:
         return self._batch
 
     def _load(self, state: TrainState, is_next: bool) -> Any:
-        if not is_next and not self._is_ready_list:
-            self._open(state)
+        is_anchor = self._anchor is not None and self._anchor.is_at(state)
+        if (is_anchor or not is_next) and not self._is_ready_list:
+            self._groups = self._dealer.groups(self._start(state), self._sizes(state.step))
         group = next(self._groups, None)
         if group is None and state.batch == 0:
             raise DataError(
@@ -104,23 +119,64 @@ class Feed:
             )
         return None if group is None else self._present(group)
 
-    def _open(self, state: TrainState) -> None:
-        if self._opened and isinstance(self._loader, Iterator):
-            raise DataError(
-                f"this {type(self._loader).__name__} can be read only once, and cannot go to batch "
-                f"{state.batch} of epoch {state.epoch}. Pass an iterable that can start again."
-            )
-        self._opened = True
-        loading.set_epoch(self._loader, state.epoch)
-        self._groups = self._dealer.groups(derive_seed(self._seed, state.epoch), state.batch)
+    def _sizes(self, first_step: int) -> Iterator[int]:
+        """`accumulate` at each step from this one on."""
+        if (ramp := self._ramp) is None:
+            return itertools.repeat(self._accumulate)
+        steps = (max(0, step) for step in itertools.count(first_step))
+        sizes = (checks.number(f"accumulate at step {n}", ramp(n), minimum=0) for n in steps)
+        return (max(1, round(size)) for size in sizes)
+
+    def _start(self, state: TrainState) -> Start:
+        start, steps = Start(state.epoch), state.batch
+        if (anchor := self._anchor) and anchor.start.epoch == state.epoch and anchor.batch <= steps:
+            start, steps = anchor.start, steps - anchor.batch
+        sizes = itertools.islice(self._sizes(state.step - steps), steps)
+        each = sum(sizes) if self._ramp else steps * self._accumulate
+        return start.after(each * self._dealer.width, self._dealer.source.batch_size)
 
     def _present(self, group: MicroBatches) -> Any:
         if self._device is not None:
             device = self._device
             group = group.map(lambda batch: to_device(batch, device))
-        if self._accumulate > 1:
+        if self._accumulate != 1:
             return group
         if group[0] is None:
             raise DataError(_NONE_AS_BATCH)
         self._is_filler = bool(group.fillers)
         return fillers.set_apart(group[0]) if group.fillers else group[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the feed stood at the runner's last save, and how to tell that place again."""
+        return dict(self._saved)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from what `state_dict` gave, whatever the batch size and ranks are now."""
+        self._saved, self._anchor, self._position = dict(state_dict), None, None
+        if state_dict:
+            layout = Layout.of(self._dealer, self._ranks.size)
+            self._anchor = Anchor.from_plain(state_dict, layout, self._dealer)
+            self._has_changed = self._anchor.has_changed or state_dict["size"] != self._size(
+                state_dict["step"]
+            )
+            # A list is indexed by the step only while each step has taken one batch.
+            self._is_ready_list &= self._anchor.start.batches == self._anchor.batch
+
+    def _size(self, step: int) -> int:
+        return next(self._sizes(step))
+
+    def _note_save(self, state: TrainState) -> None:
+        start = self._start(state)
+        if self._position is None and self._anchor and self._anchor.is_at(state):
+            mark = start.mark  # nothing has been read since it was loaded
+        else:
+            mark = self._dealer.source.mark(start)
+        self._saved = {
+            **Anchor(state.batch, attrs.evolve(start, mark=mark)).to_plain(),
+            "layout": attrs.asdict(Layout.of(self._dealer, self._ranks.size)),
+            "step": state.step,
+            "size": self._size(state.step),
+        }
+
+    def _note_first_step(self) -> None:
+        self._dealer.compare_streams()

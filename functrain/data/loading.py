@@ -1,159 +1,70 @@
 """Loads chosen batches of a DataLoader, each under random streams seeded for it alone."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from attrs import frozen
+from attrs import define, field, frozen
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
-    DistributedSampler,
-    IterableDataset,
     TensorDataset,
     default_collate,
     get_worker_info,
 )
 
+from functrain.data import parts
 from functrain.data.workers import obey_only_the_parent
 from functrain.errors import DataError
-from functrain.tensors.random_streams import Seeded, derive_seed, seed_host
+from functrain.tensors.random_streams import Seeded, seed_host
 from functrain.tensors.torch_private import pin_memory
-
-# Samplers run under their own streams too. Swapping those for each batch would be slow.
-_SAMPLER_CHUNK = 256
 
 Job = tuple[int, Any]  # a seed, and the indices of a batch
 
 
-def is_indexed(loader: Any) -> bool:
-    """Whether batches can be loaded out of turn. A subclass with its own `__iter__` is opaque."""
-    return _is_plain(loader) and not isinstance(loader.dataset, IterableDataset)
-
-
-def _is_plain(loader: Any) -> bool:
+def is_plain(loader: Any) -> bool:
+    """A subclass with its own `__iter__` is opaque."""
     return isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
 
 
-def _samplers(loader: Any) -> list[Any]:
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    sampler = getattr(loader, "sampler", None)
-    inner = (getattr(each, "sampler", None) for each in (batch_sampler, sampler))
-    found = {id(each): each for each in (batch_sampler, sampler, *inner) if each is not None}
-    return list(found.values())
-
-
-def distributed_sampler(loader: Any) -> Any:
-    return next((each for each in _samplers(loader) if isinstance(each, DistributedSampler)), None)
-
-
-def index_sampler(loader: Any) -> Any:
-    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-
-
-def set_epoch(loader: Any, epoch: int) -> None:
-    for each in (loader, getattr(loader, "dataset", None), *_samplers(loader)):
-        if each is not None and hasattr(each, "set_epoch"):
-            each.set_epoch(epoch)
-
-
-def _generators(loader: Any) -> list[torch.Generator]:
-    found = (getattr(each, "generator", None) for each in (loader, *_samplers(loader)))
-    return list({id(each): each for each in found if isinstance(each, torch.Generator)}.values())
-
-
-def _seed_generators(loader: Any, seed: int) -> None:
-    for index, generator in enumerate(_generators(loader)):
-        generator.manual_seed(derive_seed(seed, "generator", index))
-
-
-@contextmanager
-def generators_restored(loader: Any) -> Iterator[None]:
-    states = [(generator, generator.get_state()) for generator in _generators(loader)]
-    try:
-        yield
-    finally:
-        for generator, state in states:
-            generator.set_state(state)
-
-
-def index_batches(loader: Any, seed: int) -> Iterator[Any]:
-    """What the loader's sampler yields, as a function of `seed` alone. It may be endless."""
-    seeded = Seeded()
-    batches = None
-    for chunk in itertools.count():
-        chunk_seed = derive_seed(seed, "order", chunk)
-        # The generator may be shared with another loader, or be drawn from by the training code.
-        with seeded(chunk_seed), generators_restored(loader):
-            _seed_generators(loader, chunk_seed)
-            batches = iter(index_sampler(loader)) if batches is None else batches
-            drawn = [_own(each) for each in itertools.islice(batches, _SAMPLER_CHUNK)]
-        yield from drawn
-        if len(drawn) < _SAMPLER_CHUNK:
-            return
-
-
-def _own(indices: Any) -> Any:
-    return list(indices) if type(indices) is list else indices  # a sampler may reuse its list
-
-
-def streamed_batches(loader: Any, seed: int, stream: int) -> Iterator[Any]:
-    """The batches of a loader that can only be read in order. `stream` varies the augmentation."""
-    seeded = Seeded()
-    if _is_plain(loader) and loader.num_workers:
-        # Anew, as workers that persist would carry their random streams over from earlier epochs.
-        setup = _WorkerSetup(loader.dataset, loader.worker_init_fn)
-        batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-        loader = rebuilt(loader, worker_init_fn=setup, **batching)
-    batches = None
-    for position in itertools.count():
-        batch_seed = derive_seed(seed, stream, position)
-        with seeded(batch_seed), generators_restored(loader):
-            _seed_generators(loader, batch_seed)
-            batches = iter(loader) if batches is None else batches
-            try:
-                batch = next(batches)
-            except StopIteration:
-                return
-        yield batch
-
-
-def rebuilt(loader: Any, **options: Any) -> Any:
-    """A loader with the same dataset, collate function and workers, reading it in order."""
-    shared = {"collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn}
-    return DataLoader(loader.dataset, **(shared | _worker_options(loader) | options))
-
-
-def _worker_options(loader: Any) -> dict[str, Any]:
+def rebuilt(loader: Any, dataset: Any, **options: Any) -> Any:
+    """A loader with the same collate function and workers, reading `dataset` in order."""
     names = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
-    return {name: getattr(loader, name) for name in names}
+    shared = {name: getattr(loader, name) for name in (*names, "collate_fn", "worker_init_fn")}
+    return DataLoader(dataset, **(shared | options))
 
 
-@frozen
+@define
 class _Batches:
     """A dataset whose keys are jobs and whose items are whole batches."""
 
     dataset: Any
     collate: Callable[[Any], Any]
     batched: bool
+    _generators: list[Any] | None = field(default=None, init=False)
 
     def fetch(self, indices: Any) -> Any:
-        if not self.batched:
-            return self.collate(self.dataset[indices])
-        if getattr(self.dataset, "__getitems__", None):
-            return self.collate(self.dataset.__getitems__(indices))
         dataset = self.dataset
-        return self.collate([dataset[index] for index in indices])
+        try:
+            if not self.batched:
+                return self.collate(dataset[indices])
+            if getattr(dataset, "__getitems__", None):
+                return self.collate(dataset.__getitems__(indices))
+            return self.collate([dataset[index] for index in indices])
+        except StopIteration as error:  # which would pass for the end of the epoch
+            raise DataError("the dataset or collate function raised StopIteration") from error
 
     def __getitem__(self, job: Job) -> Any:
+        """In a worker. Its copy of a generator would repeat in every worker and every epoch."""
+        if self._generators is None:
+            self._generators = parts.generators(self.dataset, self.collate)
         seed_host(job[0])
+        parts.reseed(self._generators, job[0])
         return self.fetch(job[1])
 
 
 @frozen
-class _WorkerSetup:
+class WorkerSetup:
     dataset: Any
     users_setup: Callable[[int], object] | None
 
@@ -199,38 +110,38 @@ class IndexedLoader:
         self._seeded, self._tables = Seeded(), _tables(loader)
         self.has_workers = loader.num_workers > 0
         if self.has_workers:
-            self._workers: DataLoader[Any] = DataLoader(
-                self._batches,  # type: ignore[arg-type]
+            self._workers = rebuilt(
+                loader,
+                self._batches,
                 batch_size=None,
                 sampler=self._jobs,
                 collate_fn=_unchanged,
-                worker_init_fn=_WorkerSetup(loader.dataset, loader.worker_init_fn),
+                worker_init_fn=WorkerSetup(loader.dataset, loader.worker_init_fn),
                 # Workers that persist have a copy of the dataset, which would miss set_epoch.
                 persistent_workers=loader.persistent_workers
-                and not hasattr(loader.dataset, "set_epoch"),
+                and not parts.outermost_with("set_epoch", loader.dataset),
                 generator=torch.Generator(),
-                **_worker_options(loader),
             )
 
     def load_here(self, job: Job) -> Any:
         if self._tables is not None:
             rows = torch.tensor(job[1], dtype=torch.long)
             batch = [table[rows].contiguous() for table in self._tables.tensors]
-            return pin_memory(batch) if self._pin else batch
-        with self._seeded(job[0]):
-            try:
+        else:
+            with self._seeded(job[0]):
                 batch = self._batches.fetch(job[1])
-            except StopIteration as error:  # which would pass for the end of the group
-                raise DataError("the dataset or collate function raised StopIteration") from error
         return pin_memory(batch) if self._pin else batch
 
-    def load_in_workers(self, jobs: Iterable[Job]) -> Iterator[Any]:
+    def load_in_workers(self, jobs: Iterable[Job], seed: int) -> Iterator[Any]:
+        """`seed` is where the seeds of new workers come from."""
         self._jobs.jobs = jobs
-        return iter(self._workers)
+        self._workers.generator.manual_seed(seed)
+        try:
+            batches: Iterator[Any] = iter(self._workers)
+            return batches
+        finally:
+            self._jobs.jobs = ()  # they refer to the loader, which must be free to go
 
-
-def is_sequence(loader: Any) -> bool:
-    """Whether this is a list of ready batches, or something like one."""
-    if isinstance(loader, DataLoader | IterableDataset):
-        return False
-    return isinstance(loader, Sequence) or hasattr(loader, "shape")
+    def load_one(self, job: Job) -> Any:
+        """Where the loader would, since a dataset may not be fit to open in this process."""
+        return next(self.load_in_workers([job], 0)) if self.has_workers else self.load_here(job)

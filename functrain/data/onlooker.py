@@ -9,6 +9,9 @@ from functrain.core.state import TrainState
 
 
 class Onlooker(Protocol):
+    def see_places(self, folder: Path, storage: object) -> None:
+        """Before the run touches either."""
+
     def see_start(self, folder: Path, state: TrainState) -> None: ...
 
     def see_batch(self, batch: Any) -> None: ...

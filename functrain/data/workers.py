@@ -5,6 +5,7 @@ in the training loop, before the step in hand can finish.
 """
 
 import inspect
+import multiprocessing
 import os
 import signal
 import threading
@@ -12,16 +13,19 @@ import threading
 
 def obey_only_the_parent() -> None:
     """From now on this worker ends on its parent's SIGTERM, or with its parent, and not before."""
-    if not hasattr(signal, "sigwaitinfo"):
+    if not hasattr(signal, "sigtimedwait"):
         return
     numbers = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2}
     signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
     def wait() -> None:
-        while True:
-            received = signal.sigwaitinfo(numbers)
-            if received.si_signo == signal.SIGTERM and received.si_pid == os.getppid():
-                os._exit(0)
+        # Under forkserver, the system takes the fork server for the parent.
+        while (parent := multiprocessing.parent_process()) is None or parent.is_alive():
+            received = signal.sigtimedwait(numbers, 1.0)
+            senders = os.getppid(), parent and parent.pid
+            if received and received.si_signo == signal.SIGTERM and received.si_pid in senders:
+                break
+        os._exit(0)
 
     threading.Thread(target=wait, daemon=True).start()
 

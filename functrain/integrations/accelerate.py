@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from functrain.checkpoint.objects import check_objects
+from functrain.checkpoint.objects import Cursor, check_objects
 from functrain.core import checks
 from functrain.core.events import SKIPPED, Event
 from functrain.core.reducer import Policy
@@ -85,6 +85,9 @@ class Runner(runner.Runner):
         while self._hooks:
             self._hooks.pop().remove()
         self._host.close_run(error)
+
+    def _carry(self, cursor: Cursor) -> None:
+        self._host._running().carry(cursor)
 
     def start(self) -> TrainState:
         host = self._host

@@ -35,10 +35,14 @@ def compare(
     folder: Path,
     config: Mapping[str, Any],
     policy: Policy,
-    ranks: int,
     on_change: str,
+    *,
+    is_moved: bool,
 ) -> Repetition | None:
-    """Report a changed config, and return the check of the steps that are about to be repeated."""
+    """Report a changed config, and return the check of the steps that are about to be repeated.
+
+    `is_moved` says that the ranks or the batches have changed.
+    """
     position, then = resumed.bookmarks.get("journal"), resumed.bookmarks
     if position and "config" not in then:  # format 1 has it in the journal only
         starts = notes_backwards(folder, "start")
@@ -56,7 +60,7 @@ def compare(
     if not position:
         return None
     old = [stable(str(each)) for each in then.get("policy", ())]
-    is_excused = changes or resumed.ranks != ranks or _has_new_schedule(policy, old, resumed)
+    is_excused = changes or is_moved or _has_new_schedule(policy, old, resumed)
     tolerance = _GPU_TOLERANCE if torch.accelerator.is_available() else _CPU_TOLERANCE
     # A plateau's factor moves the rate too, and dropping a schedule does.
     same_rates = resumed.state.schedule.value is None or {*old} == {*map(stable, describe(policy))}

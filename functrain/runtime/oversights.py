@@ -2,11 +2,16 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 
+from functrain.core.anatomy import monitored_names
 from functrain.core.checks import counted
 from functrain.core.declaration import declaration_of
-from functrain.core.reducer import Policy
-from functrain.core.state import TrainState
+from functrain.core.effects import Save
+from functrain.core.events import EpochEnded, Evaluated, Interrupted, StepEnded
+from functrain.core.reducer import Policy, members
+from functrain.core.state import TrainState, replace
+from functrain.core.values import EMPTY
 
 
 def warn_if_nothing_evaluates(policy: Policy) -> None:
@@ -26,7 +31,8 @@ def warn_if_ranks_changed(state: TrainState, saved_on: int, ranks: int) -> None:
         warnings.warn(
             f"the run was saved on {counted(saved_on, 'rank')}, {counted(state.batch, 'step')} "
             f"into an epoch, and goes on with {ranks}. Keep batch size x accumulate x ranks as it "
-            "was, or the rest of this epoch skips or repeats samples.",
+            "was, or the rest of this epoch skips or repeats samples. A Feed that is checkpointed, "
+            "as by fit, needs no such care.",
             stacklevel=4,
         )
 
@@ -36,3 +42,18 @@ def warn_of_idle_averages(objects: Mapping[str, object], state: TrainState) -> N
         if getattr(value, "holds_weights", False) and getattr(value, "updates", None) == 0:
             message = f"{name!r} was never updated, so it has the live weights"
             warnings.warn(f"{message}. policies.average_weights updates it.", stacklevel=4)
+
+
+def is_known_to_save(policy: Policy, state: TrainState) -> bool:
+    """Only policies that declare themselves are tried, as others may not be pure."""
+    for member in members(policy):
+        declared = declaration_of(member)
+        scores = Evaluated(dict.fromkeys(monitored_names(member), 0.0))
+        # Every period divides 0.
+        blank = replace(state, step=0, epoch=0, evaluations=0, best=EMPTY, top_k=EMPTY)
+        for event in (Interrupted(), StepEnded(1e9), EpochEnded(), scores):
+            with suppress(Exception):
+                effects = () if declared.events is None else member(blank, event)[1]
+                if any(isinstance(effect, Save) for effect in effects):
+                    return True
+    return bool(state.checkpoints)

@@ -1,6 +1,7 @@
 """A real run's life, from locking its folder to closing its logs, for a runner or a host."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from time import perf_counter
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from functrain.checkpoint import folder as folders
 from functrain.checkpoint import resume
 from functrain.checkpoint.catalog import Catalog
-from functrain.checkpoint.objects import check_objects
+from functrain.checkpoint.objects import Cursor, check_objects, cursors
 from functrain.checkpoint.record import Record
 from functrain.checkpoint.store import Export, Payload, Resumed, Store
 from functrain.checkpoint.vetting import Vetting
@@ -30,7 +31,7 @@ from functrain.core.serialize import to_plain
 from functrain.core.state import TrainState
 from functrain.data.onlooker import ONLOOKER
 from functrain.distributed.ranks import Ranks
-from functrain.errors import ConfigError
+from functrain.errors import CheckpointError, ConfigError
 from functrain.journal.repetition import Repetition
 from functrain.journal.writer import Journal
 from functrain.runtime import changes, oversights
@@ -119,6 +120,8 @@ class Run:
     def open(self) -> None:
         self._require("new", "a Runner can be entered once. Make a new one to resume")
         storage = self._storage
+        if self._onlooker is not None:
+            self._onlooker.see_places(self.folder.absolute(), storage)
         if self._fresh:
             old = self.folder
             self.folder = self.ranks.on_main(lambda: folders.make_fresh(old))
@@ -134,6 +137,11 @@ class Run:
 
     def _take_lock(self) -> None:
         self._lock = folders.lock(self.folder)
+
+    def carry(self, cursor: Cursor) -> None:
+        """Checkpoint it too, unless it is among the objects already."""
+        if self.phase == "entered" and all(each is not cursor for each in self._own.values()):
+            self._own[Cursor.KEY] = cursor  # which the store shares
 
     def start(self, loaded: Record | None = None) -> TrainState:
         """`loaded` is what a host found in the checkpoint that it has loaded."""
@@ -156,7 +164,7 @@ class Run:
         self.store.restore_streams()
         state = driver.start(self.store.missing(state))
         self.store.restore_streams()
-        if resumed and self.ranks.is_main:
+        if resumed and self.ranks.is_main and not cursors(self._own).keys() & resumed.objects:
             oversights.warn_if_ranks_changed(state, resumed.ranks, self.ranks.size)
         if self._onlooker is not None:
             self._onlooker.see_start(self._root, state)
@@ -165,8 +173,10 @@ class Run:
     def _open_logs(self, state: TrainState, resumed: Resumed | None) -> None:
         name, bookmarks = (resumed.name, resumed.bookmarks) if resumed else (None, {})
         if resumed:
+            is_moved = any(each._has_changed for each in cursors(self._own).values())
+            is_moved |= resumed.ranks != self.ranks.size
             self._repetition = changes.compare(
-                resumed, self._root, self._config, self._policy, self.ranks.size, self._on_change
+                resumed, self._root, self._config, self._policy, self._on_change, is_moved=is_moved
             )
             resume.refuse_to_repeat(self._root, resumed.name, state.step, self._policy)
         position, policies = bookmarks.get("journal"), describe(self._policy)
@@ -221,7 +231,7 @@ class Run:
             )
         if not self._has_stepped:
             self._has_stepped = True
-            self.ranks.on_each(self.vetting.check_savable)
+            self._after_first_step(state)
         world = self._world
         rate = self.optimizers.applied_rate() if rate is None else rate
         event = world.measure(state.step + 1, {} if metrics is None else metrics, rate)
@@ -232,6 +242,16 @@ class Run:
         if self._onlooker and self._onlooker.see_step(state, self.objects, metrics or {}, rate):
             return driver.dispatch(Interrupted("check_resume"))
         return state
+
+    def _after_first_step(self, state: TrainState) -> None:
+        for cursor in cursors(self._own).values():
+            cursor._note_first_step()
+        try:
+            self.ranks.on_each(self.vetting.check_savable)
+        except CheckpointError as error:
+            if oversights.is_known_to_save(self._policy, state):
+                raise
+            warnings.warn(f"any save will fail: {error}", stacklevel=4)
 
     def _show_progress(self, state: TrainState, latest: Measured) -> None:
         self._next_progress = perf_counter() + _PROGRESS_SECONDS
@@ -280,6 +300,10 @@ class Run:
                 self.store.claim.give_back()
         finally:
             self.phase = "closed"
+            # Workers that are left to the garbage collector take seconds to end.
+            for name in cursors(self._own):
+                del self._own[name]
+                self.objects.pop(name, None)
             self.signals.uninstall()
             if self.journal is not None:
                 self.journal.close()

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self
 
+from functrain.checkpoint.objects import Cursor
 from functrain.checkpoint.store import Export
 from functrain.core.events import Event
 from functrain.core.reducer import Policy
@@ -83,6 +84,9 @@ class Runner:
         self._run.open()
         self.folder = self._run.folder
         return self
+
+    def _carry(self, cursor: Cursor) -> None:
+        self._run.carry(cursor)
 
     def start(self) -> TrainState:
         """Load the newest sound checkpoint, if any, dispatch `RunStarted`, and return the state."""

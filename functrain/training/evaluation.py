@@ -1,17 +1,19 @@
 """Evaluating a model on a loader, counting each sample exactly once on any number of ranks."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DistributedSampler
 
 from functrain.core import checks
 from functrain.core.values import flatten
-from functrain.data import loading
+from functrain.data import loading, parts
 from functrain.data.dealing import Dealer
+from functrain.data.source import Start
 from functrain.distributed.interruption import EvaluationCutShort, signalled_here
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, DataError, MetricError
@@ -101,13 +103,13 @@ def gather_samples(
     return {name: _joined(name, [each[name] for each in batches if name in each]) for name in names}
 
 
-def _joined(name: str, parts: list[torch.Tensor]) -> torch.Tensor:
-    if len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
+def _joined(name: str, pieces: list[torch.Tensor]) -> torch.Tensor:
+    if len(shapes := {tuple(part.shape[1:]) for part in pieces}) > 1:
         raise MetricError(
             f"a sample's {name!r} has shape {min(shapes)} in one batch and {max(shapes)} in "
             "another. Pad it to one shape, or flatten it."
         )
-    return torch.cat(parts)
+    return torch.cat(pieces)
 
 
 def _visit(
@@ -143,24 +145,28 @@ def _visit(
 
 
 def _batches(loader: Any, sharded: bool, ranks: Ranks) -> Iterator[tuple[Any, bool]]:
+    """Each pass is the same, since it leaves no trace in the loader's sampler or generators."""
     checks.flag("sharded", sharded)
-    if loading.distributed_sampler(loader) is not None:
+    splitter = parts.splitting_sampler(loader)
+    if isinstance(splitter, DistributedSampler) or (splitter is not None and not sharded):
         loader, sharded = _over_the_whole_dataset(loader), False
-    if ranks.size == 1 and isinstance(loader, DataLoader) and loader.persistent_workers:
-        return ((batch, False) for batch in loader)  # as it is, to keep its workers
-    groups = Dealer(loader, 1, ranks, split=sharded).groups(seed=0)
-    return ((group[0], bool(group.fillers)) for group in groups)
+    dealer = Dealer(loader, 0, ranks, split=sharded, is_repeated=True)
+    with parts.restored(parts.generators_of(loader)):
+        for number, group in enumerate(dealer.groups(Start(0), itertools.repeat(1))):
+            if not number:
+                dealer.compare_streams()
+            yield group[0], bool(group.fillers)
 
 
 def _over_the_whole_dataset(loader: Any) -> Any:
     """A `DistributedSampler` repeats or drops samples to be even, so its dataset is dealt anew."""
     batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-    if not loading.is_indexed(loader) or (batch_size is None and loader.batch_sampler is not None):
+    if not loading.is_plain(loader) or (batch_size is None and loader.batch_sampler is not None):
         raise DataError(
             "cannot tell which samples this loader's DistributedSampler repeats. Evaluate on a "
             "loader without it: the batches are dealt to the ranks for you."
         )
-    return loading.rebuilt(loader, batch_size=batch_size)
+    return loading.rebuilt(loader, loader.dataset, batch_size=batch_size)
 
 
 def _per_sample(name: str, value: Any) -> torch.Tensor:

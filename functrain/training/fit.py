@@ -12,10 +12,15 @@ from functrain.runtime.runner import Runner
 
 
 def fit(runner: Runner, feed: Feed, step: Callable[[Any], Mapping[str, Any] | None]) -> TrainState:
-    """Start or resume, step until a policy stops the run, and finish. Call it inside the `with`."""
+    """Start or resume, step until a policy stops the run, and finish. Call it inside the `with`.
+
+    `feed` is checkpointed with the runner's objects, and `step(batch)` returns the step's metrics.
+    """
     if not hasattr(feed, "at"):
         raise ConfigError(f"feed must be a Feed, got a {type(feed).__name__}. Use Feed(loader).")
     checks.function("step", step, "a function from a batch to its metrics")
+    if isinstance(feed, Feed) and isinstance(runner, Runner):
+        runner._carry(feed)
     state = runner.start()
     while not state.stopped:
         batch = feed.at(state)

@@ -12,6 +12,7 @@ from functrain.data.onlooker import ONLOOKER
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, InexactResume
 from functrain.tensors import random_streams
+from functrain.tensors.digests import digest
 from functrain.training import observations
 from functrain.training.observations import Observation
 
@@ -63,7 +64,7 @@ class _Watch:
         self.resumed_from: dict[Place, int] = {}
         self.has_resumed = False
         self._run, self._start, self._epoch, self._is_stopping = "", 0, 0, False
-        self._batches: list[bytes] = []
+        self._batches: list[str] = []
 
     def run(self, job: Callable[[Path], object]) -> None:
         token = ONLOOKER.set(self)
@@ -77,11 +78,22 @@ class _Watch:
         finally:
             ONLOOKER.reset(token)
 
-    def see_start(self, folder: Path, state: TrainState) -> None:
+    def see_places(self, folder: Path, storage: object) -> None:
         if not folder.is_relative_to(self._folder):
             raise ConfigError(
                 f"the job trains in {folder}, and not in the folder that check_resume gave it. "
-                "Pass that folder to the runner, without fresh=True."
+                "Pass that folder to the runner."
+            )
+        if storage is not None and self._folder.as_posix() not in str(storage):
+            raise ConfigError(
+                "the job has a storage= of its own, whose run check_resume would resume and "
+                "train on. Leave it out for the check, or put it inside the job's folder."
+            )
+
+    def see_start(self, folder: Path, state: TrainState) -> None:
+        if not folder.is_relative_to(self._folder):
+            raise ConfigError(
+                "a job with fresh=True never resumes, so leave that out for the check"
             )
         self._run = folder.relative_to(self._folder).as_posix()
         self._start, self._epoch, self._is_stopping = state.step, state.epoch, False
@@ -89,7 +101,7 @@ class _Watch:
         self._batches.clear()
 
     def see_batch(self, batch: Any) -> None:
-        self._batches.append(observations.digest(batch))
+        self._batches.append(digest(batch))
 
     def see_step(
         self, state: TrainState, objects: Mapping[str, Any], metrics: Mapping[str, Any], rate: Any

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from math import nan
 
 import attrs
@@ -42,7 +43,10 @@ def test_another_runs_checkpoint_is_neither_resumed_nor_read_nor_deleted(tmp_pat
     copy(theirs, ours, step)
     if lost:
         (ours / lost).unlink()
-    assert ft.read_state(ours).step == 3
+    with (
+        pytest.warns(UserWarning, match="not known to be this run's") if step > 3 else nullcontext()
+    ):
+        assert ft.read_state(ours).step == 3
     with pytest.warns(UserWarning, match=f"step-0000000{step}, {STRAY}"):
         assert Toy(ours, LATEST).run(1, finish=False).step == 4
     assert steps_on_disk(ours) == sorted([4, step])
@@ -114,7 +118,8 @@ def test_a_stored_run_of_format_1_knows_its_own_checkpoints(tmp_path):
     folder = shutil.copytree(runs.HERE / "format-1/plain", tmp_path / "run")
     Toy(tmp_path / "theirs", LATEST).run(9, finish=False)
     copy(tmp_path / "theirs", folder, 9)
-    assert ft.read_state(folder).step == 5
+    with pytest.warns(UserWarning, match="not known to be this run's"):
+        assert ft.read_state(folder).step == 5
     with pytest.warns(UserWarning, match=STRAY):
         state, _ = runs.train(folder)
     assert job.kept(folder) == [*sorted(state.checkpoints), "step-00000009"]
@@ -129,6 +134,30 @@ def test_a_descendant_is_resumed_and_a_branch_is_not(tmp_path):
     copy(away, home, 5)
     with pytest.warns(UserWarning, match=f"step-00000003, step-00000009, {STRAY}"):
         assert Toy(home, LATEST).run(0, finish=False).step == 5
+
+
+@pytest.mark.parametrize("is_taken", [False, True])
+def test_a_live_run_whose_folder_was_moved_saves_nothing_in_its_place(tmp_path, is_taken):
+    def move(state):
+        (tmp_path / "run").rename(tmp_path / "moved")
+        if is_taken:
+            Toy(tmp_path / "run").run(0, finish=False)
+
+    with pytest.raises(RunFolderError, match="moved or deleted"):
+        Toy(tmp_path / "run", LATEST).run(2, after_step=move)
+    assert steps_on_disk(tmp_path / "run") == []
+    assert Toy(tmp_path / "moved", LATEST).run(1).step == 2
+
+
+def test_a_descendant_in_format_1_is_known_by_the_scores_that_it_shares(tmp_path):
+    folder = shutil.copytree(runs.HERE / "format-1/plain", tmp_path / "run")
+    old = Catalog(folder).manifest("step-00000005-interrupted")
+    bookmarks = old.bookmarks | {"journal": {"segment": "later", "events": 9}}
+    state = attrs.evolve(old.state, step=9)
+    later = attrs.evolve(old, name="step-00000009", sequence=9, state=state, bookmarks=bookmarks)
+    shutil.copytree(folder / "checkpoints" / old.name, at(folder, 9))
+    (at(folder, 9) / "manifest.json").write_bytes(later.to_bytes())
+    assert ft.read_state(folder).step == 9
 
 
 def rewindable(folder, scores):
@@ -189,6 +218,8 @@ def test_a_lost_best_gives_way_to_the_next_and_the_run_replays(tmp_path, harm):
         state = toy.run(3, after_step=after_step)
     assert (toy.weight, state.checkpoints) == (2, {"step-00000002"})
     assert history.replay(ft.chain(*chain), tmp_path).state == state
+    with pytest.warns(UserWarning, match="using that of step 2"):
+        assert ft.load_weights(tmp_path, toy.model).step == 2
 
 
 @pytest.mark.parametrize("sync_every", [1, 3])

@@ -1,5 +1,6 @@
 """A storage apart from the folder: shared by machines, contested by runs, and unreliable."""
 
+import shutil
 import uuid
 from collections import Counter
 
@@ -159,3 +160,15 @@ def test_a_resume_downloads_each_file_once_and_asks_no_more_as_checkpoints_grow(
         assert Plain.calls["rb", "model.safetensors"] == Plain.calls["rb", "manifest.json"] == 1
         counts.append(Plain.calls.total())
     assert counts[0] == counts[1]
+
+
+def test_history_from_before_the_storage_had_a_copy_is_joined_to_the_rest(tmp_path):
+    storage = tmp_path / "storage"
+    job.run(tmp_path / "a", storage=storage, after_step=job.interrupt_at(3))
+    shutil.rmtree(storage / "run-logs")  # as format 1 leaves it
+    (storage / ".owner").unlink()
+    job.run(tmp_path / "b", storage=storage, after_step=job.interrupt_at(7))
+    assert (
+        job.run(tmp_path / "a", storage=storage)["curves"] == job.run(tmp_path / "whole")["curves"]
+    )
+    assert history.read(tmp_path / "a").start.step == 0

@@ -125,6 +125,9 @@ def test_check_resume_refuses_a_job_that_it_cannot_check(tmp_path):
         ft.check_resume(lambda folder: Toy(folder).run(3))
     with pytest.raises(ConfigError, match="not in the folder that check_resume gave it"):
         ft.check_resume(lambda folder: train(tmp_path))
+    with pytest.raises(ConfigError, match="a storage= of its own"):
+        ft.check_resume(lambda folder: train(folder, storage=tmp_path / "real"))
+    assert not list(tmp_path.iterdir())
     with pytest.raises(ConfigError, match="two steps or more"):
         ft.check_resume(lambda folder: None)
     with pytest.raises(ConfigError, match=r"from 1 to 11, got \[3, 12\]"):

@@ -1,5 +1,6 @@
 """Runs that earlier releases wrote. They are never regenerated."""
 
+import json
 import shutil
 
 import pytest
@@ -10,7 +11,7 @@ from functrain.checkpoint import manifest
 from functrain.core import serialize
 from functrain.journal import format as journal
 from tests import job
-from tests.stored import runs
+from tests.stored import feeds, runs
 
 STORED = sorted(runs.HERE.glob("format-*/*"))
 
@@ -57,3 +58,8 @@ def test_a_stored_run_resumes_with_its_momentum_patience_streams_and_log_window(
         (6, pytest.approx(-2 * (4.25 + 6.125 + 8.0625) / 3)),
     ]
     assert history.replay(runs.POLICY, folder).state == state
+
+
+def test_feeds_give_the_order_and_augmentation_of_the_first_release():
+    found = {name: feeds.two_epochs(each) for name, each in feeds.feeds().items()}
+    assert found == json.loads(feeds.STORED.read_text())
