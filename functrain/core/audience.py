@@ -33,12 +33,20 @@ class Audience(dict[type, list[Policy]]):
         """`state` is the one that the policies will see, with its counters moved."""
         step, seconds, last_step, last_seconds, epoch = self._quiet
         is_quiet = step <= state.step < last_step and seconds <= state.elapsed < last_seconds
+        if is_quiet and self._quiet_counts:
+            is_quiet = self._no_count_is_due(state, event)
         if is_quiet and state.epoch == epoch:
-            for unit, low, high in self._quiet_counts:
-                if not low + event.counts.get(unit, 0) <= state.progress(unit) < high:
-                    break
-            else:
-                return self._always
+            return self._always
+        return self._wake(state, event)
+
+    def _no_count_is_due(self, state: TrainState, event: StepEnded) -> bool:
+        return all(
+            low + event.counts.get(unit, 0) <= state.progress(unit) < high
+            for unit, low, high in self._quiet_counts
+        )
+
+    def _wake(self, state: TrainState, event: StepEnded) -> list[Policy]:
+        """Ask every trigger when it is due, and note until when none is."""
         awake, dues = [], []
         for each, declared in self._members:
             if id(each) in map(id, self._always):

@@ -22,7 +22,7 @@ class RunStarted:
     """The run starts or resumes. Policies derive the stop and the rate again."""
 
 
-@frozen(slots=False, repr=False)  # made every step, and quicker to build this way
+@frozen(slots=False, init=False, repr=False)  # made every step, and quicker to build this way
 class StepEnded:
     """An optimizer update was made, `seconds` after the previous reading of the clock.
 
@@ -31,6 +31,12 @@ class StepEnded:
 
     seconds: float = 0.0
     counts: Mapping[str, int] = field(default=EMPTY, converter=frozen_map, kw_only=True)
+
+    def __init__(self, seconds: float = 0.0, *, counts: Mapping[str, int] = EMPTY) -> None:
+        # By hand, so that a step with no counts does not pay for the converter.
+        fields = self.__dict__
+        fields["seconds"] = seconds
+        fields["counts"] = counts if counts is EMPTY else frozen_map(counts)
 
     def __repr__(self) -> str:
         return repr_omitting(self, "counts")

@@ -140,6 +140,10 @@ def as_float(name: str, value: Any) -> float:
         )
     plain = value if shape is None else value.item()
     if not isinstance(plain, Real):
+        if hasattr(plain, "summed"):
+            raise MetricError(
+                f"{name!r} is a Count, which only a step's metrics may hold. Here, give its .value."
+            )
         raise MetricError(
             f"metric {name!r} must be a number, got the {type(value).__name__} {value!r:.80}"
         )

@@ -11,7 +11,6 @@ from attrs import evolve
 from functrain.checkpoint.background import Background
 from functrain.core.counts import add_up, amounts, as_nothing, split_counts
 from functrain.core.events import Evaluated, Event, Interrupted, Measured, StepEnded, TrialEvaluated
-from functrain.core.values import EMPTY
 from functrain.distributed.ranks import Ranks
 from functrain.distributed.totals import Totals
 from functrain.errors import MetricError, RankError
@@ -57,14 +56,15 @@ class Lockstep:
 
     def measure(self, step: int, metrics: Mapping[str, Any], rate: Any) -> StepEnded:
         """Take in a step's metrics. Several ranks learn its duration only when they sync."""
-        counts: Mapping[str, int] = EMPTY
+        counts = None
         if self._looks_for_counts:
             metrics, counts = self._take_counts(metrics)
         try:
             if self._sync_every == 1 and self._is_single:
                 self.ready.append(Measured(step, metrics, None if rate is None else float(rate)))
                 then, self.clock = self.clock, perf_counter()
-                return StepEnded(int((self.clock - then) * 1e6) / 1e6, counts=counts)
+                seconds = int((self.clock - then) * 1e6) / 1e6
+                return StepEnded(seconds, counts=counts) if counts else StepEnded(seconds)
             self._meter.add(step, metrics, rate)
         except MetricError:
             if not (late := split_counts(metrics)[1]):
@@ -82,8 +82,8 @@ class Lockstep:
         if self._is_single:
             now = perf_counter()
             seconds, self.clock = seconds + now - self.clock, now
-        # Whole microseconds are short to write.
-        return StepEnded(int(seconds * 1e6) / 1e6, counts=counts)
+        seconds = int(seconds * 1e6) / 1e6  # whole microseconds are short to write
+        return StepEnded(seconds, counts=counts) if counts else StepEnded(seconds)
 
     def _take_counts(self, metrics: Mapping[str, Any]) -> tuple[dict[str, Any], Mapping[str, int]]:
         """The other metrics, and the counts of all ranks. They never wait for a sync."""

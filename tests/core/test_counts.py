@@ -134,6 +134,11 @@ def test_a_count_cannot_take_the_name_of_a_runs_own_unit():
         simulate(ft.chain(), losses=[{"steps": Count(1)}])
 
 
+def test_an_evaluation_cannot_hold_a_count():
+    with pytest.raises(MetricError, match="only a step's metrics may hold"):
+        ft.Evaluated({"n": Count(1)})
+
+
 def test_what_uses_no_count_is_written_as_journals_have_it():
     rate = policies.follow_schedule(schedules.constant(value=1.0))
     assert describe(ft.chain(rate, policies.stop_after(steps=3, seconds=2))) == (
