@@ -17,7 +17,7 @@ STORED = sorted(runs.HERE.glob("format-*/*"))
 
 
 def test_the_current_formats_have_a_stored_run():
-    assert (manifest.FORMAT, serialize.FORMAT, journal.FORMAT) == (2, 1, 2)
+    assert (manifest.FORMAT, serialize.FORMAT, journal.FORMAT) == (2, 2, 2)
     assert [f"{path.parent.name}/{path.name}" for path in STORED] == [
         "format-1/plain",
         "format-1/sharded",
