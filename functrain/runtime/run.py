@@ -14,6 +14,7 @@ from functrain.checkpoint.record import Record
 from functrain.checkpoint.store import Export, Payload, Resumed, Store
 from functrain.checkpoint.vetting import Vetting
 from functrain.core import checks
+from functrain.core.counts import Count
 from functrain.core.declaration import declaration_of
 from functrain.core.driver import Driver
 from functrain.core.effects import Effect
@@ -268,7 +269,8 @@ class Run:
         if isinstance(event, RunStarted | RunEnded | Failed):
             raise ConfigError(f"the runner dispatches {type(event).__name__} itself")
         if isinstance(event, StepEnded):
-            return self.step(driver.state, None)
+            counts = {name: Count(each, summed=True) for name, each in event.counts.items()}
+            return self.step(driver.state, counts)
         return driver.dispatch(self._world.agree(event))
 
     def log(self, values: Mapping[str, Any]) -> None:

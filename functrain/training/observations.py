@@ -6,8 +6,9 @@ from typing import Any
 
 from functrain.checkpoint import objects as stateful
 from functrain.checkpoint import tree
+from functrain.core.counts import split_counts
 from functrain.core.state import TrainState
-from functrain.core.values import as_float, flatten
+from functrain.core.values import as_float
 from functrain.errors import CheckpointError
 from functrain.tensors import random_streams
 from functrain.tensors.digests import digest
@@ -18,7 +19,8 @@ Observation = Mapping[str, Mapping[str, Any]]
 
 def of_step(batches: Sequence[str], rate: Any, metrics: Mapping[str, Any]) -> Observation:
     # Other metrics may be timings.
-    losses = {name: each for name, each in flatten(metrics).items() if "loss" in name.lower()}
+    means, _ = split_counts(metrics)
+    losses = {name: each for name, each in means.items() if "loss" in name.lower()}
     return {
         "batch": {"the batch": "".join(batches)},
         "rate": {"the rate": None if rate is None else float(rate)},
@@ -29,6 +31,7 @@ def of_step(batches: Sequence[str], rate: Any, metrics: Mapping[str, Any]) -> Ob
 def of_run(state: TrainState, objects: Mapping[str, Any]) -> Observation:
     streams = random_streams.capture()
     progress: dict[str, Any] = {"state.epoch": state.epoch, "state.evaluations": state.evaluations}
+    progress["state.counts"] = dict(state.counts)
     for name in state.best:
         scores = state.best[name], *state.top_k.get(name, ())
         progress[f"the best {name}"] = [(each.value, each.step) for each in scores]

@@ -161,6 +161,12 @@ def test_one_process_may_begin_to_count_at_any_step(tmp_path, sync_every):
     assert report(tmp_path, steps, sync_every=sync_every).counts == {"episodes": 3}
 
 
+def test_a_dispatched_step_keeps_its_counts(tmp_path):
+    with Toy(tmp_path).runner as runner:
+        state = runner.dispatch(runner.start(), ft.StepEnded(counts={"tokens": 2**60 + 1}))
+    assert state.counts == history.read(tmp_path).final_state.counts == {"tokens": 2**60 + 1}
+
+
 def test_a_unit_that_the_first_step_lacks_fails_there_with_the_names_that_exist(tmp_path):
     with pytest.raises(MetricError, match=r"'tokens'.*It has: token\. Did you mean 'token'"):
         report(tmp_path, [{"token": Count(1)}], policies.stop_after(tokens=9))
