@@ -24,6 +24,7 @@ bench: .venv/.dev .venv/.bench  ## The figures in docs/performance.md. Run it on
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/streams.py
 	$(BIN)/python benchmarks/functional.py
 	$(BIN)/python benchmarks/replay.py
 

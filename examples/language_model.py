@@ -4,22 +4,24 @@
     torchrun --standalone --nproc-per-node 2 examples/language_model.py
     torchrun --standalone --nproc-per-node 2 --max-restarts 3 examples/language_model.py --fsdp
 
-Each update sees the same six batches on 1, 2, 3 or 6 ranks, so a run may move between them.
+It streams the text, ramps its batch up, and keeps time in tokens. Each update sees the same batches
+on 1, 2, 3 or 6 ranks, so a run may move between them.
 """
 
 import argparse
 import os
+import random
 from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import functrain as ft
 from functrain import policies, schedules
 
-CONTEXT, WIDTH, BATCHES_PER_UPDATE = 64, 64, 6
+CONTEXT, WIDTH, MOST_RANKS = 64, 64, 6
 
 
 class Transformer(nn.Module):
@@ -45,15 +47,50 @@ class Transformer(nn.Module):
         return self.head(self.norm(hidden))
 
 
+class Windows(IterableDataset):
+    """Reads pages in an order that the epoch decides, and packs them into windows of bytes.
+
+    Its state lets a resumed feed jump to its place, where it would otherwise read up to it.
+    """
+
+    def __init__(self, names):
+        self.names, self.epoch = names, 0
+        self.page, self.rest = 0, b""
+
+    def set_epoch(self, epoch):
+        self.epoch, self.page, self.rest = epoch, 0, b""
+
+    def __iter__(self):
+        order = random.Random(self.epoch).sample(self.names, len(self.names))
+        while len(self.rest) > CONTEXT or self.page < len(order):
+            if len(self.rest) > CONTEXT:
+                window, self.rest = self.rest[: CONTEXT + 1], self.rest[CONTEXT:]
+                yield torch.tensor(list(window))
+            else:
+                self.rest += topics[order[self.page]].encode()
+                self.page += 1
+
+    def state_dict(self):
+        return {"page": self.page, "rest": self.rest}
+
+    def load_state_dict(self, state):
+        self.page, self.rest = state["page"], state["rest"]
+
+
 def loaders():
-    text = "\n".join(topics[name] for name in sorted(topics)).encode()
-    windows = torch.tensor(list(text)).unfold(0, CONTEXT + 1, CONTEXT)
-    return DataLoader(windows[:-200], 4, shuffle=True), DataLoader(windows[-200:], 32)
+    names = sorted(topics)
+    held_out = torch.stack(list(Windows(names[-3:])))[:200]
+    return DataLoader(Windows(names[:-3]), 4), DataLoader(held_out, 32)
 
 
 def token_losses(model, batch):
     logits = model(batch[:, :-1]).flatten(0, 1)
     return {"loss": nn.functional.cross_entropy(logits, batch[:, 1:].flatten(), reduction="none")}
+
+
+def loss_fn(model, batch):
+    losses = token_losses(model, batch)["loss"]
+    return losses.mean(), {"tokens": ft.Count(len(losses))}
 
 
 def join_ranks(device):
@@ -82,8 +119,9 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--folder", default="runs/language_model")
-    parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--save-every", type=int, default=50)
+    parser.add_argument("--tokens", type=int, default=1_500_000)
+    parser.add_argument("--save-every", type=int, default=100_000, help="in tokens")
+    parser.add_argument("--ramp-steps", type=int, default=200, help="to triple the batch in")
     parser.add_argument("--dropout", type=float, default=0.1)
     parser.add_argument("--fsdp", action="store_true", help="shard the model, under torchrun")
     args = parser.parse_args()
@@ -98,29 +136,27 @@ def main():
         join_ranks(device)
         model, ranks = parallelise(model, args.fsdp), dist.get_world_size()
         torch.manual_seed(1 + dist.get_rank())  # the same weights, but each its own dropout
-    if BATCHES_PER_UPDATE % ranks:
-        parser.error(f"{ranks} ranks cannot share {BATCHES_PER_UPDATE} batches evenly")
+    if MOST_RANKS % ranks:
+        parser.error(f"{ranks} ranks cannot share {MOST_RANKS} batches evenly")
 
     train_loader, val_loader = loaders()
     optimizer = torch.optim.AdamW(model.parameters())
-    feed = ft.Feed(train_loader, accumulate=BATCHES_PER_UPDATE // ranks, device=device)
-    step = ft.train_step(
-        model,
-        lambda model, batch: token_losses(model, batch)["loss"].mean(),
-        optimizer,
-        clip_norm=1.0,
+    ramp = schedules.linear(start=1, end=3, steps=args.ramp_steps)
+    feed = ft.Feed(
+        train_loader, accumulate=lambda step: round(ramp(step)) * MOST_RANKS // ranks, device=device
     )
+    step = ft.train_step(model, loss_fn, optimizer, clip_norm=1.0)
 
-    loss = ft.Monitor("val/loss", mode="min")
-    rate = schedules.warmup_cosine(peak=5e-3, warmup_steps=args.steps // 10, total_steps=args.steps)
+    loss, tokens = ft.Monitor("val/loss", mode="min"), args.tokens
+    rate = schedules.warmup_cosine(peak=5e-3, warmup_steps=tokens // 10, total_steps=tokens)
     policy = ft.chain(
-        policies.follow_schedule(rate),
-        policies.evaluate(ft.every(steps=100)),
+        policies.follow_schedule(rate, by="tokens"),
+        policies.evaluate(ft.every(tokens=250_000)),
         policies.keep_top_k(loss),
-        policies.keep_latest(ft.every(steps=args.save_every), n=2),
+        policies.keep_latest(ft.every(tokens=args.save_every), n=2),
         policies.stop_on_nonfinite(),
-        policies.stop_after(steps=args.steps),
-        policies.log_metrics(ft.every(steps=10)),
+        policies.stop_after(tokens=tokens),
+        policies.log_metrics(ft.every(tokens=25_000)),
     )
 
     def validate():

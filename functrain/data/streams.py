@@ -63,7 +63,9 @@ class Stream(Source):
         self._has_memory = torch.zeros((), dtype=torch.bool)
 
     def _stateful_parts(self) -> list[Any]:
-        found = parts.outermost_with("load_state_dict", self._dataset, *parts.samplers(self.loader))
+        # Workers move only their own copies, and would take this process's state for theirs.
+        dataset = None if self.workers else self._dataset
+        found = parts.outermost_with("load_state_dict", dataset, *parts.samplers(self.loader))
         return [each for each in found if not isinstance(each, DataLoader)]
 
     def items(self, start: Start) -> Iterator[Any]:

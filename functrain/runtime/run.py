@@ -231,7 +231,6 @@ class Run:
                 "Check state.stopped before each step, the first included."
             )
         if not self._has_stepped:
-            self._has_stepped = True
             self._after_first_step(state)
         world = self._world
         rate = self.optimizers.applied_rate() if rate is None else rate
@@ -245,6 +244,9 @@ class Run:
         return state
 
     def _after_first_step(self, state: TrainState) -> None:
+        self._has_stepped = True
+        if not self._own:
+            return
         for cursor in cursors(self._own).values():
             cursor._note_first_step()
         try:
@@ -302,10 +304,9 @@ class Run:
                 self.store.claim.give_back()
         finally:
             self.phase = "closed"
-            # Workers that are left to the garbage collector take seconds to end.
-            for name in cursors(self._own):
-                del self._own[name]
-                self.objects.pop(name, None)
+            # A loader's workers take seconds to end if they are left to the garbage collector.
+            objects, self.objects = self.objects, {}
+            self._own.clear()
             self.signals.uninstall()
             if self.journal is not None:
                 self.journal.close()
@@ -313,7 +314,7 @@ class Run:
                 # The folder stays locked for as long as an abandoned background save still writes.
                 self.store.background.when_idle(self._lock.release)
         if error is None and self.driver is not None and self._onlooker is not None:
-            self._onlooker.see_end(self.driver.state, self.objects)
+            self._onlooker.see_end(self.driver.state, objects)
         if error is None and self.driver is not None and self._world.signal:
             if callable(self._on_signal):
                 self._on_signal(self.driver.state)

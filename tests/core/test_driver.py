@@ -33,6 +33,9 @@ class Diary:
         self.ready += self.waiting
         self.waiting = []
 
+    def can_restore(self, effect):
+        return True
+
     def evaluate(self, request, state):
         return self.answer
 

@@ -17,7 +17,7 @@ TINY = ["--model", "{tiny}", "--validation-samples", "4"]
 BRIEFLY = {
     "digits.py": (["--epochs", "2"], [3, 36], 40),
     "custom_policy.py": ([], [16, 390], 84),
-    "language_model.py": (["--steps", "20", "--save-every", "5"], [7], 9),
+    "language_model.py": (["--tokens", "20000", "--save-every", "7000"], [7], 8),
     "lightning_digits.py": (["--steps", "50"], [3, 36], 40),
     "ignite_digits.py": (["--steps", "50"], [3, 36], 40),
     "accelerate_digits.py": (["--steps", "50"], [3, 36], 40),
