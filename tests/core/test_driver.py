@@ -33,9 +33,6 @@ class Diary:
         self.ready += self.waiting
         self.waiting = []
 
-    def can_restore(self, effect):
-        return True
-
     def evaluate(self, request, state):
         return self.answer
 

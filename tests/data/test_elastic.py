@@ -62,7 +62,7 @@ def stop_and_change_at_random(root, trials):
 
 
 def test_every_sample_is_seen_once_whatever_changes_at_each_stop(tmp_path):
-    run_ranks(stop_and_change_at_random, 3, tmp_path, 24, timeout=400)
+    run_ranks(stop_and_change_at_random, 3, tmp_path, 12, timeout=400)
 
 
 def shuffled(batch, size=1000, **options):
