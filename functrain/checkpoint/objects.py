@@ -96,6 +96,10 @@ class Cursor(ABC):
     _has_changed = False
 
     @abstractmethod
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """An empty one makes it forget any earlier one."""
+
+    @abstractmethod
     def _note_save(self, state: TrainState) -> None:
         """Its next state dict is for a checkpoint of `state`."""
 

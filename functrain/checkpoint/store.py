@@ -111,6 +111,9 @@ class Store:
                 "could not resume. Give a path on a shared file system, or a URL.",
                 stacklevel=4,
             )
+        for name, cursor in stateful.cursors(self._objects).items():
+            if chosen is None or name not in chosen.objects:
+                cursor.load_state_dict({})  # it may have served another run
         if chosen is not None:
             self._ranks.on_each(lambda: self._load_all(chosen), at_once=self._io_ranks)
             self.catalog.storage.drop_copies()

@@ -30,6 +30,9 @@ def _deal(items: Iterator[Any], sizes: Iterable[int], rank: int, ranks: int) -> 
     for size in sizes:
         if not (everyone := list(itertools.islice(items, size * ranks))):
             return
+        if ranks == 1:
+            yield everyone, 0
+            continue
         mine = everyone[rank::ranks]
         fillers = -(-len(everyone) // ranks) - len(mine)
         yield mine + everyone[:fillers], fillers
@@ -98,7 +101,12 @@ class Dealer:
 
     def groups(self, start: Start, sizes: Iterable[int]) -> Iterator[MicroBatches]:
         """This rank's batches for each step from `start`. `sizes` are the steps' `accumulate`."""
-        groups, spare = self._groups(start, sizes), tuple[Any, ...]()
+        groups = self._groups(start, sizes)
+        return groups if self._ranks.size == 1 else self._evened(groups, start.epoch)
+
+    def _evened(self, groups: Iterator[MicroBatches], epoch: int) -> Iterator[MicroBatches]:
+        """Where ranks may run out at different times, they agree on each step's size."""
+        spare: tuple[Any, ...] = ()
         while not self._may_be_uneven:
             if (group := next(groups, None)) is None:
                 return
@@ -111,7 +119,7 @@ class Dealer:
             if not most:
                 return
             if len(mine) < most and not spare:
-                spare = self._first_batch(start.epoch)
+                spare = self._first_batch(epoch)
             yield MicroBatches(mine + spare * (most - len(mine)), most - len(mine))
 
     def _groups(self, start: Start, sizes: Iterable[int]) -> Iterator[MicroBatches]:
@@ -120,7 +128,7 @@ class Dealer:
             place = self._divider.rank, self._divider.num_replicas
         steps = _deal(self.source.items(start), sizes, *place)
         seed = derive_seed(self.source.seed, start.epoch, "workers", self._ranks.rank)
-        yield from self.source.load(steps, seed)
+        return self.source.load(steps, seed)
 
     def _first_batch(self, epoch: int) -> tuple[Any, ...]:
         """A filler for a rank that has run out, the same whether or not the run was stopped."""

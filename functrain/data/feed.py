@@ -67,6 +67,7 @@ class Feed(Cursor):
         self._batch: Any = None
         self._anchor: Anchor | None = None
         self._saved: dict[str, Any] = {}
+        self._saved_after: object = None
         self._name = object()  # Notes of its batches must not keep the feed and its workers alive.
         self._is_filler = False
         self._is_distributed = dist.is_available() and dist.is_initialized()
@@ -108,8 +109,8 @@ class Feed(Cursor):
         return self._batch
 
     def _load(self, state: TrainState, is_next: bool) -> Any:
-        is_anchor = self._anchor is not None and self._anchor.is_at(state)
-        if (is_anchor or not is_next) and not self._is_ready_list:
+        is_next = is_next and not (self._anchor and self._anchor.is_at(state))
+        if not is_next and not self._is_ready_list:
             self._groups = self._dealer.groups(self._start(state), self._sizes(state.step))
         group = next(self._groups, None)
         if group is None and state.batch == 0:
@@ -152,15 +153,24 @@ class Feed(Cursor):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from what `state_dict` gave, whatever the batch size and ranks are now."""
-        self._saved, self._anchor, self._position = dict(state_dict), None, None
+        if state_dict and self._stands_at(state_dict):
+            return  # as in a notebook that runs on: a stream may not be able to start again
+        if state_dict or self._anchor:
+            self._position = None
+        self._saved, self._anchor, self._has_changed = dict(state_dict), None, False
         if state_dict:
             layout = Layout.of(self._dealer, self._ranks.size)
             self._anchor = Anchor.from_plain(state_dict, layout, self._dealer)
-            self._has_changed = self._anchor.has_changed or state_dict["size"] != self._size(
-                state_dict["step"]
-            )
+            is_resized = state_dict["size"] != self._size(state_dict["step"])
+            self._has_changed = self._anchor.has_changed or is_resized
             # A list is indexed by the step only while each step has taken one batch.
             self._is_ready_list &= self._anchor.start.batches == self._anchor.batch
+
+    def _stands_at(self, saved: Mapping[str, Any]) -> bool:
+        """Whether this very feed saved that, and has not moved since."""
+        keys = "step", "epoch", "batch", "runs", "layout"
+        is_own = all(self._saved.get(key) == saved[key] for key in keys)
+        return is_own and self._position is not None and self._position == self._saved_after
 
     def _size(self, step: int) -> int:
         return next(self._sizes(step))
@@ -171,6 +181,7 @@ class Feed(Cursor):
             mark = start.mark  # nothing has been read since it was loaded
         else:
             mark = self._dealer.source.mark(start)
+        self._saved_after = self._position
         self._saved = {
             **Anchor(state.batch, attrs.evolve(start, mark=mark)).to_plain(),
             "layout": attrs.asdict(Layout.of(self._dealer, self._ranks.size)),

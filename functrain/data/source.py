@@ -1,5 +1,6 @@
 """Where an epoch's batches come from, in the order that all ranks share."""
 
+import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -60,16 +61,18 @@ class Source:
 
     def items(self, start: Start) -> Iterator[Any]:
         """What `load` makes each batch from, from `start` to the epoch's end."""
+        if type(self.loader) in (list, tuple):
+            return itertools.islice(self.loader, start.batches, None)
         self.begin(start)
         seed = derive_seed(derive_seed(self.seed, start.epoch), self.stream)
         return ((nth_seed(seed, n), n) for n in range(start.batches, len(self.loader)))
 
     def load(self, steps: Steps, seed: int) -> Iterator[MicroBatches]:
-        seeded, is_ready = Seeded(), type(self.loader) in (list, tuple)
+        if type(self.loader) in (list, tuple):
+            return itertools.starmap(MicroBatches, steps)
+        seeded = Seeded()
 
         def load(job: tuple[int, int]) -> Any:
-            if is_ready:
-                return self.loader[job[1]]
             with seeded(job[0]):
                 return self.loader[job[1]]
 

@@ -165,6 +165,16 @@ def test_a_resumed_feed_is_still_a_function_of_the_state(tmp_path):
     assert resumed.at(ft.TrainState(batch=5)).tolist() == sixth
 
 
+def test_one_feed_serves_several_starts_and_then_another_run(tmp_path):
+    once = ft.Feed(iter([[n] for n in range(9)]))
+    assert flat(in_pieces(tmp_path / "once", lambda: once, [2, 5])) == list(range(5))
+    start(tmp_path / "first", shuffled(4), steps=5)
+    start(tmp_path / "first", feed := shuffled(8), steps=6)
+    assert start(tmp_path / "second", feed, steps=9) == start(
+        tmp_path / "new", shuffled(8), steps=9
+    )
+
+
 def test_a_change_of_batch_size_excuses_the_live_check(tmp_path):
     def run(batch, steps):
         feed = shuffled(batch)
