@@ -126,11 +126,11 @@ def count_collectives(folder):
     chain = ft.chain(policies.stop_on_nonfinite(), policies.log_metrics(EACH))
     with ft.Runner(chain, folder, sync_every=5, trackers=[]) as runner:
         state = runner.start()
-        calls.clear()
         for _ in range(10):
             state = runner.step(state, {"loss": torch.tensor(1.0)})
             seen.append(len(calls))
-    return seen
+    # The first step also checks the objects, and agrees on whether there are counts.
+    return [total - seen[0] for total in seen]
 
 
 def test_a_window_costs_one_collective_at_its_end_and_none_inside(tmp_path):
