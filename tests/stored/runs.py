@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader
 
 import functrain as ft
 from functrain import policies, schedules
@@ -62,6 +63,22 @@ def train(folder, interrupt_at=None):
         return runner.finish(state), torch.randint(1000, ()).item()
 
 
+def read_rows(folder, batch_size, tokens):
+    """A run of `fit` that keeps time in tokens. Returns its state, and the rows that it read."""
+    seen = []
+
+    def step(batch):
+        seen.extend(batch.tolist())
+        return {"tokens": ft.Count(len(batch))}
+
+    policy = ft.chain(
+        policies.keep_latest(ft.every(tokens=100)), policies.stop_after(tokens=tokens)
+    )
+    with ft.Runner(policy, folder, trackers=[], config={"seed": 0}) as runner:
+        feed = ft.Feed(DataLoader(range(12), batch_size, shuffle=True))
+        return ft.fit(runner, feed, step), seen
+
+
 if __name__ == "__main__":
     from tests.stored import runs  # other processes find `train` by its module's name
 
@@ -70,5 +87,6 @@ if __name__ == "__main__":
     relative = target.relative_to(Path.cwd())
     runs.train(relative / "plain", 5)
     run_ranks(runs.train, 2, relative / "sharded", 5)
+    runs.read_rows(relative / "fed", 2, 6)
     for lock in target.glob("*/.lock"):
         lock.unlink()

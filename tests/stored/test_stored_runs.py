@@ -13,7 +13,7 @@ from functrain.journal import format as journal
 from tests import job
 from tests.stored import feeds, runs
 
-STORED = sorted(runs.HERE.glob("format-*/*"))
+STORED = sorted(path for path in runs.HERE.glob("format-*/*") if path.name != "fed")
 
 
 def test_the_current_formats_have_a_stored_run():
@@ -63,3 +63,11 @@ def test_a_stored_run_resumes_with_its_momentum_patience_streams_and_log_window(
 def test_feeds_give_the_order_and_augmentation_of_the_first_release():
     found = {name: feeds.two_epochs(each) for name, each in feeds.feeds().items()}
     assert found == json.loads(feeds.STORED.read_text())
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_stored_feed_goes_on_with_its_next_row_and_its_count(tmp_path):
+    folder = shutil.copytree(runs.HERE / "format-2/fed", tmp_path / "run")
+    state, rows = runs.read_rows(folder, 3, 12)
+    assert (state.step, state.counts) == (5, {"tokens": 12})
+    assert rows == runs.read_rows(tmp_path / "whole", 2, 12)[1][6:]
