@@ -104,8 +104,10 @@ class Keeper:
             return "this run did not save it"
         if state is None:
             return None
-        # A name with a dot is functrain's own, and not an object of the user's.
-        if lacking := sorted(name for name in old.objects.keys() - saved if "." not in name):
+        # A feed's position is outdated by any later step.
+        if lacking := sorted(
+            n for n in old.objects.keys() - saved if not old.objects[n].get("cursor")
+        ):
             return f"it has {lacking}, which the run no longer saves"
         for monitor, score in old.state.best.items():
             now, sign = state.best_saved(monitor), 1 if score.mode == "max" else -1

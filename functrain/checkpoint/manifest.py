@@ -69,6 +69,7 @@ class Manifest:
     def files_for(self, names: Collection[str], *, streams: bool) -> list[str]:
         """The files that loading these objects needs, a host's included."""
         unused = [layout for name, layout in self.objects.items() if name not in names]
+        unused = [layout for layout in unused if not (streams and layout.get("cursor"))]
         unused += [self.random] if self.random and not streams else []
         skipped = {file for layout in unused for file in files_of(layout)}
         return [f for f in self.files if f not in skipped and not f.startswith("export/")]

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from attrs import evolve
 from torch import nn
 
+from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.trainable import Trainable
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
@@ -134,3 +136,17 @@ class Overlay(ABC):
 def without_frozen(state: Mapping[str, Any], frozen: Iterable[str]) -> dict[str, Any]:
     names = set(frozen)
     return {key: value for key, value in state.items() if within(key, names) is None}
+
+
+def with_cursor_renamed(manifest: Manifest, objects: Mapping[str, Any]) -> Manifest:
+    """A feed is the same one whether `fit` saved it or a loop that gave it a name."""
+    new = [name for name in cursors(objects) if name not in manifest.objects]
+    old = [
+        name
+        for name, each in manifest.objects.items()
+        if each.get("cursor") and name not in objects
+    ]
+    if len(new) != 1 or len(old) != 1:
+        return manifest
+    renamed = {new[0] if name == old[0] else name: each for name, each in manifest.objects.items()}
+    return evolve(manifest, objects=renamed)

@@ -8,7 +8,7 @@ from attrs import evolve, frozen
 
 from functrain.checkpoint import objects as stateful
 from functrain.checkpoint import optimizer_state, replicas, tree
-from functrain.checkpoint.objects import Overlay, holds_weights
+from functrain.checkpoint.objects import Cursor, Overlay, holds_weights
 from functrain.checkpoint.tensor_file import DTYPE_CODES
 from functrain.checkpoint.trainable import Trainable
 from functrain.core.disk import Kind
@@ -82,6 +82,8 @@ def _changed_on_any_rank(objects: Mapping[str, Any], ranks: Ranks) -> set[tuple[
 def _read(name: str, objects: Mapping[str, Any], changed: set[tuple[str, str]]) -> _Part:
     value = objects[name]
     details: dict[str, Any] = {"weights": holds_weights(name, value)}
+    if isinstance(value, Cursor):
+        details["cursor"] = True
     if isinstance(value, Trainable):
         state = value.state_with({key for owner, key in changed if owner == name})
     else:

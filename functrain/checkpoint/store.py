@@ -104,6 +104,7 @@ class Store:
         chosen, self.claim.segment = self._ranks.on_main(
             lambda: (self._choose(loaded), self.claim.segment)
         )
+        chosen = chosen and stateful.with_cursor_renamed(chosen, self._objects)
         self.run_id = loaded.run if loaded else self.claim.segment
         if not all(self._ranks.on_each(lambda: self._ranks.is_main or self.claim.is_visible())):
             warnings.warn(

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import attrs
@@ -188,6 +189,17 @@ class Feed(Cursor):
             "step": state.step,
             "size": self._size(state.step),
         }
+
+    @contextmanager
+    def _on_trial(self) -> Iterator[None]:
+        """A stream with a cursor that was unread before the block is at its start after it."""
+        is_unread = self._position is None and not isinstance(self._loader, Iterator)
+        try:
+            yield
+        finally:
+            if is_unread:
+                self._position, self._groups = None, iter(())
+                self._dealer.source.rewind()
 
     def _note_first_step(self) -> None:
         self._dealer.compare_streams()

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -54,11 +54,18 @@ class Indexed(Source):
             self.divider = None
         self.can_rebatch = is_ordinary
         self._fingerprints: dict[int, list[str]] = {}
+        self._at_start: tuple[int, list[Any]] = -1, []
 
     def items(self, start: Start) -> Iterator[Job]:
-        if start.mark:
-            self._catch_up(start)
-        self.begin(start)
+        mark, found = start.mark or {}, parts.generators_of(self.loader)
+        # The sampler may share a generator with the dataset, and drew from it as the epoch began.
+        at_start = mark.get("generators at the start" if start.batches else "generators", ())
+        if mark:
+            with parts.restored(found):
+                self._catch_up(start, lambda: parts.put_back(found, at_start))
+        parts.put_back(found, at_start)
+        self._at_start = start.epoch, self.generator_states()
+        parts.set_epoch(self.loader, start.epoch)
         order = self._copy() or self.loader if self._is_repeated else self.loader
         first, stream = start.batches, self.stream
         if start.is_redealt:
@@ -74,6 +81,9 @@ class Indexed(Source):
                 self._fingerprints = {start.epoch: self._summary(head)}
             first //= self.divider.num_replicas if self.divider else 1
             batches = itertools.islice(itertools.chain(head, batches), first, None)
+        if start.batches and mark.get("batches") == start.batches:
+            batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
+            parts.put_back(found, mark["generators"])
         seed = derive_seed(derive_seed(self.seed, start.epoch), stream)
         return zip(map(partial(nth_seed, seed), itertools.count(first)), batches, strict=False)
 
@@ -114,12 +124,16 @@ class Indexed(Source):
             yield MicroBatches((first, *itertools.islice(batches, size - 1)), fillers)
 
     def mark(self, start: Start) -> dict[str, Any]:
-        if start.epoch not in self._fingerprints and (order := self._copy()):
-            self._fingerprints[start.epoch] = self._fingerprint(order, start.epoch)
-        return super().mark(start) | {"order": self._fingerprints.get(start.epoch)}
+        if start.epoch not in self._fingerprints and (trial := self._copy()):
+            self._fingerprints[start.epoch] = self._fingerprint(trial, start.epoch)
+        at_start = self._at_start[1] if self._at_start[0] == start.epoch else []
+        order = self._fingerprints.get(start.epoch)
+        return super().mark(start) | {"order": order, "generators at the start": at_start}
 
     def length(self) -> int | None:
-        return len(self.loader.dataset) if hasattr(self.loader.dataset, "__len__") else None
+        dataset = self.loader.dataset
+        may_vary = parts.outermost_with("set_epoch", dataset)
+        return len(dataset) if hasattr(dataset, "__len__") and not may_vary else None
 
     def sample(self) -> Any:
         order = self._copy()
@@ -136,7 +150,7 @@ class Indexed(Source):
         return [digest(each)[:6] for each in itertools.islice(units, _FINGERPRINT)]
 
     def _fingerprint(self, order: Any, epoch: int) -> list[str]:
-        _tell_samplers(order, epoch)
+        _tell(epoch, *parts.samplers(order))
         batches = self._draw(order, epoch, self.batch_size if self.can_rebatch else None)
         return self._summary(list(itertools.islice(batches, _FINGERPRINT)))
 
@@ -152,20 +166,28 @@ class Indexed(Source):
             return SimpleNamespace(**copy.deepcopy({n: getattr(loader, n) for n in names}, shared))
         return None
 
-    def _catch_up(self, start: Start) -> None:
+    def _catch_up(self, start: Start, rewind: Callable[[], None]) -> None:
         """A sampler with memory gives this epoch's order only after all the earlier epochs."""
-        saved = (start.mark or {}).get("order")
-        if saved is None or (fresh := self._copy()) is None:
+        saved: Any = (start.mark or {}).get("order")
+        epoch = start.epoch
+
+        def agrees(trial: Any) -> bool:
+            # Its length may depend on the epoch, which between epochs it had not yet been told.
+            _tell(epoch if start.batches else max(0, epoch - 1), self.loader.dataset)
+            return _agree(saved, self._fingerprint(trial, epoch))
+
+        pristine = self._copy()
+        rewind()
+        if saved is None or pristine is None:
             return
-        self._fingerprints = {start.epoch: saved}
-        self.begin(start)  # the dataset's length may depend on the epoch
-        if _agree(saved, self._fingerprint(fresh, start.epoch)):
+        self._fingerprints = {epoch: saved}
+        if agrees(self._copy()):
             return
         has_memory = any(type(each) not in _WITHOUT_MEMORY for each in parts.samplers(self.loader))
-        if has_memory and start.epoch:
-            self._go_through(trial := self._copy(), start.epoch)
-            if _agree(saved, self._fingerprint(trial, start.epoch)):
-                self._go_through(self.loader, start.epoch)
+        if has_memory and epoch:
+            self._go_through(pristine, epoch)
+            if agrees(pristine):
+                self._go_through(self.loader, epoch)
                 return
         self._fingerprints = {}
         warn_inexact(
@@ -176,13 +198,13 @@ class Indexed(Source):
 
     def _go_through(self, order: Any, epochs: int) -> None:
         for epoch in range(epochs):
-            _tell_samplers(order, epoch)
+            _tell(epoch, self.loader.dataset, *parts.samplers(order))
             # One with no length may be endless, and its epochs have then been cut short anyway.
             deque(itertools.islice(self._draw(order, epoch), _MOST_BATCHES), maxlen=0)
 
 
-def _tell_samplers(order: Any, epoch: int) -> None:
-    for each in parts.outermost_with("set_epoch", *parts.samplers(order)):
+def _tell(epoch: int, *roots: Any) -> None:
+    for each in parts.outermost_with("set_epoch", *roots):
         each.set_epoch(epoch)
 
 

@@ -91,9 +91,15 @@ class Source:
 
     def mark(self, start: Start) -> dict[str, Any]:
         """What lets a new process go on from `start`, and see whether it does."""
+        return {"batches": start.batches, "generators": self.generator_states()}
+
+    def generator_states(self) -> list[Any]:
+        """Workers draw from copies, which cannot be reached."""
         has_workers = getattr(self.loader, "num_workers", 0)
-        states = [] if has_workers else parts.states_of(parts.generators_of(self.loader))
-        return {"batches": start.batches, "generators": states}
+        return [] if has_workers else parts.states_of(parts.generators_of(self.loader))
+
+    def rewind(self) -> None:
+        """Undo a reading that was only a trial."""
 
     def length(self) -> int | None:
         """A size that changes if the data does, and not with the batch size."""

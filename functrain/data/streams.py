@@ -153,7 +153,7 @@ class Stream(Source):
             self._dataset.load_state_dict(mark["memory"])
         counters = parts.counters(self._dataset)
         self.begin(start)
-        self._generators_at_start = self._generator_states()
+        self._generators_at_start = self.generator_states()
         self._raw = self._checking_the_first(self._read(0), mark, counters)
 
     def _checking_the_first(
@@ -207,12 +207,10 @@ class Stream(Source):
     def _read_again(self, start: Start, mark: Mapping[str, Any]) -> None:
         # A jump that failed, or a loader that is in `objects` too, has moved it.
         if not self._was_opened or mark:
-            _drop_pending_state(self.loader)
-            for part, state in self._pristine:
-                part.load_state_dict(deepcopy(state))
+            self.rewind()
         parts.set_epoch(self.loader, start.epoch)
         parts.put_back(parts.generators_of(self.loader), mark.get("generators at the start", ()))
-        self._generators_at_start = self._generator_states()
+        self._generators_at_start = self.generator_states()
         sizes = None
         if start.is_redealt:
             past = (size for count, size in start.runs for _ in range(count))
@@ -222,20 +220,23 @@ class Stream(Source):
         if any(self._digests.get(n) != saved for n, saved in mark.get("digests", {}).items()):
             warn_inexact(_OTHER_BATCHES.format(f"epoch {start.epoch} has other batches"))
 
+    def rewind(self) -> None:
+        _drop_pending_state(self.loader)
+        for part, state in self._pristine:
+            part.load_state_dict(deepcopy(state))
+
     def _peek(self, count: int, before: Mapping[str, Any] | None = None) -> None:
         while len(self._ahead) < count:
             if before is None:
-                before = {"state": _state(self._holder), "generators": self._generator_states()}
+                before = {"state": _state(self._holder), "generators": self.generator_states()}
             try:
                 batch, error = next(self._raw, _END), None
             except Exception as raised:  # in its turn, and not in the place of a save
                 batch, error = _END, raised
-            found = "error" if error else "end" if batch is _END else digest(batch)
+            # With the generators, as a loader may have skipped to its place by drawing again.
+            found = "error" if error else digest([batch is _END, batch, self.generator_states()])
             self._ahead.append(_Ahead(batch, error, found, before))
             before = None
-
-    def _generator_states(self) -> list[Any]:
-        return [] if self.workers else parts.states_of(parts.generators_of(self.loader))
 
     def mark(self, start: Start) -> dict[str, Any]:
         mark: dict[str, Any] = {"batches": start.batches}

@@ -65,6 +65,8 @@ def find_lr(
     with ExitStack() as stack:
         stack.callback(forget_fillers)
         stack.enter_context(random_streams.shielded())
+        if isinstance(feed, Feed):
+            stack.enter_context(feed._on_trial())
         for value in objects.values():
             stack.enter_context(_put_back(value))
         for rate, batch in zip(map(schedule, range(steps)), _batches(feed), strict=False):

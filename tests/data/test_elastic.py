@@ -165,6 +165,12 @@ def test_a_resumed_feed_is_still_a_function_of_the_state(tmp_path):
     assert resumed.at(ft.TrainState(batch=5)).tolist() == sixth
 
 
+def test_a_feed_is_the_same_one_under_fit_and_under_a_name(tmp_path):
+    seen = start(tmp_path, shuffled(4, 40), steps=2)
+    seen += start(tmp_path, feed := shuffled(3, 40), objects={"data": feed}, steps=5)
+    assert sorted(flat(seen + start(tmp_path, shuffled(2, 40), epochs=1))) == list(range(40))
+
+
 def test_one_feed_serves_several_starts_and_then_another_run(tmp_path):
     once = ft.Feed(iter([[n] for n in range(9)]))
     assert flat(in_pieces(tmp_path / "once", lambda: once, [2, 5])) == list(range(5))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils import data
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import functrain as ft
 from functrain.errors import DataError, ResumeWarning
@@ -70,6 +71,25 @@ class Drawn(data.IterableDataset):
         return (self.generator.randrange(999) for _ in range(8))
 
 
+def sharing_a_generator():
+    sampler, dataset = Private(), Transformed("numpy")
+    dataset.transforms = [lambda: int(sampler.generator.integers(999))]
+    return data.DataLoader(data.StackDataset(range(8), dataset), 2, sampler=sampler, collate_fn=str)
+
+
+class Growing(data.Dataset):
+    size = 8
+
+    def set_epoch(self, epoch):
+        self.size = 8 + epoch % 2
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return index
+
+
 LOADERS = {
     "in place": lambda: data.DataLoader(range(8), 2, sampler=InPlace()),
     "private": lambda: data.DataLoader(range(8), 2, sampler=Private()),
@@ -80,12 +100,17 @@ LOADERS = {
     "workers": lambda: data.DataLoader(Transformed("numpy"), 2, num_workers=2),
     "stream": lambda: data.DataLoader(Drawn(), 2),
 }
+IN_TRAINING = LOADERS | {
+    "shared": sharing_a_generator,
+    "growing": lambda: data.DataLoader(Growing(), 2, shuffle=True, drop_last=True),
+    "stateful loader": lambda: StatefulDataLoader(Drawn(), 2),
+}
 
 
-@pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.parametrize("kind", IN_TRAINING)
 def test_memory_is_no_obstacle_to_an_exact_resume(tmp_path, kind):
     def feed():
-        return ft.Feed(LOADERS[kind]())
+        return ft.Feed(IN_TRAINING[kind]())
 
     whole = start(tmp_path / "whole", feed(), steps=19)
     assert whole[:4] != whole[4:8]

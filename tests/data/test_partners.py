@@ -143,3 +143,11 @@ def test_an_error_met_in_reading_ahead_waits_for_its_turn(tmp_path):
     with pytest.raises(OSError, match="a torn shard"):
         start(tmp_path, ft.Feed(data.DataLoader(Torn())), saving, steps=5)
     assert ft.read_state(tmp_path).step == 2
+
+
+def test_finding_a_rate_uses_up_none_of_a_stream(tmp_path):
+    feed, model = ft.Feed(data.DataLoader(Tape(), 2)), torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    step = ft.train_step(model, lambda model, batch: model(batch / 99).square().mean(), optimizer)
+    ft.find_lr(feed, step, {"model": model, "optimizer": optimizer})
+    assert start(tmp_path, feed, steps=1) == [[0, 1]]
