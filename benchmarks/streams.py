@@ -83,13 +83,14 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rows")
         path.write_bytes(torch.randint(256, (100_100 * BATCH * WIDTH,)).byte().numpy().tobytes())
-        for workers in (0, 2):
+        # Workers are slow to get anywhere with rows so small.
+        for workers, far in ((0, 100_000), (2, 5_000)):
 
             def make_loader(workers=workers):
                 return StatefulDataLoader(Rows(path), BATCH, num_workers=workers)
 
-            contenders = {"StatefulDataLoader alone, after 100,000": alone(make_loader, 100_000)}
-            for batches in (1_000, 100_000):
+            contenders = {f"StatefulDataLoader alone, after {far:,}": alone(make_loader, far)}
+            for batches in (1_000, far):
                 run = Path(folder, f"{workers}-{batches}")
                 contenders[f"Feed, after {batches:,}"] = with_feed(make_loader, batches, run)
             compare(f"The first batch, with {workers} workers", contenders, 41, "ms", 1e3)
