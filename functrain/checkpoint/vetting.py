@@ -104,8 +104,9 @@ class Vetting:
         """Before the weights alone are saved or restored."""
         if self._has_weights:
             return
+        names = [name for name in self._own if name != stateful.Cursor.KEY]
         problem = (
-            f"a policy keeps or restores the weights, and none of the objects {list(self._own)} "
+            f"a policy keeps or restores the weights, and none of the objects {names} "
             "counts as weights. Pass a Module, or call the object 'model', or give it the "
             "attribute holds_weights = True."
         )

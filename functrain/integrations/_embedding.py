@@ -24,6 +24,7 @@ from functrain.core.events import EpochEnded, Evaluated, Event
 from functrain.core.monitor import Monitor
 from functrain.core.reducer import Policy, check_policy
 from functrain.core.state import TrainState
+from functrain.data.feed import Feed
 from functrain.errors import CheckpointError, ConfigError, EffectError
 from functrain.integrations._pending import Pending
 from functrain.integrations._rates import RateWatch
@@ -232,10 +233,13 @@ class Embedding(ABC):
         run.open()
         self._hosted_run, self.folder = run, run.folder
 
-    def start(self, objects: Mapping[str, Any], *, resumed: bool = False) -> None:
+    def start(
+        self, objects: Mapping[str, Any], *, resumed: bool = False, feed: Feed | None = None
+    ) -> None:
         """Begin, once the host has loaded any checkpoint. `resumed` says that it has trained.
 
-        `objects` are the host's models and optimizers, by the names that policies use.
+        `objects` are the host's models and optimizers, by the names that policies use. A `feed`
+        is checkpointed as `fit` would.
         """
         if self._hosted_run is None or self.is_running:
             self.fail(ConfigError("the host started again without finishing"))
@@ -252,6 +256,8 @@ class Embedding(ABC):
             self._micro_batches, self._due_at = Pending(), ledger.due_at
             self._ran_out_in = state.epoch if ledger.epoch_over else None
             self._step_began = state.step, state.evaluations - (ledger.scored_at == state.step)
+            if feed is not None:
+                self._running().carry(feed)
             self._rate_watch.watch()
             self._heed(self._running().start(record))
             if self._due_at == self.state.step and self._wants_hosts_score:

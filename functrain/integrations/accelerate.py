@@ -61,6 +61,7 @@ class Runner(runner.Runner):
         self._hosted = {n: each for n, each in named.items() if private.saves(accelerator, each)}
         extras = {name: each for name, each in named.items() if name not in self._hosted}
         self._accelerator, self._hooks = accelerator, list[Any]()
+        self._feed: Any = None
         self._host = _Host(accelerator, policy, folder, objects=extras, **options)
         self.folder = self._host.folder
 
@@ -87,7 +88,7 @@ class Runner(runner.Runner):
         self._host.close_run(error)
 
     def _carry(self, cursor: Cursor) -> None:
-        self._host._running().carry(cursor)
+        self._feed = cursor
 
     def start(self) -> TrainState:
         host = self._host
@@ -95,7 +96,7 @@ class Runner(runner.Runner):
             raise ConfigError("call start() once, inside `with Runner(...) as runner:`")
         if not host.will_resume and (path := Ranks.of().on_main(host.latest_checkpoint)):
             self._accelerator.load_state(path)
-        host.start(self._hosted)
+        host.start(self._hosted, feed=self._feed)
         return host.state
 
     def step(self, state: TrainState, metrics: Mapping[str, Any] | None = None) -> TrainState:
