@@ -26,6 +26,7 @@ from torch import nn
 import functrain as ft
 from functrain import history, policies
 from functrain.checkpoint.catalog import Catalog
+from functrain.core.state import step_of
 from tests import chains, job
 
 AUDITED = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link")
@@ -147,7 +148,12 @@ class Trial:
             sources = sorted((self.strangers if mishap == "copy in" else archive).glob("step-*"))
             if sources and not (folder / (source := pick(sources)).name).exists():
                 shutil.copytree(source, folder / source.name)
-                self.placed |= manifests_of(source)
+                # One that is back while the run still holds it is the run's to delete.
+                with warnings.catch_warnings(action="ignore"):
+                    state = ft.read_state(self.storage or self.folder)
+                is_held = source.name in state.checkpoints or step_of(source.name) >= state.step
+                if mishap == "copy in" or not is_held:
+                    self.placed |= manifests_of(source)
         elif mishap in ("archive", "move out") and ours:
             if not (archive / (source := pick(ours)).name).exists():
                 (shutil.copytree if mishap == "archive" else shutil.move)(
