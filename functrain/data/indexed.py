@@ -42,7 +42,9 @@ class Indexed(Source):
         super().__init__(loader, seed, stream)
         self._is_repeated = is_repeated
         if is_repeated and loader.persistent_workers:
-            self._loading = _kept_workers.setdefault(loader, IndexedLoader(loader))
+            if loader not in _kept_workers:
+                _kept_workers[loader] = IndexedLoader(loader)
+            self._loading = _kept_workers[loader]
         else:
             self._loading = IndexedLoader(loader)
         batcher, splitter = loader.batch_sampler, parts.splitting_sampler(loader)
@@ -150,7 +152,7 @@ class Indexed(Source):
         return [digest(each)[:6] for each in itertools.islice(units, _FINGERPRINT)]
 
     def _fingerprint(self, order: Any, epoch: int) -> list[str]:
-        _tell(epoch, *parts.samplers(order))
+        parts.tell_epoch(epoch, *parts.samplers(order))
         batches = self._draw(order, epoch, self.batch_size if self.can_rebatch else None)
         return self._summary(list(itertools.islice(batches, _FINGERPRINT)))
 
@@ -173,7 +175,7 @@ class Indexed(Source):
 
         def agrees(trial: Any) -> bool:
             # Its length may depend on the epoch, which between epochs it had not yet been told.
-            _tell(epoch if start.batches else max(0, epoch - 1), self.loader.dataset)
+            parts.tell_epoch(epoch if start.batches else max(0, epoch - 1), self.loader.dataset)
             return _agree(saved, self._fingerprint(trial, epoch))
 
         pristine = self._copy()
@@ -198,14 +200,9 @@ class Indexed(Source):
 
     def _go_through(self, order: Any, epochs: int) -> None:
         for epoch in range(epochs):
-            _tell(epoch, self.loader.dataset, *parts.samplers(order))
+            parts.tell_epoch(epoch, self.loader.dataset, *parts.samplers(order))
             # One with no length may be endless, and its epochs have then been cut short anyway.
             deque(itertools.islice(self._draw(order, epoch), _MOST_BATCHES), maxlen=0)
-
-
-def _tell(epoch: int, *roots: Any) -> None:
-    for each in parts.outermost_with("set_epoch", *roots):
-        each.set_epoch(epoch)
 
 
 def _undivided(sampler: Any, epoch: int) -> Iterable[int]:

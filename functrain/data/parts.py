@@ -146,7 +146,10 @@ def outermost_with(method: str, *roots: Any) -> list[Any]:
 
 
 def set_epoch(loader: Any, epoch: int) -> None:
-    roots = (loader, getattr(loader, "dataset", None), *samplers(loader))
+    tell_epoch(epoch, loader, getattr(loader, "dataset", None), *samplers(loader))
+
+
+def tell_epoch(epoch: int, *roots: Any) -> None:
     for each in outermost_with("set_epoch", *roots):
         each.set_epoch(epoch)
 

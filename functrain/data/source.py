@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from functrain.data import parts
 from functrain.errors import ResumeWarning
@@ -42,9 +42,7 @@ class Start:
         runs = self.runs
         if runs and runs[-1][1] == size:
             runs, count = runs[:-1], count + runs[-1][0]
-        return Start(
-            self.epoch, (*runs, (count, size)) if count else runs, self.is_redealt, self.mark
-        )
+        return evolve(self, runs=(*runs, (count, size)) if count else runs)
 
 
 class Source:
