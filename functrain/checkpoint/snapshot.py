@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from attrs import evolve, frozen
+from attrs import frozen
 
 from functrain.checkpoint import objects as stateful
 from functrain.checkpoint import optimizer_state, replicas, tree
@@ -170,28 +170,3 @@ def _describe(key: str, tensor: torch.Tensor, firsts: dict[Any, str]) -> dict[st
     if not tensor.is_cpu:
         described["device"] = tensor.device.type
     return described
-
-
-class Buffers:
-    """Host memory for snapshots that must outlast the next step. It is reused from save to save."""
-
-    def __init__(self) -> None:
-        self._buffers: dict[tuple[str, str], torch.Tensor] = {}
-
-    def copy(self, snapshot: Snapshot) -> Snapshot:
-        files = {
-            file: {key: self._copy((file, key), tensor) for key, tensor in tensors.items()}
-            for file, tensors in snapshot.files.items()
-        }
-        sources = (tensor for tensors in snapshot.files.values() for tensor in tensors.values())
-        for device in {tensor.device for tensor in sources if tensor.is_cuda}:
-            torch.cuda.synchronize(device)
-        return evolve(snapshot, files=files)
-
-    def _copy(self, place: tuple[str, str], tensor: torch.Tensor) -> torch.Tensor:
-        buffer = self._buffers.get(place)
-        if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-            buffer = self._buffers[place] = torch.empty(
-                tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
-            )
-        return buffer.copy_(tensor, non_blocking=tensor.is_cuda)

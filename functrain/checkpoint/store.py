@@ -15,6 +15,7 @@ from functrain.checkpoint import objects as stateful
 from functrain.checkpoint import resume, tree
 from functrain.checkpoint import snapshot as snapshots
 from functrain.checkpoint.background import Background
+from functrain.checkpoint.buffers import Buffers
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.claim import Claim
 from functrain.checkpoint.commit import Committer, Draft
@@ -79,7 +80,7 @@ class Store:
     ) -> None:
         self.catalog, self._objects, self._ranks = catalog, objects, ranks
         self._payload, self._export, self._io_ranks = payload, export, io_ranks
-        self._buffers = snapshots.Buffers() if background else None
+        self._buffers = Buffers() if background else None
         self._thread_ranks = ranks.for_thread() if background else ranks
         self._folder, self.claim = folder, Claim(catalog.storage, folder)
         write_payload = self._write_payload if payload else None
