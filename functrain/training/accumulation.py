@@ -12,10 +12,12 @@ from torch import nn
 from functrain.distributed.sharding import is_sharded
 from functrain.errors import MetricError
 from functrain.tensors.autograd import graph_nodes
+from functrain.tensors.devices import widest_float
 from functrain.tensors.modules import reshard
 from functrain.tensors.weighing import Weight
 
 _MOST_METRICS = 256
+_MARK_BITS = 32
 
 
 def data_parallel_group(model: nn.Module) -> Any:
@@ -46,7 +48,7 @@ def shares(
     counts = [each.float() if isinstance(each, torch.Tensor) else each for each in counts]
     total: Any = sum(counts)
     if ranks is not None:
-        total = torch.zeros((), dtype=torch.float64, device=device) + total
+        total = torch.zeros((), dtype=widest_float(device), device=device) + total
         dist.all_reduce(total, group=ranks)
         total = total.item() if total.is_cpu else total
     if isinstance(total, torch.Tensor):
@@ -64,7 +66,9 @@ def backward_unless_empty(loss: torch.Tensor, count: Weight, model: nn.Module) -
         loss.backward()
         return
 
-    def silence(gradient: torch.Tensor) -> torch.Tensor:
+    def silence(gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None:  # a compiled graph has it as an input, but the loss does not use it
+            return None
         if isinstance(count, torch.Tensor) and not gradient.is_sparse:
             return torch.where(count > 0, gradient, 0)
         return gradient if count else torch.zeros_like(gradient)
@@ -80,6 +84,21 @@ def backward_unless_empty(loss: torch.Tensor, count: Weight, model: nn.Module) -
             hook.remove()
 
 
+def copy_new_gradients(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Give each gradient memory of its own, and return the parameters that have none so far.
+
+    A first gradient is the backward pass's own output, which a CUDA graph overwrites in its next
+    replay. Zeroed buffers would do too, but an unused parameter would then be decayed.
+    """
+    waiting = []
+    for parameter in parameters:
+        if (gradient := parameter.grad) is None:
+            waiting.append(parameter)
+        elif not is_sharded(gradient):  # FSDP makes those outside any graph
+            parameter.grad = gradient.clone()
+    return waiting
+
+
 def sum_over_ranks(
     metrics: Mapping[str, Any], counts: Iterable[str], ranks: Any, device: torch.device
 ) -> dict[str, Any]:
@@ -91,18 +110,20 @@ def sum_over_ranks(
     if len(names) > _MOST_METRICS:
         raise MetricError(f"a step on several ranks can have {_MOST_METRICS} metrics, not more")
     all_names = [*names, *sorted(counts)]
-    mark = xxhash.xxh32_intdigest(repr(all_names).encode()) >> 16
-    message = torch.zeros(_MOST_METRICS + 2, dtype=torch.float64, device=device)
-    for index, value in enumerate([mark, mark * mark, *(metrics[name] for name in names)]):
-        message[index].fill_(value)
+    mark = xxhash.xxh32_intdigest(repr(all_names).encode())
+    # Bit by bit, since sums of bits are exact in float32 too.
+    bits = (mark >> torch.arange(_MARK_BITS, device=device)) & 1
+    message = torch.zeros(_MARK_BITS + _MOST_METRICS, dtype=widest_float(device), device=device)
+    marks, values = message[:_MARK_BITS].copy_(bits), message[_MARK_BITS:]
+    for index, name in enumerate(names):
+        values[index].fill_(metrics[name])
     dist.all_reduce(message, group=ranks)
-    # The marks are all equal exactly when their variance is zero.
-    agreed = message[0] * message[0] == message[1] * dist.get_world_size(ranks)
+    agreed = (marks == bits * dist.get_world_size(ranks)).all()
     if agreed.is_cpu and not agreed:
         raise MetricError(
             f"loss_fn gave the metrics {all_names} on this rank, and others on another. "
             "Return the same names on every rank."
         )
-    totals = torch.where(agreed, message[2 : 2 + len(names)], torch.nan)
+    totals = torch.where(agreed, values[: len(names)], torch.nan)
     by_name = dict(zip(names, totals.unbind(), strict=True))
     return {name: by_name[name] for name in metrics}

@@ -1,6 +1,6 @@
-"""One optimizer update for an ordinary module and optimizer."""
+"""One optimizer update for an ordinary module and its optimizers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -18,12 +18,14 @@ from functrain.distributed.sharding import whole
 from functrain.distributed.totals import Totals
 from functrain.errors import ConfigError
 from functrain.tensors.batches import MicroBatches, as_count, autocast_dtype, counts_of
+from functrain.tensors.devices import compute_device
 from functrain.tensors.fillers import as_micro_batches
 from functrain.tensors.losses import unpack
 from functrain.tensors.sizes import SampleCounter
 from functrain.tensors.weighing import Weight, add_weighted, check_same_names
 from functrain.training import accumulation
 from functrain.training.gradients import Gradients
+from functrain.training.optimizer_list import OptimizerList
 from functrain.training.scaler import scaler_of
 
 LossFunction = Callable[[Any, Any], Any]
@@ -35,7 +37,7 @@ _RESERVED = ("grad_norm", SKIPPED)
 def train_step(
     model: nn.Module,
     loss_fn: LossFunction,
-    optimizer: torch.optim.Optimizer,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
     *,
     count: Callable[[Any], Any] | None = None,
     clip_norm: float | None = None,
@@ -54,11 +56,13 @@ def train_step(
 
     Args:
         loss_fn: `(model, batch)` to the mean loss, or to `(loss, dict of means and counts)`.
+        optimizer: One, or a list that divides the parameters, such as Muon and AdamW. A list has
+            one norm, one clip, one loss scaler and one decision to skip.
         count: What those means are over, for example a batch's tokens. By default its samples.
             An update with nothing to count is skipped, unless only the device knows that.
         clip_norm: The most that the gradients' total norm may be.
         clip_value: The most that any one gradient element may be.
-        clip_parameters: The parameters to clip, if not all of the optimizer's.
+        clip_parameters: The parameters to clip, if not all of the optimizers'.
         precision: "fp32", or autocast to "bf16" or "fp16". For fp16, a loss scaler is kept and
             checkpointed in the optimizer's state.
         skip_nonfinite: Leave weights and buffers alone if the loss or a gradient is not finite,
@@ -74,8 +78,7 @@ def train_step(
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model must be a torch Module, got a {type(model).__name__}")
-    if not hasattr(optimizer, "param_groups"):
-        raise ConfigError(f"optimizer must be a torch optimizer, got a {type(optimizer).__name__}")
+    optimizers = OptimizerList(optimizer, model)
     checks.function("loss_fn", loss_fn, "a function (model, batch) -> loss")
     if count is not None:
         checks.function("count", count, "a function from a batch to a number")
@@ -87,7 +90,7 @@ def train_step(
     return _Step(
         model,
         loss_fn,
-        optimizer,
+        optimizers,
         count,
         None if clip_norm is None else checks.number("clip_norm", clip_norm, above=0),
         None if clip_value is None else checks.number("clip_value", clip_value, above=0),
@@ -104,7 +107,7 @@ def train_step(
 class _Step:
     model: nn.Module
     loss_fn: LossFunction
-    optimizer: torch.optim.Optimizer
+    optimizers: OptimizerList
     count: Callable[[Any], Any] | None
     clip_norm: float | None
     clip_value: float | None
@@ -121,17 +124,20 @@ class _Step:
 
     def __attrs_post_init__(self) -> None:
         if self.dtype == torch.float16:
-            self.scaler = scaler_of(self.optimizer, self._device())
+            self.scaler = scaler_of(self.optimizers.members, self._device())
 
     def _device(self) -> torch.device:
-        groups = self.optimizer.param_groups
-        device: torch.device = next(each.device for group in groups for each in group["params"])
-        return device
+        return compute_device(self.optimizers.first_parameter())
+
+    def _scaled(self, loss: torch.Tensor) -> torch.Tensor:
+        if self.scaler is None:
+            return loss
+        # The scale lives where the first loss was. It would not wait for its own copy to the
+        # host, which offloaded gradients need.
+        return self.scaler.scale(loss.to(self.optimizers.first_parameter().device))
 
     def __call__(self, batch: Any) -> dict[str, Any]:
-        parameters = []
-        for group in self.optimizer.param_groups:
-            parameters += group["params"]
+        parameters = self.optimizers.parameters()
         for parameter in parameters:
             parameter.grad = None
         may_skip = self.skip_nonfinite or self.scaler is not None
@@ -142,16 +148,17 @@ class _Step:
         if self.count is None and self.ranks is None and (not is_group or len(batch) == 1):
             # A lone batch is its own mean.
             loss, metrics, counts = self._forward(batch[0] if is_group else batch)
-            (self.scaler.scale(loss) if self.scaler else loss).backward()
+            (self._scaled(loss) if self.scaler else loss).backward()
             skip = False
             if counts and as_micro_batches(batch).fillers:
                 counts = as_nothing(counts)
             counted = [counts]
         else:
-            metrics, counted, total = self._accumulate(as_micro_batches(batch))
+            metrics, counted, total = self._accumulate(as_micro_batches(batch), parameters)
             skip = isinstance(total, float) and not total
         if self.scaler:
-            self.scaler.unscale_(self.optimizer)
+            for optimizer in self.optimizers.members:
+                self.scaler.unscale_(optimizer)
         if self.on_gradients:
             self.on_gradients(self.model)
         gradients = Gradients(parameters)
@@ -169,7 +176,8 @@ class _Step:
             for buffer, before in kept:
                 buffer.copy_(before)
         else:
-            self.optimizer.step()
+            for optimizer in self.optimizers.members:
+                optimizer.step()
         if self.scaler:
             self.scaler.update()
         # Last, so that a count on the device is waited for only once all the work is queued.
@@ -181,7 +189,9 @@ class _Step:
         self.totals = self.totals or Totals(Ranks.of(self.counting_ranks))
         return self.totals(add_up(counted))
 
-    def _accumulate(self, group: MicroBatches) -> tuple[dict[str, Any], list[Counts], Weight]:
+    def _accumulate(
+        self, group: MicroBatches, parameters: list[torch.Tensor]
+    ) -> tuple[dict[str, Any], list[Counts], Weight]:
         """Fill in the gradients, and return the means, each batch's counts and the total weight."""
         count, device = self.count, self._device()
         if count is None:
@@ -197,11 +207,12 @@ class _Step:
             is_last = index == len(group) - 1
             with nullcontext() if is_last else accumulation.without_gradient_sync(self.model):
                 loss, metrics, counts = self._forward(batch)
-                loss = loss * (share * rank_count)
-                loss = self.scaler.scale(loss) if self.scaler else loss
+                loss = self._scaled(loss * (share * rank_count))
                 accumulation.backward_unless_empty(loss, weight, self.model)
+            if not is_last and device.type != "cpu":
+                parameters = accumulation.copy_new_gradients(parameters)
             if self.ranks is not None and isinstance(share, torch.Tensor):
-                # Ranks add up in float64, so the shares must not be rounded to the metrics' type.
+                # Ranks add up in the widest float, so shares must not be rounded to a narrower one.
                 metrics = {name: torch.zeros_like(share) + each for name, each in metrics.items()}
             check_same_names(totals | counted[0] if counted else {}, metrics | counts)
             counted.append(counts if index < len(group) - group.fillers else as_nothing(counts))
@@ -220,6 +231,8 @@ class _Step:
         metrics = {"loss": _metric("loss", loss)}
         for name, value in others.items():
             metrics[name] = _metric(name, value)
+        if counts:
+            counts = {name: Count(_own(value), summed) for name, (value, summed) in counts.items()}
         return loss, metrics, counts
 
 
@@ -228,4 +241,11 @@ def _metric(name: str, value: Any) -> Any:
         return as_float(name, value)
     value = value.detach() if type(value) is torch.Tensor else whole(value.detach())
     # Half precision is too coarse to add up micro-batches in.
-    return value if value.dtype in (torch.float32, torch.float64) else value.float()
+    if value.dtype not in (torch.float32, torch.float64):
+        return value.float()
+    return value if value.is_cpu else _own(value)
+
+
+def _own(value: Any) -> Any:
+    """A CUDA graph's next replay overwrites its outputs, so whatever is kept must be a copy."""
+    return value.clone() if isinstance(value, torch.Tensor) and not value.is_cpu else value
