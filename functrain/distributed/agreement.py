@@ -16,6 +16,8 @@ def check_same_state(state: TrainState, ranks: Ranks) -> None:
     fields = to_plain(state)
     fields |= {f"slots[{name!r}]": value for name, value in fields.pop("slots").items()}
     texts = {name: json.dumps(value, sort_keys=True) for name, value in fields.items()}
+    if ranks.same(xxhash.xxh3_128_digest(json.dumps(texts, sort_keys=True).encode())):
+        return
     digests = ranks.gather(
         {name: xxhash.xxh3_64_digest(each.encode()) for name, each in texts.items()}
     )

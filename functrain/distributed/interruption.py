@@ -38,5 +38,5 @@ def interruption_point() -> None:
     evaluation it does nothing.
     """
     running = _running.get()
-    if running is not None and any(running[1].gather(signalled_here())):
+    if running is not None and running[1].any(signalled_here()):
         raise EvaluationCutShort

@@ -1,78 +1,90 @@
 """The processes of a run, and the few ways in which they agree on something."""
 
-import pickle
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
-import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from functrain import errors
+from functrain.distributed.channel import Channel, control_group, side_group
 from functrain.errors import ConfigError, RankError
 
 T = TypeVar("T")
+Number = TypeVar("Number", int, float)
 
-_SIZE_BYTES = 8
-_LARGEST_ROUTINE_MESSAGE = 1 << 16
-_side_groups: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+# The first rank that failed, with its error's class and message, and the results that are shared.
+_Outcome = tuple[tuple[int, str, str] | None, list[Any]]
 
 
 class Ranks:
     """A process group, or this process alone. Every rank must make the same calls in order.
 
-    Messages travel over gloo, so they never queue behind a GPU's work.
+    Each call is one collective. Only with `gather`, `gather_on_main` and `on_each` does what a rank
+    receives grow with the number of ranks.
     """
 
-    def __init__(self, group: Any = None) -> None:
+    def __init__(self, group: Any = None, gloo: Any = None) -> None:
         self.group = group
-        self.rank = 0 if group is None else dist.get_rank(group)
-        self.size = 1 if group is None else dist.get_world_size(group)
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
         self.is_main = self.rank == 0
-        self._capacity = 4096
+        self._channel = None if group is None else Channel(gloo or control_group(group))
 
     @classmethod
     def of(cls, group: Any = None) -> "Ranks":
-        """The ranks of `group`, which defaults to all of them if torch.distributed is running."""
+        """The ranks of a process group or a one-dimensional mesh. By default, all there are."""
         if not (dist.is_available() and dist.is_initialized()):
             return cls()
+        if isinstance(group, DeviceMesh):
+            group = _group_of(group)
         group = dist.group.WORLD if group is None else group
         if dist.get_rank(group) < 0:
             raise ConfigError(f"rank {dist.get_rank()} is not a member of the group it was given")
-        if dist.get_world_size(group) == 1:
-            return cls()
-        return cls(group if "gloo" in dist.get_backend_config(group) else _side(group, "control"))
+        return cls() if dist.get_world_size(group) == 1 else cls(group)
 
     def for_thread(self) -> "Ranks":
         """The same ranks on a group of their own, since two threads on one group would hang."""
-        return Ranks(None if self.group is None else _side(self.group, "thread"))
+        return self if self.group is None else Ranks(self.group, side_group(self.group, "thread"))
 
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank. One collective, unless a value is unusually large."""
-        if self.size == 1:
-            return [value]
-        body = pickle.dumps(value)
-        message = len(body).to_bytes(_SIZE_BYTES) + body
-        received = self._exchange(message, self._capacity)
-        needed = _SIZE_BYTES + max(int.from_bytes(each[:_SIZE_BYTES]) for each in received)
-        if needed > self._capacity:
-            received = self._exchange(message, needed)
-            self._capacity = min(2 * needed, _LARGEST_ROUTINE_MESSAGE)
-        return [pickle.loads(each[_SIZE_BYTES:]) for each in received]
+    def combine(
+        self, value: T, merge: Callable[[T, T], T], finish: Callable[[T], Any] = lambda each: each
+    ) -> Any:
+        """`finish` of all values merged in the order of the ranks, the same bits on every rank.
+
+        `merge` must be associative, and must not raise or change its arguments.
+        """
+        if self._channel is None:
+            return finish(value)
+        return self._channel.combine(value, merge, finish)
+
+    def any(self, flag: object) -> bool:
+        return bool(self.combine(bool(flag), operator.or_))
+
+    def max(self, number: Number) -> Number:
+        largest: Number = self.combine(number, max)
+        return largest
 
     def sum(self, numbers: list[int]) -> list[int]:
-        """Each number's sum over the ranks. Unlike `gather`, it stays cheap on many of them."""
-        if self.size == 1:
-            return numbers
-        message = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-        dist.all_reduce(message, group=self.group)
-        return message.tolist()
+        """Each number's sum over the ranks."""
+        sums: list[int] = self.combine(numbers, _add_each)
+        return sums
 
-    def _exchange(self, message: bytes, size: int) -> list[bytes]:
-        mine = torch.frombuffer(bytearray(message[:size].ljust(size, b"\0")), dtype=torch.uint8)
-        everyone = [torch.empty_like(mine) for _ in range(self.size)]
-        dist.all_gather(everyone, mine, group=self.group)
-        return [each.numpy().tobytes() for each in everyone]
+    def same(self, value: object) -> bool:
+        """Whether all ranks have an equal value. Of a large one, pass a digest."""
+        return bool(self.combine((True, value), _compare, operator.itemgetter(0)))
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[T] = self.combine([value], _concatenate)
+        return values
+
+    def gather_on_main(self, value: T) -> list[T]:
+        """Every rank's value on the main rank, and an empty list on the others."""
+        values: list[T] = []
+        self.combine([value], operator.add, values.extend)
+        return values
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Do `work` on the main rank. All ranks get its result, or all raise."""
@@ -80,36 +92,60 @@ class Ranks:
 
     def on_each(self, work: Callable[[], T], *, at_once: int | None = None) -> list[T]:
         """Do `work` on every rank, `at_once` at a time. All get all results, or all raise."""
-        width = at_once or self.size
-        results: list[T] = []
-        for first in range(0, self.size, width):
-            results += self._share(work, first <= self.rank < first + width)[first : first + width]
-        return results
+        return [each for my_turn in self._turns(at_once) for each in self._share(work, my_turn)]
 
-    def _share(self, work: Callable[[], T], my_turn: bool) -> list[T]:
+    def all_do(self, work: Callable[[], T], *, at_once: int | None = None) -> T:
+        """Like `on_each`, but each rank gets only its own result, which is never sent."""
+        mine: list[T] = []
+        for my_turn in self._turns(at_once):
+            self._share(lambda: mine.append(work()), my_turn, is_shared=False)
+        return mine[0]
+
+    def _turns(self, at_once: int | None) -> list[bool]:
+        width = at_once or self.size
+        return [first <= self.rank < first + width for first in range(0, self.size, width)]
+
+    def _share(self, work: Callable[[], T], my_turn: bool, *, is_shared: bool = True) -> list[T]:
         if self.size == 1:
             return [work()]
         try:
-            result: Any = work() if my_turn else None
+            results = [work()] if my_turn else []
         except Exception as error:
-            self.gather((None, (type(error).__name__, str(error))))
+            outcome: _Outcome = (self.rank, type(error).__name__, str(error)), []
+            self.combine(outcome, _join)
             raise
-        outcomes: list[Any] = self.gather((result, None))
-        for rank, (_, failure) in enumerate(outcomes):
-            if failure:
-                kind, message = failure
-                if kind in errors.__all__:
-                    raise getattr(errors, kind)(f"on rank {rank}: {message}")
-                raise RankError(f"rank {rank} failed with {kind}: {message}")
-        return [result for result, _ in outcomes]
+        outcome = None, results if is_shared else []
+        failure, shared = self.combine(outcome, _join)
+        if failure:
+            rank, kind, message = failure
+            if kind in errors.__all__:
+                raise getattr(errors, kind)(f"on rank {rank}: {message}")
+            raise RankError(f"rank {rank} failed with {kind}: {message}")
+        return list(shared)
 
 
-def _side(group: Any, purpose: str) -> Any:
-    """A gloo group of the same ranks, made once."""
-    groups = _side_groups.setdefault(group, {})
-    if purpose not in groups:
-        members = dist.get_process_group_ranks(group)
-        groups[purpose] = dist.new_group(
-            members, backend="gloo", use_local_synchronization=len(members) < dist.get_world_size()
+def _group_of(mesh: Any) -> Any:
+    if mesh.ndim != 1:
+        raise ConfigError(
+            f"group must be a process group or a mesh of one dimension, and this mesh has "
+            f'{mesh.ndim}. Pass one of them, such as mesh["dp"].'
         )
-    return groups[purpose]
+    if mesh.get_coordinate() is None:
+        raise ConfigError(f"rank {dist.get_rank()} is not a member of the mesh it was given")
+    return mesh.get_group()
+
+
+def _concatenate(left: list[T], right: list[T]) -> list[T]:
+    return left + right
+
+
+def _add_each(left: list[int], right: list[int]) -> list[int]:
+    return [one + other for one, other in zip(left, right, strict=True)]
+
+
+def _compare(left: tuple[bool, Any], right: tuple[bool, Any]) -> tuple[bool, Any]:
+    return left[0] and right[0] and left[1] == right[1], left[1]
+
+
+def _join(left: _Outcome, right: _Outcome) -> _Outcome:
+    return left[0] or right[0], left[1] + right[1]

@@ -24,7 +24,7 @@ class Totals:
             message += [int(name in counts), *((0, value, 1) if summed else (value, 0, 0))]
         has_new_names, *sums = self._ranks.sum(message)
         if has_new_names:
-            self._names = sorted(set(self._names).union(*self._ranks.gather(list(counts))))
+            self._names = sorted(self._ranks.combine({*self._names, *counts}, set.union))
             return self(counts)
         totals = {}
         for index, name in enumerate(self._names):

@@ -4,22 +4,52 @@ import signal
 from collections import deque
 from collections.abc import Mapping
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from attrs import evolve
 
 from functrain.checkpoint.background import Background
 from functrain.core.counts import add_up, amounts, as_nothing, split_counts
 from functrain.core.events import Evaluated, Event, Interrupted, Measured, StepEnded, TrialEvaluated
+from functrain.distributed.means import Sums, add_sums, as_means, as_sums, mean_over_ranks
 from functrain.distributed.ranks import Ranks
 from functrain.distributed.totals import Totals
 from functrain.errors import MetricError, RankError
 from functrain.runtime.signals import Signals
 from functrain.tensors.fillers import last_batch_was_filler
-from functrain.tensors.meter import Meter, mean_over_ranks
+from functrain.tensors.meter import Meter, Row
 
 _DEFAULT_SYNC_EVERY = 10
 _SIGNAL_SECONDS = 2.0
+
+_Poll = tuple[float, int | None]  # a step's seconds, and a signal
+
+
+class _Window(NamedTuple):
+    """What one or more ranks bring to a sync. `rows` is None if their steps differ."""
+
+    rows: list[tuple[int, Sums, Any]] | None
+    seconds: float
+    signal: int | None
+    save_failed: bool
+
+
+def _merge_windows(left: _Window, right: _Window) -> _Window:
+    """The rates and the clock are the first rank's."""
+    rows, ours, theirs = None, left.rows, right.rows
+    if ours is not None and theirs is not None and _steps(ours) == _steps(theirs):
+        pairs = zip(ours, theirs, strict=True)
+        rows = [(step, add_sums(sums, other[1]), rate) for (step, sums, rate), other in pairs]
+    failed = left.save_failed or right.save_failed
+    return _Window(rows, left.seconds, left.signal or right.signal, failed)
+
+
+def _steps(rows: list[Row]) -> list[int]:
+    return [row[0] for row in rows]
+
+
+def _slowest_and_first(left: _Poll, right: _Poll) -> _Poll:
+    return max(left[0], right[0]), left[1] or right[1]
 
 
 class Lockstep:
@@ -37,7 +67,7 @@ class Lockstep:
         self._sync_every, self._is_single = sync_every, ranks.size == 1
         self._polls_signals = sync_every is None and ranks.size > 1
         self._meter = Meter()
-        self.ready: deque[Measured] = self._meter.ready
+        self.ready: deque[Measured] = deque()
         self.signal: int | None = None
         self.interruption: Interrupted | None = None
         self.clock, self._unreported_seconds = perf_counter(), 0.0
@@ -50,8 +80,8 @@ class Lockstep:
             signals.listener = self._accept
             self._accept(signals.received)
 
-    def _accept(self, *signals: int | None) -> None:
-        self.signal = self.signal or next(filter(None, signals), None)
+    def _accept(self, number: int | None) -> None:
+        self.signal = self.signal or number
         self.interruption = Interrupted(signal.Signals(self.signal).name) if self.signal else None
 
     def measure(self, step: int, metrics: Mapping[str, Any], rate: Any) -> StepEnded:
@@ -110,16 +140,17 @@ class Lockstep:
     def sync(self) -> None:
         """One transfer and one collective, for metrics, clock, signals and background failures."""
         since, save_failed = perf_counter() - self.clock, self._saving.error is not None
-        mine = self._meter.take_rows(), since, self._signals.received, save_failed
-        rows, seconds, signals, failures = zip(*self._ranks.gather(mine), strict=True)
-        if any(failures):
+        rows = [(step, as_sums(metrics), rate) for step, metrics, rate in self._meter.take_rows()]
+        mine = _Window(rows, since, self._signals.received, save_failed)
+        window: _Window = self._ranks.combine(mine, _merge_windows)
+        if window.save_failed:
             self._saving.wait()
-        if len({tuple(row[0] for row in of_rank) for of_rank in rows}) > 1:
+        if window.rows is None:
             raise RankError("the ranks have taken different steps. Call runner.step on every rank.")
-        self._meter.accept(rows)
+        self.ready.extend(Measured(step, as_means(sums), rate) for step, sums, rate in window.rows)
         self.clock += since
-        self._unreported_seconds += seconds[0]
-        self._accept(*signals)
+        self._unreported_seconds += window.seconds
+        self._accept(window.signal)
 
     def _poll_signals(self, step: int) -> None:
         """Between syncs, agree on signals if steps are so slow that waiting could cost the save.
@@ -129,12 +160,12 @@ class Lockstep:
         last_step, last_time = self._last_poll
         self._last_poll = step, perf_counter()
         mine = (self._last_poll[1] - last_time) / (step - last_step), self._signals.received
-        paces, signals = zip(*self._ranks.gather(mine), strict=True)
-        self._accept(*signals)
-        self._next_poll = step + max(1, int(_SIGNAL_SECONDS / max(*paces, 1e-3)))
+        pace, number = self._ranks.combine(mine, _slowest_and_first)
+        self._accept(number)
+        self._next_poll = step + max(1, int(_SIGNAL_SECONDS / max(pace, 1e-3)))
 
     def agree(self, event: Event) -> Event:
         """The event with its metrics averaged over the ranks."""
         if not self._is_single and isinstance(event, Evaluated | TrialEvaluated | Measured):
-            return evolve(event, metrics=mean_over_ranks(self._ranks.gather(event.metrics)))
+            return evolve(event, metrics=mean_over_ranks(event.metrics, self._ranks))
         return event

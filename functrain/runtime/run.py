@@ -147,9 +147,9 @@ class Run:
     def start(self, loaded: Record | None = None) -> TrainState:
         """`loaded` is what a host found in the checkpoint that it has loaded."""
         self._require("entered", "call start() once, inside `with Runner(...) as runner:`")
-        self.ranks.on_each(self.vetting.check_savable)
+        self.ranks.all_do(self.vetting.check_savable)
         resumed = self.store.resume(loaded)
-        self.ranks.on_each(self.vetting.note_start)
+        self.ranks.all_do(self.vetting.note_start)
         state = resumed.state if resumed else TrainState()
         if resumed:
             # A host has loaded its optimizers already, so how they were built cannot be seen.
@@ -250,7 +250,7 @@ class Run:
         for cursor in cursors(self._own).values():
             cursor._note_first_step()
         try:
-            self.ranks.on_each(self.vetting.check_savable)
+            self.ranks.all_do(self.vetting.check_savable)
         except CheckpointError as error:
             if oversights.is_known_to_save(self._policy, state):
                 raise

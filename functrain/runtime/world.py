@@ -27,12 +27,12 @@ from functrain.core.events import Evaluated, Event, Measured, RunStarted, StepEn
 from functrain.core.state import TrainState
 from functrain.core.values import as_metrics
 from functrain.distributed.interruption import EvaluationCutShort, interruptible
+from functrain.distributed.means import Sums, add_sums, as_means, as_sums
 from functrain.errors import EffectError, MetricError
 from functrain.journal.repetition import Repetition
 from functrain.runtime.handlers import hand_over
 from functrain.runtime.lockstep import Lockstep
 from functrain.tensors import random_streams
-from functrain.tensors.meter import mean_over_ranks
 from functrain.trackers.report import Throughput
 from functrain.trackers.statistics import statistics
 from functrain.trackers.values import loggable, printable
@@ -124,28 +124,26 @@ class RunWorld(Lockstep):
             )
         if self.interruption:
             return self.interruption
-        metrics: Mapping[str, float] | None
+        sums: Sums | None
         try:
             with self._aside(), interruptible(lambda: bool(self._signals.received), self._ranks):
                 result = self._run.evaluator()
-                metrics = as_metrics({} if result is None else result)
+                sums = as_sums(as_metrics({} if result is None else result))
         except EvaluationCutShort:
-            metrics = None
-        by_rank = self._ranks.gather(metrics)
-        complete = [each for each in by_rank if each is not None]
-        if len(complete) < len(by_rank):
+            sums = None
+        if (sums := self._ranks.combine(sums, _add_if_complete)) is None:
             self.sync()
             return self.interruption
-        if not any(complete):
+        if not sums:
             raise MetricError("evaluate= returned no metrics. It must return a dict of numbers.")
-        return (TrialEvaluated if request.trial else Evaluated)(mean_over_ranks(complete))
+        return (TrialEvaluated if request.trial else Evaluated)(as_means(sums))
 
     def save(self, state: TrainState, name: str, kind: Kind) -> None:
         with self._aside():
             if kind == "dump":
                 self._store.dump(state, name, self._run.objects)
             else:
-                self._ranks.on_each(lambda: self._run.vetting.check_save(kind, state.step))
+                self._ranks.all_do(lambda: self._run.vetting.check_save(kind, state.step))
                 self._store.save(state, name, kind, self._run.bookmarks)
         self.note_commits()
 
@@ -164,7 +162,7 @@ class RunWorld(Lockstep):
 
     def _restore(self, effect: Restore) -> None:
         if effect.weights_only:
-            self._ranks.on_each(self._run.vetting.check_has_weights)
+            self._ranks.all_do(self._run.vetting.check_has_weights)
         settings = self._optimizers.settings()
         with self._aside():
             self._store.restore(effect)
@@ -190,6 +188,10 @@ class RunWorld(Lockstep):
         with random_streams.shielded():
             yield
         self._throughput.exclude(perf_counter() - started)
+
+
+def _add_if_complete(left: Sums | None, right: Sums | None) -> Sums | None:
+    return None if left is None or right is None else add_sums(left, right)
 
 
 @contextmanager

@@ -1,12 +1,10 @@
-"""Keeps the steps' metrics on the device, and turns them into events in one transfer."""
+"""Keeps the steps' metrics on the device, and brings them to the host in one transfer."""
 
-from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from functrain.core.events import Measured
 from functrain.core.values import as_float, flatten
 from functrain.distributed.sharding import whole
 
@@ -14,11 +12,10 @@ Row = tuple[int, dict[str, Any], Any]
 
 
 class Meter:
-    """`waiting` rows are (step, metrics, rate), and become `ready` events once ranks agree."""
+    """`waiting` rows are (step, metrics, rate)."""
 
     def __init__(self) -> None:
         self.waiting: list[Row] = []
-        self.ready: deque[Measured] = deque()
 
     def add(self, step: int, metrics: Mapping[str, Any], rate: Any) -> None:
         kept = {name: _keep(name, value) for name, value in flatten(metrics).items()}
@@ -42,11 +39,6 @@ class Meter:
             (step, {name: plain(value) for name, value in metrics.items()}, plain(rate))
             for step, metrics, rate in rows
         ]
-
-    def accept(self, rows_by_rank: Sequence[Sequence[Row]]) -> None:
-        for rows in zip(*rows_by_rank, strict=True):
-            step, _, rate = rows[0]
-            self.ready.append(Measured(step, mean_over_ranks([row[1] for row in rows]), rate))
 
 
 def _keep(name: str, value: Any) -> Any:
@@ -78,15 +70,3 @@ def to_host(tensors: Sequence[torch.Tensor]) -> list[Any]:
 
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
-
-
-def mean_over_ranks(by_rank: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Each metric's mean over the ranks that have it. Equal values come through unrounded."""
-    if len(by_rank) == 1:
-        return dict(by_rank[0])
-    means = {}
-    for name in dict.fromkeys(name for metrics in by_rank for name in metrics):
-        values = [metrics[name] for metrics in by_rank if name in metrics]
-        is_agreed = all(value == values[0] for value in values)
-        means[name] = values[0] if is_agreed else sum(values) / len(values)
-    return means

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 import functrain as ft
 from functrain import policies, schedules
 from functrain.checkpoint.catalog import Catalog
+from functrain.distributed.channel import Channel
 from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError, RankError, RunFolderError
 from functrain.runtime import lockstep
@@ -120,9 +121,8 @@ def test_a_schedule_counts_updates_and_only_one_rank_logs(tmp_path):
 
 def count_collectives(folder):
     calls, seen = [], []
-    for name in ("all_gather", "all_reduce", "broadcast", "barrier", "all_gather_object"):
-        real = getattr(dist, name)
-        setattr(dist, name, lambda *a, real=real, **k: calls.append(1) or real(*a, **k))
+    real = Channel.combine
+    Channel.combine = lambda *arguments: calls.append(1) or real(*arguments)
     chain = ft.chain(policies.stop_on_nonfinite(), policies.log_metrics(EACH))
     with ft.Runner(chain, folder, sync_every=5, trackers=[]) as runner:
         state = runner.start()
@@ -204,7 +204,7 @@ def test_a_failure_of_shared_work_raises_on_every_rank(tmp_path):
 def fail_on_rank_one(folder):
     def after_step(state):
         if dist.get_rank() == 1 and state.step == 3:
-            dist.all_gather = dist.all_reduce = dist.barrier = None  # any use would be noticed
+            Channel.combine = dist.all_reduce = dist.barrier = None  # any use would be noticed
             raise KeyError("only here")
 
     Toy(folder, policies.save_on_error(KeyError)).run(10**9, after_step=after_step)
