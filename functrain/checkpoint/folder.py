@@ -1,17 +1,20 @@
 """The run folder: choosing it, and being the only process that writes to it."""
 
+import errno
 import itertools
 import os
 import time
 import warnings
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from functrain.checkpoint.storage import is_url
 from functrain.errors import ConfigError, RunFolderError
 
-LOCK_NAME = ".lock"
+LOCK_NAME, _LEASE_NAME = ".lock", ".lease"
+_LEASE_SECONDS = 30.0
+_NO_FLOCK = {errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP}
 
 
 def local(folder: str | os.PathLike[str]) -> Path:
@@ -46,8 +49,7 @@ def lock(folder: Path) -> BaseFileLock:
     """Create and lock the folder. The system drops the lock when its owner dies."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        held = FileLock(folder.absolute() / LOCK_NAME, thread_local=False)
-        held.acquire(blocking=False)
+        return _flock(folder.absolute()) or _lease(folder.absolute())
     except Timeout:
         raise RunFolderError(
             f"{folder} is in use by a run that is still alive. Stop that run, or choose another "
@@ -55,6 +57,47 @@ def lock(folder: Path) -> BaseFileLock:
         ) from None
     except OSError as error:
         raise unwritable(folder, error) from error
+
+
+def _flock(folder: Path) -> BaseFileLock | None:
+    # filelock's own fallback is a file that would outlive a run killed on another machine.
+    held = FileLock(folder / LOCK_NAME, thread_local=False, fallback_to_soft=False)
+    try:
+        held.acquire(blocking=False)
+    except OSError as error:
+        if error.errno in _NO_FLOCK:
+            return None
+        raise
+    return held
+
+
+def _lease(folder: Path) -> BaseFileLock:
+    """For a file system without flock: a claim that ends unless its owner goes on renewing it."""
+
+    def warn_of_loss(_: object) -> None:
+        warnings.warn(
+            f"this run has lost its lock on {folder}, whose file system has no flock. If another "
+            "run has started there, stop one of them.",
+            stacklevel=1,
+        )
+
+    (folder / LOCK_NAME).touch()  # the other ranks look for it
+    held = SoftFileLease(
+        folder / _LEASE_NAME,
+        lease_duration=_LEASE_SECONDS,
+        heartbeat_interval=_LEASE_SECONDS / 10,
+        on_compromise=warn_of_loss,
+        thread_local=False,
+    )
+    try:
+        held.acquire(timeout=_LEASE_SECONDS / 30)
+    except Timeout:
+        warnings.warn(
+            f"another run has locked {folder}, whose file system has no flock. Waiting up to "
+            f"{_LEASE_SECONDS:.0f} seconds to see whether that run is alive.",
+            stacklevel=1,
+        )
+        held.acquire(timeout=_LEASE_SECONDS * 1.1)
     return held
 
 

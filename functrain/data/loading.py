@@ -14,8 +14,9 @@ from torch.utils.data import (
 )
 
 from functrain.data import parts
-from functrain.data.workers import obey_only_the_parent
+from functrain.data.workers import ExitNotice, obey_only_the_parent
 from functrain.errors import DataError
+from functrain.tensors.devices import can_pin_for
 from functrain.tensors.random_streams import Seeded, seed_host
 from functrain.tensors.torch_private import pin_memory
 
@@ -67,11 +68,12 @@ class _Batches:
 class WorkerSetup:
     dataset: Any
     users_setup: Callable[[int], object] | None
+    _notice: ExitNotice = field(factory=ExitNotice, init=False, eq=False)
 
     def __call__(self, worker: int) -> None:
         # Users' code expects to find its own dataset here, not our wrapper.
         object.__setattr__(get_worker_info(), "dataset", self.dataset)
-        obey_only_the_parent()
+        obey_only_the_parent(self._notice)
         if self.users_setup is not None:
             self.users_setup(worker)
 
@@ -105,7 +107,9 @@ class IndexedLoader:
         self._batches = _Batches(
             loader.dataset, loader.collate_fn, loader.batch_sampler is not None
         )
-        self._pin = loader.pin_memory and torch.accelerator.is_available()
+        self._pin = loader.pin_memory and can_pin_for(
+            torch.accelerator.current_accelerator(check_available=True)
+        )
         self._jobs = _Jobs()
         self._seeded, self._tables = Seeded(), _tables(loader)
         self.has_workers = loader.num_workers > 0

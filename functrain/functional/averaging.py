@@ -14,6 +14,7 @@ from functrain.distributed.ranks import Ranks
 from functrain.errors import RankError
 from functrain.functional.gradient import Outcome
 from functrain.functional.tensors import Tensors, widened
+from functrain.tensors.devices import send
 from functrain.tensors.weighing import Weight, add_weighted, check_same_names, divided, leading
 
 
@@ -47,7 +48,8 @@ class Total:
         grads = self._grads | {name: torch.zeros_like(p) for name, p in widened(unused).items()}
         # Every rank must send the same shapes, whether it counted with a tensor or a number.
         count = torch.zeros_like(loss) + self._count
-        tree = (grads, self._metrics, count, loss.new_tensor(used))
+        mine = send(torch.tensor(used, device="cpu"), loss.device, loss.dtype)
+        tree = (grads, self._metrics, count, mine)
         grads, self._metrics, self._count, users = _joined(
             tree, lambda flat: dist.all_reduce(flat, group=group)
         )

@@ -25,6 +25,7 @@ from functrain.functional.keys import Stream, next_key
 from functrain.functional.optimizer import Optimizer, OptimizerLike, complete, functions_of
 from functrain.functional.tensors import Rate, Tensors, each, named, pick, widened
 from functrain.tensors.batches import MicroBatches, as_count, autocast_dtype, counts_of
+from functrain.tensors.devices import send
 from functrain.tensors.fillers import as_micro_batches
 from functrain.tensors.sizes import SampleCounter
 from functrain.tensors.weighing import Weight
@@ -225,7 +226,7 @@ class Step:
             return float(lr)
         dtype = torch.float64 if like.dtype is torch.float64 else torch.float32
         if isinstance(lr, Tensor):
-            return lr.to(like.device, dtype).expand(members).contiguous()
+            return send(lr, like.device, dtype).expand(members).contiguous()
         return torch.full(members, lr, dtype=dtype, device=like.device)
 
     def _weights(
@@ -244,7 +245,7 @@ class Step:
                 members=members[0],
                 own_batches=True,
             )
-            return counts.to(next(iter(self._binding.params.values())).device)
+            return send(counts, next(iter(self._binding.params.values())).device)
 
         return counts_of(batches, measure)
 
@@ -302,7 +303,7 @@ def _checked_rate(lr: Any, members: tuple[int, ...], differentiable: bool) -> Ra
         )
     if isinstance(lr, list | tuple):
         rates = [checks.number("each lr", rate, minimum=0) for rate in lr]
-        lr = torch.tensor(rates, dtype=torch.float64)
+        lr = torch.tensor(rates, dtype=torch.float64, device="cpu")
     if not isinstance(lr, Tensor):
         return checks.number("lr", lr, minimum=0)
     if lr.ndim and lr.shape != members:

@@ -10,6 +10,7 @@ import torch
 
 from functrain.core import checks
 from functrain.errors import DataError
+from functrain.tensors.devices import send
 
 Device = torch.device | str | int
 
@@ -59,12 +60,11 @@ def fields_of(value: Any) -> dict[str, Any]:
 
 def to_device(batch: Any, device: Device) -> Any:
     """Move every tensor of a pytree. Whatever has a `.to` method is left to move itself."""
-    # A copy to the host must block: nothing else would wait for it before it is read.
-    non_blocking = torch.device(device).type == "cuda"
+    target = torch.device(device)
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return leaf.to(device, non_blocking=non_blocking)
+            return send(leaf, target)
         if _moves_itself(leaf):
             moved = leaf.to(device)
             return leaf if moved is None else moved  # some move in place

@@ -19,3 +19,23 @@ def compute_device(parameter: torch.Tensor) -> torch.device:
         if kind != parameter.device.type:
             return torch.device(kind)
     return parameter.device
+
+
+def can_pin_for(device: torch.device | None) -> bool:
+    """Whether pinned host memory serves this device. On MPS, asking for it can raise."""
+    accelerator = torch.accelerator.current_accelerator()
+    if device is None or accelerator is None:
+        return False
+    return device.type == accelerator.type and device.type != "mps"
+
+
+def send(
+    tensor: torch.Tensor, device: torch.device, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """`tensor.to(device, dtype)`, without waiting for the work that a GPU has queued.
+
+    A copy to the host does wait: nothing else would, before it is read.
+    """
+    # The dtype first, as the device may lack the one that it has now.
+    tensor = tensor if dtype is None else tensor.to(dtype)
+    return tensor.to(device, non_blocking=device.type in ("cuda", "xpu"))

@@ -1,5 +1,6 @@
 """`Optimizer.load_state_dict`, without its changes to the dtype and the identity of tensors."""
 
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -8,6 +9,11 @@ import torch
 from torch import Tensor
 
 from functrain.tensors.subclasses import is_wrapper
+
+# Their state before the first step is all zeros. AdamW is an Adam.
+_START_FROM_ZEROS = tuple(
+    getattr(torch.optim, name) for name in ("Adam", "Adamax", "RAdam", "Adadelta", "RMSprop")
+)
 
 
 def parameters_of(optimizer: Any) -> list[list[Tensor]]:
@@ -25,11 +31,8 @@ def load_exactly(optimizer: Any, saved: Any, retyped: Collection[int] = ()) -> N
     optimizer.load_state_dict(saved)
     for group, old in zip(optimizer.param_groups, groups, strict=False):
         for key in old.keys() - {"params"}:
-            if isinstance(old[key], Tensor):
-                old[key].detach().copy_(torch.as_tensor(group.get(key, old[key])))
-                group[key] = old[key]
-            elif key in group:
-                group[key] = _merge(group[key], old[key], _Keeper(()))
+            if key in group or isinstance(old[key], Tensor):
+                group[key] = setting_in_place(group.get(key, old[key]), old[key])
     states = _state(optimizer)
     for parameter, state in states.items():
         if id(parameter) not in retyped:
@@ -38,10 +41,44 @@ def load_exactly(optimizer: Any, saved: Any, retyped: Collection[int] = ()) -> N
     keeper = _Keeper(optree.tree_leaves(loaded))
     for parameter, state in states.items():
         _merge(state, before.get(parameter), keeper)
+    captured = [each for group in groups if group.get("capturable") for each in group["params"]]
+    _start_anew(optimizer, {p: before[p] for p in captured if before.get(p) and not states.get(p)})
     if isinstance(optimizer, torch.optim.Optimizer):
         # torch drops keys that it does not know, such as a loss scaler's that is not yet built.
         extras = {key: item for key, item in saved.items() if key not in ("state", "param_groups")}
         vars(optimizer)["_functrain_extras"] = extras
+
+
+def setting_in_place(new: Any, old: Any) -> Any:
+    """A group's new setting, in the old one's tensors where it had any, as in a pair of betas."""
+
+    def keep(new: Any, old: Any) -> Any:
+        if not isinstance(old, Tensor) or not isinstance(new, Tensor | int | float):
+            return new
+        value = torch.as_tensor(new, dtype=old.dtype)
+        if value.ndim and value.shape != old.shape:
+            return new
+        old.detach().copy_(value)
+        return old
+
+    return _merge(new, old, keep)
+
+
+def _start_anew(optimizer: Any, dropped: Mapping[Any, dict[str, Any]]) -> None:
+    """The checkpoint is from before these parameters' first step, but a graph has their state."""
+    if not dropped:
+        return
+    if not isinstance(optimizer, _START_FROM_ZEROS):
+        warnings.warn(
+            f"this checkpoint is from before {type(optimizer).__name__} had made its state, so the "
+            "state has been dropped. If a CUDA graph has captured the optimizer, capture it again.",
+            stacklevel=2,
+        )
+        return
+    for parameter, state in dropped.items():
+        optimizer.state[parameter] = state
+        for tensor in filter(torch.is_tensor, state.values()):
+            tensor.zero_()
 
 
 def _state(optimizer: Any) -> Mapping[Any, Any]:

@@ -10,6 +10,7 @@ from functrain.core import checks
 from functrain.core.effects import SetRate
 from functrain.errors import EffectError
 from functrain.tensors import schedule_free
+from functrain.tensors.optimizer_loading import setting_in_place
 
 _BETAS = {"beta1": 0, "beta2": 1}
 # Each group keeps the value it was built with under this prefix, as torch's schedulers do.
@@ -56,8 +57,7 @@ class Optimizers:
                 for key, value in kept.items():
                     if key == schedule_free.MODE:  # it says which weights the model has now
                         continue
-                    in_place = torch.is_tensor(value) and torch.is_tensor(group.get(key))
-                    group[key] = group[key].copy_(value) if in_place else value
+                    group[key] = setting_in_place(value, group.get(key))
 
     def after_new_weights(self) -> None:
         """The weights have been restored without the optimizers' state."""
@@ -198,6 +198,8 @@ def _warn_of_changes(
 
 
 def _copy(value: Any) -> Any:
+    if type(value) is tuple:  # betas may be tensors too
+        return tuple(map(_copy, value))
     return value.clone() if isinstance(value, torch.Tensor) else value
 
 

@@ -10,23 +10,7 @@ import torch
 import xxhash
 from numpy.random import mtrand
 
-
-def _accelerator() -> Any:
-    """The accelerator's module, if this process has begun to use one."""
-    if torch.cuda.is_initialized():
-        return torch.cuda
-    device = torch.accelerator.current_accelerator()
-    if device is None or device.type == "cuda" or not torch.accelerator.is_available():
-        return None
-    return torch.get_device_module(device)
-
-
-def _devices_in_use(module: Any) -> list[int]:
-    if module is not torch.cuda:
-        return [0] if module.device_count() == 1 else [module.current_device()]
-    # A model may live on another GPU than the current one, or on several.
-    used = [index for index in range(module.device_count()) if module.memory_reserved(index)]
-    return sorted({module.current_device(), *used})
+from functrain.tensors import device_streams
 
 
 def capture() -> dict[str, Any]:
@@ -37,20 +21,15 @@ def capture() -> dict[str, Any]:
         "numpy": np.random.get_state(legacy=False),
         "python": (version, np.array(words, dtype=np.uint32), gaussian),
     }
-    if module := _accelerator():
-        streams["devices"] = [module.get_rng_state(index) for index in _devices_in_use(module)]
-    return streams
+    return streams | device_streams.capture()
 
 
-def restore(streams: Mapping[str, Any]) -> None:
+def restore(streams: Mapping[str, Any], *, same_process: bool = False) -> None:
     torch.set_rng_state(streams["torch"])
     np.random.set_state(streams["numpy"])
     version, words, gaussian = streams["python"]
     random.setstate((version, tuple(words.tolist()), gaussian))
-    if "devices" in streams and (module := _accelerator()):
-        # By order and not by index, since a resumed job may be given other GPUs.
-        for index, stream in zip(_devices_in_use(module), streams["devices"], strict=False):
-            module.set_rng_state(stream, index)
+    device_streams.restore(streams, same_process=same_process)
 
 
 @contextmanager
@@ -60,7 +39,7 @@ def shielded() -> Iterator[None]:
     try:
         yield
     finally:
-        restore(streams)
+        restore(streams, same_process=True)
 
 
 def derive_seed(*parts: object) -> int:

@@ -7,6 +7,7 @@ import torch
 import functrain as ft
 from functrain import policies
 from functrain.checkpoint import snapshot
+from functrain.checkpoint.buffers import Buffers
 from functrain.checkpoint.catalog import Catalog
 from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError
@@ -63,13 +64,13 @@ def test_a_rollback_waits_for_the_save_in_flight(tmp_path):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_buffers_are_reused_and_pinned_for_a_gpu(device):
-    objects, buffers = {"model": torch.nn.Linear(2, 2, device=device)}, snapshot.Buffers()
+    objects, buffers = {"model": torch.nn.Linear(2, 2, device=device)}, Buffers()
     first, second = (
         buffers.copy(snapshot.take(objects, "weights", Ranks())).files["model.safetensors"][
             "weight"
         ]
         for _ in range(2)
     )
-    assert first is second
+    assert first.data_ptr() == second.data_ptr()
     assert first.tolist() == objects["model"].weight.tolist()
     assert first.is_pinned() == (device == "cuda")

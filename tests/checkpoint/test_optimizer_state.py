@@ -101,7 +101,8 @@ def test_parameters_and_groups_are_matched_by_name(tmp_path, optimizer):
 
 def test_state_that_goes_by_position_refuses_another_order(tmp_path):
     def build(order):
-        return two_layers(order, lambda model: torch.optim.LBFGS(model.parameters()))[0]
+        model = nn.ModuleDict({name: nn.Linear(2, 2) for name in order})
+        return {"model": model, "optimizer": torch.optim.LBFGS(model.parameters())}
 
     save(tmp_path, **build("ab"))
     with pytest.raises(CheckpointError, match="in another order"):

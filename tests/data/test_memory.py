@@ -229,16 +229,22 @@ def test_stop_iteration_in_a_worker_is_not_the_end_of_the_epoch(tmp_path):
 
 
 SCRIPT = """
-import torch, functrain as ft
+import multiprocessing, os, torch, functrain as ft
 if __name__ == "__main__":
     methods = "fork", "forkserver", "spawn"
     options = ({"num_workers": 1, "multiprocessing_context": each} for each in methods)
     feeds = [ft.Feed(torch.utils.data.DataLoader(range(999), 2, True, **each)) for each in options]
+    for feed in feeds:
+        feed.at(ft.TrainState())
+    for worker in multiprocessing.active_children():  # as a scheduler would, and not the parent
+        os.system(f"kill -TERM {worker.pid}")
+    for feed, batch in ((feed, batch) for batch in range(1, 9) for feed in feeds):
+        feed.at(ft.TrainState(batch=batch))
     print({str(feed.at(ft.TrainState(batch=3)).tolist()) for feed in feeds})
 """
 
 
-def test_workers_give_the_same_and_end_with_the_job_under_every_start_method(tmp_path):
+def test_workers_agree_outlive_a_signal_and_end_with_the_job_under_every_start_method(tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
     expected = flat(
         [ft.Feed(data.DataLoader(range(999), 2, True)).at(ft.TrainState(batch=3)).tolist()]
