@@ -11,8 +11,7 @@ from functrain.core import checks
 from functrain.errors import ConfigError
 from functrain.functional.carry import Carry
 from functrain.functional.optimizer import Optimizer
-from functrain.functional.tensors import Rate, Tensors, each, named, pick
-from functrain.tensors.devices import send, widest_float
+from functrain.functional.tensors import Rate, Tensors, each, in_float64, named, pick
 from functrain.tensors.torch_private import FOREACH, fused_adam
 
 DecayMask: TypeAlias = Callable[[str, Tensor], bool]
@@ -128,9 +127,9 @@ class Adam(Optimizer):
         counts: Tensor,
     ) -> tuple[Tensors, Any]:
         beta1, beta2 = self.betas
-        exact = counts.to(widest_float(counts.device))  # In float32, 1 - 0.999**t loses two digits.
-        first = send(1 - beta1**exact, lr.device, lr.dtype)
-        second = send((1 - beta2**exact).sqrt(), lr.device, lr.dtype)
+        # In float32, 1 - 0.999**t loses two digits. Only those with a gradient are used below.
+        exact = in_float64(state["counts"], lr.device) + 1
+        first, second = (1 - beta1**exact).to(lr), (1 - beta2**exact).sqrt().to(lr)
         # Stacked, or Inductor would compute the powers again inside each parameter's loop.
         factors = torch.stack([-lr * second / first, self.eps * second], dim=-1)
         by_name = dict(zip(order, factors, strict=True))
@@ -288,11 +287,9 @@ class Ema(Optimizer):
         if isinstance(lr, float):
             weight = 1.0 if int(count) < self.start_step else 1 - self.decay
         else:
-            exact = torch.full_like(count, 1 - self.decay, dtype=widest_float(count.device))
-            exact = exact.masked_fill(count < self.start_step, 1.0)
-            kinds = [(each_average.device, each_average.dtype) for each_average in average.values()]
-            sent = {kind: send(exact, *kind) for kind in dict.fromkeys(kinds)}
-            weight = [sent[kind] for kind in kinds]
+            steps = in_float64(count, lr.device)
+            exact = torch.full_like(steps, 1 - self.decay).masked_fill(steps < self.start_step, 1.0)
+            weight = [exact.to(each_average) for each_average in average.values()]
         new = each(lr, "lerp", list(average.values()), pick(moved, average), weight)
         return grads, {"count": count + 1, "average": named(average, new)}
 

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from functrain.tensors.devices import send, widest_float
 from functrain.tensors.torch_private import FOREACH
 
 T = TypeVar("T")
@@ -22,6 +23,15 @@ _HALF = (torch.float16, torch.bfloat16)
 def widened(tensors: Tensors) -> Tensors:
     """Half precision becomes float32, in which slow averages and small updates survive."""
     return {name: t.float() if t.dtype in _HALF else t for name, t in tensors.items()}
+
+
+def in_float64(counter: Tensor, device: torch.device) -> Tensor:
+    """A counter of the carry's on `device`, without waiting, or on the host if that lacks float64.
+
+    Send nothing that a graph has computed: Inductor may reuse its memory while the copy is queued.
+    """
+    has_float64 = widest_float(device) is torch.float64
+    return (send(counter, device) if has_float64 else counter.cpu()).double()
 
 
 def pick(values: dict[str, T], names: Tensors) -> list[T]:

@@ -7,6 +7,7 @@ import torch
 
 from functrain.core.values import as_float, flatten
 from functrain.distributed.sharding import whole
+from functrain.tensors.devices import widest_float as widest_float
 
 Row = tuple[int, dict[str, Any], Any]
 
@@ -66,7 +67,3 @@ def to_host(tensors: Sequence[torch.Tensor]) -> list[Any]:
             zip((index for each in by_dtype.values() for index in each), rows, strict=True)
         )
     return [values[index] for index in range(len(tensors))]
-
-
-def widest_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
