@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint format bench kills
+.PHONY: demo test lint format bench kills gpu-check
 
 demo: .venv/.examples  ## Train a small net on the digits
 	$(BIN)/python examples/digits.py
@@ -31,6 +31,10 @@ bench: .venv/.dev .venv/.bench  ## The figures in docs/performance.md. Run it on
 kills: .venv/.dev  ## 230 random SIGKILLs of a run that saves every step, and 1,000 runs with mishaps
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.kills
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.mishaps
+
+# It installs nothing and leaves .venv out, so that the torch under test is the user's own.
+gpu-check:  ## Try functrain on a GPU, with the torch and the packages that PYTHON has
+	$(PYTHON) -m functrain.gpu_check
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

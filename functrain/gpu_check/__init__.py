@@ -1,0 +1,1 @@
+"""`python -m functrain.gpu_check`: tries functrain on a GPU. No name here is public."""
