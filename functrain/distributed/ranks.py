@@ -111,11 +111,11 @@ class Ranks:
         try:
             results = [work()] if my_turn else []
         except Exception as error:
-            outcome: _Outcome = (self.rank, type(error).__name__, str(error)), []
-            self.combine(outcome, _join)
+            failed: _Outcome = (self.rank, type(error).__name__, str(error)), []
+            self.combine(failed, _join)
             raise
-        outcome = None, results if is_shared else []
-        failure, shared = self.combine(outcome, _join)
+        done: _Outcome = None, results if is_shared else []
+        failure, shared = self.combine(done, _join)
         if failure:
             rank, kind, message = failure
             if kind in errors.__all__:
