@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable
 
+from functrain.distributed import progress
+
 
 class Background:
     def __init__(self) -> None:
@@ -22,10 +24,12 @@ class Background:
 
         # A daemon, so that a save stuck on a dead rank cannot keep this process alive.
         self._thread = threading.Thread(target=run, name="functrain-save", daemon=True)
+        progress.unawaited.add(self._thread)
         self._thread.start()
 
     def join(self, timeout: float | None = None) -> None:
         if self._thread is not None:
+            progress.unawaited.discard(self._thread)
             self._thread.join(timeout)
 
     def wait(self) -> None:

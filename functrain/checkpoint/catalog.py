@@ -22,6 +22,7 @@ from functrain.checkpoint import manifest as manifests
 from functrain.checkpoint.manifest import FileRecord, Manifest, stays_inside
 from functrain.checkpoint.storage import Location, open_storage
 from functrain.core.disk import unused
+from functrain.distributed import progress
 from functrain.errors import CheckpointError, DamagedCheckpointError
 
 FOLDER = "checkpoints"
@@ -276,6 +277,7 @@ def record_of(
         digest.update(block)
         pass_on(block)
         size += len(block)
+        progress.tick()
     return FileRecord(size, digest.hexdigest())
 
 

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from functrain.distributed import progress
 from functrain.errors import ConfigError
 
 T = TypeVar("T")
@@ -37,6 +38,7 @@ class RemoteStorage:
         # A cached listing would hide what another rank or process has written. The option that
         # turns the cache off is not safe: sftp hands it on to paramiko.
         self._fs.invalidate_cache()
+        progress.tick()
         return f"{self._root}/{path}"
 
     def describe(self, path: str) -> str:
@@ -96,7 +98,8 @@ class RemoteStorage:
         if path not in self._copies:
             copy = self._copies[path] = Path(tempfile.mkdtemp(prefix="functrain-"), "file")
             try:
-                self._read(path, lambda source: self._fs.get_file(source, str(copy)))
+                with progress.watching(copy.parent):
+                    self._read(path, lambda source: self._fs.get_file(source, str(copy)))
             except BaseException:
                 shutil.rmtree(self._copies.pop(path).parent, ignore_errors=True)
                 raise

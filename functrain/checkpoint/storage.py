@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from functrain.checkpoint.remote import RemoteStorage
+from functrain.distributed import progress
 from functrain.errors import ConfigError
 
 Location = str | os.PathLike[str]
@@ -47,6 +48,7 @@ class LocalStorage:
         return sorted(file.relative_to(top).as_posix() for file in found)
 
     def open(self, path: str) -> IO[bytes]:
+        progress.tick()
         return (self._root / path).open("rb", buffering=0)
 
     def local_path(self, path: str) -> Path:
@@ -92,6 +94,7 @@ class LocalStorage:
 
     def delete(self, path: str) -> None:
         (self._root / path).unlink(missing_ok=True)
+        progress.tick()
 
     def delete_folder(self, path: str) -> None:
         with suppress(FileNotFoundError):

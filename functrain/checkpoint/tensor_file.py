@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
+from functrain.distributed import progress
 from functrain.errors import CheckpointError
 
 DTYPE_CODES = {
@@ -42,6 +43,7 @@ RESERVED_KEY = "__metadata__"
 _BLOCK = 1 << 20
 # What is read at once for a tensor that cannot take the bytes as they are.
 _STAGE = 1 << 22
+_STRETCH = 1 << 26  # the most that is read without a sign of progress
 
 
 def blocks(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
@@ -135,6 +137,7 @@ class Reader:
         left = bytes_of(tensor)
         self._stream.seek(start)
         while left:
-            if not (count := self._stream.readinto(left)):
+            if not (count := self._stream.readinto(left[:_STRETCH])):
                 raise CheckpointError(f"{self._where} ends before its tensors do")
             left = left[count:]
+            progress.tick()

@@ -16,6 +16,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 from functrain.data import parts
 from functrain.data.loading import IndexedLoader, Job
 from functrain.data.source import Source, Start, Steps, warn_inexact
+from functrain.distributed import progress
 from functrain.tensors.batches import MicroBatches
 from functrain.tensors.digests import digest
 from functrain.tensors.random_streams import Seeded, derive_seed, nth_seed
@@ -103,6 +104,7 @@ class Indexed(Source):
                 parts.reseed(generators, seed)
                 batches = iter(sampler) if batches is None else batches
                 drawn = [_own(each) for each in itertools.islice(batches, _CHUNK)]
+            progress.tick()
             yield from drawn
             if len(drawn) < _CHUNK:
                 return

@@ -16,6 +16,7 @@ from functrain.checkpoint import tree
 from functrain.data import parts
 from functrain.data.loading import WorkerSetup, is_plain, rebuilt
 from functrain.data.source import Source, Start, Steps, warn_inexact
+from functrain.distributed import progress
 from functrain.errors import DataError
 from functrain.tensors.batches import MicroBatches
 from functrain.tensors.digests import digest
@@ -216,7 +217,8 @@ class Stream(Source):
             past = (size for count, size in start.runs for _ in range(count))
             sizes = itertools.chain(past, itertools.repeat(self.batch_size))
         self._digests, self._raw = {}, self._read(0, sizes)
-        deque(itertools.islice(self._raw, start.batches), maxlen=0)
+        for _ in itertools.islice(self._raw, start.batches):
+            progress.tick()
         if any(self._digests.get(n) != saved for n, saved in mark.get("digests", {}).items()):
             warn_inexact(_OTHER_BATCHES.format(f"epoch {start.epoch} has other batches"))
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from functrain.distributed import progress
 from functrain.distributed.ranks import Ranks
 
 _running: ContextVar[tuple[Callable[[], bool], Ranks] | None] = ContextVar("running", default=None)
@@ -27,16 +28,18 @@ def interruptible(signalled: Callable[[], bool], ranks: Ranks) -> Iterator[None]
 
 
 def signalled_here() -> bool:
+    """An evaluation asks once a batch, so this also shows progress."""
+    progress.tick()
     running = _running.get()
     return running is not None and running[0]()
 
 
-def interruption_point() -> None:
-    """In your own evaluation loop, give up if the runner has received a signal.
+def interruption_point(*, alone: bool = False) -> None:
+    """In your own long loop, show progress, and give up an evaluation if a signal has come.
 
-    `mean_metrics` does this by itself. All ranks must call it equally often. Outside a runner's
-    evaluation it does nothing.
+    `mean_metrics` does this by itself. In a runner's evaluation all ranks must call it equally
+    often, unless they pass `alone=True`. With that, or elsewhere, it only shows progress.
     """
-    running = _running.get()
-    if running is not None and running[1].any(signalled_here()):
+    running, is_signalled = _running.get(), signalled_here()
+    if running is not None and not alone and running[1].any(is_signalled):
         raise EvaluationCutShort

@@ -25,11 +25,14 @@ from functrain.core.monitor import Monitor
 from functrain.core.reducer import Policy, check_policy
 from functrain.core.state import TrainState
 from functrain.data.feed import Feed
+from functrain.distributed import progress
 from functrain.errors import CheckpointError, ConfigError, EffectError
 from functrain.integrations._pending import Pending
 from functrain.integrations._rates import RateWatch
+from functrain.integrations._watched import Watched
 from functrain.runtime.handlers import Handler
 from functrain.runtime.run import Run
+from functrain.runtime.watchdog import check_stall_seconds
 from functrain.tensors import random_streams
 from functrain.trackers import TensorBoard, Tracker
 from functrain.trackers.report import Summary
@@ -83,6 +86,7 @@ class Embedding(ABC):
         signals: Iterable[int] = (signal.SIGTERM, signal.SIGINT),
         on_signal: Literal["exit", "continue"] | Callable[[TrainState], object] = "exit",
         on_change: Literal["warn", "error"] = "warn",
+        stall_seconds: float | None = None,
     ) -> None:
         check_policy("policy", policy)
         self.folder = self._given_folder = folders.local(folder)
@@ -98,6 +102,7 @@ class Embedding(ABC):
             "signals": signals,
             "on_signal": on_signal,
             "on_change": on_change,
+            "stall_seconds": check_stall_seconds(stall_seconds),
         }
         self._hosted_run: Run | None = None
         self._state = TrainState()
@@ -225,7 +230,7 @@ class Embedding(ABC):
             self._given_folder,
             objects=self._extras,
             evaluate=lambda: _numbers(self.evaluate()),
-            payload=self,
+            payload=Watched(self),
             hosted=objects,
             on_effect=self._rate_watch.note,
             **self._options,
@@ -287,6 +292,7 @@ class Embedding(ABC):
         if self._micro_batches or not updated:
             self._micro_batches.add({} if metrics is None else metrics)
         if not updated:
+            progress.tick()
             return
         rates.keep_the_policys(overrule=self.overrules_scheduler)
         if self._micro_batches:

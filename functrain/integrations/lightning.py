@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from functrain.core.counts import Count
+from functrain.distributed import progress
 from functrain.errors import ConfigError, EffectError
 from functrain.integrations import Embedding
 from functrain.integrations._extras import requires
@@ -104,6 +105,9 @@ class PolicyCallback(Embedding, Callback):
         updated, self._global_step = trainer.global_step > self._global_step, trainer.global_step
         is_due = private.is_about_to_validate(trainer)
         self.step(metrics, updated=updated, last=trainer.is_last_batch, evaluation_due=is_due)
+
+    def on_validation_batch_end(self, *arguments: Any, **keywords: Any) -> None:
+        progress.tick()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._evaluating:

@@ -21,6 +21,7 @@ from functrain.core.counts import Count, add_up, split_counts
 from functrain.core.events import SKIPPED
 from functrain.core.reducer import Policy
 from functrain.core.state import step_of
+from functrain.distributed import progress
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, EffectError, MetricError
 from functrain.integrations import Embedding
@@ -118,6 +119,9 @@ class PolicyCallback(Embedding, TrainerCallback):
         is_due = control.should_evaluate or (self._ran_out and by_epoch)
         self.step(metrics, last=self._ran_out, evaluation_due=is_due)
 
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        progress.tick()
+
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._ran_out or not control.should_training_stop:
             # A checkpoint at the end of the epoch must know of the epoch's evaluation.
@@ -177,7 +181,8 @@ class PolicyCallback(Embedding, TrainerCallback):
         trainer.state.stateful_callbacks[_KEY] = self.state_dict()
         # The Trainer would write through a link of this step's name, into a committed checkpoint.
         Ranks.of().on_main(partial(self._unlink, trainer.state.global_step))
-        save(*args, **kwargs)
+        with progress.watching(Path(trainer.args.output_dir)):
+            save(*args, **kwargs)
 
     # The effects.
 

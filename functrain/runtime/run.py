@@ -28,27 +28,26 @@ from functrain.core.events import (
     StepEnded,
 )
 from functrain.core.reducer import Policy, check_policy, describe
-from functrain.core.serialize import to_plain
 from functrain.core.state import TrainState
 from functrain.data.onlooker import ONLOOKER
+from functrain.distributed import progress
 from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError, ConfigError
 from functrain.journal.repetition import Repetition
 from functrain.journal.writer import Journal
 from functrain.runtime import changes, oversights
+from functrain.runtime.ending import wind_down
 from functrain.runtime.handlers import Handler, check_handlers
 from functrain.runtime.signals import Signals, exit_for
-from functrain.runtime.world import Evaluator, RunWorld, as_warning
+from functrain.runtime.watchdog import Watchdog
+from functrain.runtime.world import Evaluator, RunWorld
 from functrain.tensors.fillers import forget_fillers
 from functrain.tensors.optimizers import Optimizers
 from functrain.trackers.broadcast import Broadcast
 from functrain.trackers.protocol import RunInfo, Tracker
-from functrain.trackers.report import summary
 from functrain.trackers.values import loggable, plain_config
 
 _PROGRESS_SECONDS = 0.2
-# How long an exception waits for a background save, which may be stuck on a dead rank.
-_SAVE_GRACE_SECONDS = 5.0
 
 
 class Run:
@@ -72,6 +71,7 @@ class Run:
         signals: Iterable[int],
         on_signal: str | Callable[[TrainState], object],
         on_change: str,
+        stall_seconds: float | None,
         background: bool = False,
         storage: str | os.PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
@@ -103,11 +103,12 @@ class Run:
         self._storage, self._storage_options = storage, storage_options
         self._saving: dict[str, Any] = {
             "payload": payload,
-            "export": export,
+            "export": None if export is None else progress.watched(export),
             "background": checks.flag("background", background),
             "io_ranks": None if io_ranks is None else checks.whole("io_ranks", io_ranks),
         }
         self.signals, self.ranks = Signals(signals), Ranks.of(group)
+        self._watchdog = Watchdog(stall_seconds, self.ranks, self._steps_taken)
         self.trackers = Broadcast(trackers, active=self.ranks.is_main)
         self.optimizers = Optimizers(self.objects)
         self.journal: Journal | None = None
@@ -120,6 +121,21 @@ class Run:
 
     def open(self) -> None:
         self._require("new", "a Runner can be entered once. Make a new one to resume")
+        self._watchdog.start(catches_sigterm=self.signals.would_catch_sigterm)
+        try:
+            self._take_folder()
+            if self._storage is None:
+                folders.warn_unless_shared(self.folder)
+        except BaseException:
+            self._watchdog.stop()
+            raise
+        self.signals.install()
+        self.phase = "entered"
+
+    def _steps_taken(self) -> int:
+        return -1 if self.driver is None else self.driver.state.step
+
+    def _take_folder(self) -> None:
         storage = self._storage
         if self._onlooker is not None:
             self._onlooker.see_places(self.folder.absolute(), storage)
@@ -131,10 +147,6 @@ class Run:
         self._root = self.folder.absolute()
         self.store = Store(catalog, self._root, self._own, self.ranks, **self._saving)
         self.ranks.on_main(self._take_lock)
-        if storage is None:
-            folders.warn_unless_shared(self.folder)
-        self.signals.install()
-        self.phase = "entered"
 
     def _take_lock(self) -> None:
         self._lock = folders.lock(self.folder)
@@ -273,6 +285,7 @@ class Run:
         if isinstance(event, StepEnded):
             counts = {name: Count(each, summed=True) for name, each in event.counts.items()}
             return self.step(driver.state, counts)
+        progress.tick()
         return driver.dispatch(self._world.agree(event))
 
     def log(self, values: Mapping[str, Any]) -> None:
@@ -287,6 +300,7 @@ class Run:
         self.store.background.wait()
         self._world.sync()
         oversights.warn_of_idle_averages(self.objects, state)
+        self._watchdog.stop()
         self.signals.uninstall()
         forget_fillers()
         self.phase = "finished"
@@ -299,7 +313,7 @@ class Run:
     def close(self, error: BaseException | None) -> None:
         try:
             if self.driver is not None:
-                self._wind_down(self.driver, error)
+                wind_down(self, self._world, self.driver, error)
             if self._lock is not None:
                 self.store.claim.give_back()
         finally:
@@ -307,6 +321,7 @@ class Run:
             # A loader's workers take seconds to end if they are left to the garbage collector.
             objects, self.objects = self.objects, {}
             self._own.clear()
+            self._watchdog.stop()
             self.signals.uninstall()
             if self.journal is not None:
                 self.journal.close()
@@ -320,26 +335,3 @@ class Run:
                 self._on_signal(self.driver.state)
             elif self._on_signal == "exit":
                 exit_for(self._world.signal)
-
-    def _wind_down(self, driver: Driver, error: BaseException | None) -> None:
-        """There is no collective here: the other ranks may be dead or elsewhere."""
-        world, store = self._world, self.store
-        world.alone = True
-        if not isinstance(error, KeyboardInterrupt):
-            store.background.join(_SAVE_GRACE_SECONDS if error and self.ranks.size > 1 else None)
-        if error is not None and self.phase == "running":
-            failed = Failed.from_exception(error)
-            with as_warning("could not handle the failure"):
-                driver.dispatch(failed)
-            driver.state = driver.state.stop("failed", failed.message)
-        state = driver.state
-        with as_warning("could not complete the journal"):
-            world.note_commits()
-            world.note(
-                "end", finished=self.phase == "finished", state=to_plain(state), durable=True
-            )
-        self.trackers.close(state, summary(state, store.catalog.describe, store.newest_resumable()))
-        if not store.background.busy:
-            store.claim.send_logs()
-        if error is None:
-            store.background.wait()

@@ -41,6 +41,8 @@ class Runner:
         signals: The signals on which to finish the step in hand and dispatch `Interrupted`.
         on_signal: What leaving the `with` block then does: "exit" with a non-zero status,
             "continue", or call this function with the final state.
+        stall_seconds: With no progress for this long, print every thread's stack and exit with a
+            non-zero status. Steps are progress, and so are batches evaluated and bytes saved.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class Runner:
         signals: Iterable[int] = (signal.SIGTERM, signal.SIGINT),
         on_signal: Literal["exit", "continue"] | Callable[[TrainState], object] = "exit",
         on_change: Literal["warn", "error"] = "warn",
+        stall_seconds: float | None = None,
     ) -> None:
         self._run = Run(**{name: value for name, value in locals().items() if name != "self"})
         self.folder: Path = self._run.folder

@@ -28,6 +28,11 @@ class Signals:
         self.received: int | None = None
         self.listener: Callable[[int], object] | None = None
 
+    @property
+    def would_catch_sigterm(self) -> bool:
+        is_on_main = threading.current_thread() is threading.main_thread()
+        return is_on_main and signal.SIGTERM in self._numbers
+
     def install(self) -> None:
         """Python delivers signals to the main thread only, so elsewhere this does nothing."""
         if threading.current_thread() is threading.main_thread():

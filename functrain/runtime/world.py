@@ -26,6 +26,7 @@ from functrain.core.effects import (
 from functrain.core.events import Evaluated, Event, Measured, RunStarted, StepEnded, TrialEvaluated
 from functrain.core.state import TrainState
 from functrain.core.values import as_metrics
+from functrain.distributed import progress
 from functrain.distributed.interruption import EvaluationCutShort, interruptible
 from functrain.distributed.means import Sums, add_sums, as_means, as_sums
 from functrain.errors import EffectError, MetricError
@@ -185,8 +186,10 @@ class RunWorld(Lockstep):
     def _aside(self) -> Iterator[None]:
         """Work that is not training: it moves neither the random streams nor the throughput."""
         started = perf_counter()
+        progress.tick()
         with random_streams.shielded():
             yield
+        progress.tick()
         self._throughput.exclude(perf_counter() - started)
 
 
