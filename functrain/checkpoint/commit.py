@@ -57,11 +57,11 @@ class Committer:
         """On return the checkpoint is durable. On failure every rank raises and none is lost."""
         try:
             ranks.on_main(lambda: self._begin(draft))
-            written = ranks.on_each(lambda: self._write(draft), at_once=self._at_once)
+            mine = ranks.all_do(lambda: self._write(draft), at_once=self._at_once)
+            written = ranks.gather_on_main(mine) or [mine]
             files = {name: record for records in written for name, record in records.items()}
-            if others := [name for records in written[1:] for name in records]:
-                ranks.on_main(lambda: self._catalog.check_staged(draft.name, others))
-            ranks.on_main(lambda: self._publish(draft, files, ranks.size))
+            others = [name for records in written[1:] for name in records]
+            ranks.on_main(lambda: self._publish(draft, files, others, ranks.size))
         except RunFolderError:
             raise  # the storage is another run's now, and so is whatever has this name
         except Exception as error:
@@ -103,7 +103,10 @@ class Committer:
                 return known
         return self._catalog.write(draft.name, file, blocks(tensors))
 
-    def _publish(self, draft: Draft, files: Mapping[str, FileRecord], ranks: int) -> None:
+    def _publish(
+        self, draft: Draft, files: Mapping[str, FileRecord], by_others: list[str], ranks: int
+    ) -> None:
+        self._catalog.check_staged(draft.name, by_others)
         keeper = self.keeper
         if self._write_payload and draft.kind != "dump":
             if not (hosts := self._catalog.adopt(draft.name, files)):

@@ -1,5 +1,6 @@
 """Putting a verified checkpoint into objects: first whether it fits all, then each in turn."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,8 +10,10 @@ import torch
 from functrain.checkpoint import module_state
 from functrain.checkpoint import objects as stateful
 from functrain.checkpoint.catalog import Catalog
+from functrain.checkpoint.joining import Seat, joined
 from functrain.checkpoint.manifest import Manifest, layout_for
 from functrain.checkpoint.objects import Overlay
+from functrain.checkpoint.optimizer_joining import is_divided, state_for
 from functrain.checkpoint.optimizer_state import Match
 from functrain.checkpoint.saved import Files, Stored, is_tensor, resolve
 from functrain.checkpoint.trainable import BASE, Trainable
@@ -21,7 +24,7 @@ _MOST_SHOWN = 5
 
 
 def load_objects(
-    catalog: Catalog, manifest: Manifest, objects: Mapping[str, Any], rank: int = 0
+    catalog: Catalog, manifest: Manifest, objects: Mapping[str, Any], seat: Seat
 ) -> None:
     """Load these objects. None is changed unless all are known to fit."""
     where = catalog.describe(manifest.name)
@@ -36,14 +39,19 @@ def load_objects(
         with ExitStack() as undo:
             undo.callback(_follow_replacements, objects, named)
             for name in names:
-                value, layout = objects[name], layout_for(manifest.objects[name], rank)
-                saved[name] = files.outline(layout)
+                value, layout = objects[name], manifest.objects[name]
                 if stateful.is_optimizer(value) and stateful.module_of(value) is None:
                     _follow_replacements(objects, named)
+                    with _blamed(name, where):
+                        layout, saved[name] = state_for(value, layout, seat, named, files)
                     matches[name] = Match(value, layout, saved[name], named)
                     _refuse(matches[name].problems, name, where)
                 elif stateful.holds_weights(name, value):
+                    layout = joined(layout, value, seat.rank, seat.elsewhere.get(name, ()), where)
+                    saved[name] = files.outline(layout)
                     _refuse(_problems(value, saved[name], undo), name, where)
+                else:
+                    saved[name] = files.outline(layout_for(layout, seat.rank or 0))
             undo.pop_all()
         for name in reversed(names):
             with _blamed(name, where):
@@ -52,6 +60,32 @@ def load_objects(
         for name, match in matches.items():
             with _blamed(name, where):
                 match.after_weights()
+
+
+def check_names(manifest: Manifest, objects: Mapping[str, Any], where: str) -> None:
+    """Before a resume: the checkpoint must have every model and optimizer."""
+    for name in (manifest.objects.keys() | objects.keys()) - {stateful.Cursor.KEY}:
+        value = objects.get(name)
+        if value is None:
+            warnings.warn(f"{where} has {name!r}, which is not in objects", stacklevel=2)
+        elif name not in manifest.objects:
+            if stateful.is_model(name, value) or stateful.is_optimizer(value):
+                raise CheckpointError(
+                    f"{where} has no {name!r}, only {sorted(manifest.objects)}. Nothing was "
+                    "loaded. Use the same names in objects, or pass fresh=True for a new run. "
+                    "If a start left it out by mistake, the last checkpoint with it was spared."
+                )
+            warnings.warn(f"{where} has no {name!r}, which starts anew", stacklevel=2)
+
+
+def warn_of_lost_differences(manifest: Manifest, objects: Mapping[str, Any]) -> None:
+    """For another number of ranks. Weights, feeds and the stages' optimizers are seen to."""
+    for name, value in objects.items():
+        layout = manifest.objects[name]
+        is_seen_to = stateful.holds_weights(name, value) or isinstance(value, stateful.Cursor)
+        if "ranks" in layout and not (is_seen_to or is_divided(layout)):
+            message = f"{name!r} differed between {manifest.ranks} ranks. All now get rank 0's."
+            warnings.warn(message, stacklevel=2)
 
 
 def _problems(value: Any, saved: Any, undo: ExitStack) -> list[str]:

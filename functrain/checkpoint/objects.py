@@ -47,6 +47,11 @@ def module_of(value: object) -> nn.Module | None:
     return value if isinstance(value, nn.Module) else None
 
 
+def model_behind(value: object) -> nn.Module | None:
+    """The module whose keys this object's state dict has."""
+    return value._model if isinstance(value, Overlay) else module_of(value)
+
+
 def is_model(name: str, value: object) -> bool:
     return name == "model" or module_of(value) is not None
 

@@ -48,7 +48,7 @@ class Match:
     ) -> None:
         self._optimizer, self._layout, self._saved = optimizer, layout, saved
         self._live = parameters_of(optimizer)
-        self._is_usual = _has_torchs_form(saved, layout)
+        self._is_usual = has_torchs_form(saved, layout)
         # For each saved group: the live group's number, and the live parameters in saved order.
         self._pairs: list[tuple[int, list[Tensor]]] = []
         self._added: list[int] = []
@@ -196,7 +196,7 @@ class _Placer:
         return tensor.contiguous() if is_strided and not is_sharded(tensor) else tensor
 
 
-def _has_torchs_form(saved: Any, layout: Mapping[str, Any]) -> bool:
+def has_torchs_form(saved: Any, layout: Mapping[str, Any]) -> bool:
     try:
         sizes = [len(group["params"]) for group in saved["param_groups"]]
         return isinstance(saved["state"], dict) and sizes == list(map(len, layout["shapes"]))

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from itertools import chain, takewhile
 from pathlib import Path
@@ -24,22 +24,25 @@ from functrain.errors import CheckpointError, DamagedCheckpointError, RunFolderE
 from functrain.journal.reader import last_resumable, notes_backwards
 from functrain.journal.writer import Journal
 
+Verify = Callable[[Manifest, Iterable[str]], None]
+
 _START_AFRESH = "To train anew, pass fresh=True or choose another folder."
 _MOST_SHOWN = 5
 
 
 def newest_sound(
-    survey: Survey, objects: Collection[str]
+    survey: Survey, objects: Collection[str], verify: Verify | None = None
 ) -> tuple[Manifest | None, dict[str, str]]:
     """The newest resumable checkpoint with sound files for `objects`, and what ails others."""
     damaged: dict[str, str] = {}
+    verify = verify or survey.catalog.verify
     for step in survey.steps:
         rivals = [each for each in survey.at(step) if each.kind == "resumable"]
         # A script with fewer objects may have saved again at this step.
         rivals.sort(key=lambda each: len(each.objects.keys() & objects), reverse=True)
         for manifest in (each for each in rivals if survey.lineage.leads_through(each.bookmarks)):
             try:
-                survey.catalog.verify(manifest, manifest.files_for(objects, streams=True))
+                verify(manifest, manifest.files_for(objects, streams=True))
                 return manifest, survey.unreadable | damaged
             except DamagedCheckpointError as error:
                 damaged[manifest.name] = str(error)
@@ -53,6 +56,7 @@ def choose(
     objects: Collection[str],
     loaded: Record | None,
     how_to_resume: str | None,
+    verify: Verify,
 ) -> tuple[Manifest | None, Keeper]:
     """The checkpoint to resume from, if any, and the keeper of those that the run answers for.
 
@@ -61,11 +65,11 @@ def choose(
     """
     survey, leaving = Survey(catalog), dict[str, str]()
     if loaded is not None:
-        chosen = _as_loaded(survey, loaded, objects, how_to_resume)
+        chosen = _as_loaded(survey, loaded, objects, how_to_resume, verify)
     else:
         _refuse_if_removed(survey, folder)
         is_lost = survey.is_usurped and last_resumable(folder)
-        chosen, leaving = (None, {}) if is_lost else newest_sound(survey, objects)
+        chosen, leaving = (None, {}) if is_lost else newest_sound(survey, objects, verify)
         if chosen is None:
             _refuse_to_start_over(catalog, folder, leaving)
         elif how_to_resume is not None:
@@ -155,7 +159,11 @@ def _has_lost_later(survey: Survey, folder: Path, step: int) -> bool:
 
 
 def _as_loaded(
-    survey: Survey, record: Record, objects: Collection[str], how_to_resume: str | None
+    survey: Survey,
+    record: Record,
+    objects: Collection[str],
+    how_to_resume: str | None,
+    verify: Verify,
 ) -> Manifest | None:
     """The checkpoint that a host has loaded, if it is here."""
     if record.kind != "resumable":
@@ -176,7 +184,7 @@ def _as_loaded(
     # A name is used again after a resume from an earlier checkpoint, and bookmarks never are.
     if found is None or found.bookmarks != record.bookmarks:
         return None
-    survey.catalog.verify(found, found.files_for(objects, streams=True))
+    verify(found, found.files_for(objects, streams=True))
     return found
 
 

@@ -1,6 +1,6 @@
 """An object's state in a checkpoint, with each tensor left in its file until it has a place."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,7 +11,8 @@ from functrain.checkpoint import tree
 from functrain.checkpoint.catalog import FOLDER, Catalog, cannot_read
 from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.tensor_file import DTYPES, Reader
-from functrain.distributed.sharding import is_sharded
+from functrain.distributed.sharding import corner_of, is_sharded, local, why_not_a_block
+from functrain.errors import CheckpointError
 from functrain.tensors import subclasses
 
 
@@ -75,15 +76,29 @@ class StoredTensor:
 
     def into(self, target: Tensor) -> Tensor:
         file = self._described["file"]
+        if is_sharded(target) and (found := why_not_a_block(target)):
+            raise CheckpointError(f"cannot load {self._key!r} into {found}")
         if "chunks" in self._described or is_sharded(target):
-            from functrain.checkpoint import sharded
-
             entire = {"file": file, "key": self._key, "offset": [0] * target.ndim}
-            chunks = self._described.get("chunks", [entire | {"shape": self.shape}])
-            sharded.fill(target.detach(), chunks, self._files.reader)
+            part, corner = local(target.detach()), corner_of(target)
+            for chunk in self._described.get("chunks", [entire | {"shape": self.shape}]):
+                self._copy_overlap(chunk, part, corner)
         else:
             self._files.reader(file).fill(self._key, target.detach())
         return target
+
+    def _copy_overlap(self, chunk: Mapping[str, Any], part: Tensor, corner: Sequence[int]) -> None:
+        if not part.numel():
+            return
+        within = []
+        for dim, (first, length) in enumerate(zip(chunk["offset"], chunk["shape"], strict=True)):
+            start = max(first, corner[dim])
+            end = min(first + length, corner[dim] + part.shape[dim])
+            if start >= end:
+                return
+            part = part.narrow(dim, start - corner[dim], end - start)
+            within.append(start - first)
+        self._files.reader(chunk["file"]).fill(chunk["key"], part, within)
 
     def new(self, like: Any = None, device: torch.device | None = None) -> Tensor:
         """A tensor with the strides that it had, or else sharded as `like` is.

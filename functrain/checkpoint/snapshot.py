@@ -1,33 +1,29 @@
 """A checkpoint's content in memory, ready to be written."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from attrs import frozen
 
 from functrain.checkpoint import objects as stateful
-from functrain.checkpoint import optimizer_state, replicas, tree
+from functrain.checkpoint import optimizer_state, tree
 from functrain.checkpoint.objects import Cursor, Overlay, holds_weights
-from functrain.checkpoint.tensor_file import DTYPE_CODES
+from functrain.checkpoint.placement import Files, Part, place
 from functrain.checkpoint.trainable import Trainable
 from functrain.core.disk import Kind
 from functrain.distributed.ranks import Ranks
-from functrain.distributed.sharding import is_sharded, local
+from functrain.distributed.sharding import local
 from functrain.tensors import random_streams, schedule_free
-from functrain.tensors.modules import plain_parameters, reshard
+from functrain.tensors.modules import plain_parameters, reshard, within
 
-# An object's name has no dot, so these cannot collide with an object's file.
-_RANDOM_FILE = "random.streams.safetensors"
-_OWN_FILE = "{name}.own-{rank}.safetensors"
-_SHARD_FILE = "{name}.rank-{rank}.safetensors"
-
-Files = dict[str, dict[str, torch.Tensor]]
+# An object's name has a dot nowhere, so no object has this name.
+_RANDOM = "random.streams"
 
 
 @frozen
 class Snapshot:
-    """The layouts for the manifest, and the tensors that this rank writes, by file."""
+    """The tensors that this rank writes, by file, and on the main rank the manifest's layouts."""
 
     objects: Mapping[str, Any]
     random: Mapping[str, Any] | None
@@ -38,7 +34,7 @@ def take(objects: Mapping[str, Any], kind: Kind, ranks: Ranks) -> Snapshot:
     """Collect the objects' states. The tensors are the live ones, not copies."""
     names = [n for n, each in objects.items() if kind != "weights" or holds_weights(n, each)]
     changed = _changed_on_any_rank(objects, ranks)
-    parts: dict[str, _Part] = {}
+    parts: dict[str, Part] = {}
 
     def read_all() -> None:
         with schedule_free.evaluation_weights(objects.values()) as moved:
@@ -49,24 +45,15 @@ def take(objects: Mapping[str, Any], kind: Kind, ranks: Ranks) -> Snapshot:
                     _copy_out(parts[name].tensors, memory)
         parts.update({name: _read(name, objects, changed) for name in names if name not in parts})
 
-    ranks.on_each(read_all)
-    files: Files = {}
-    layouts = {
-        name: _lay_out_object(name, objects[name], parts[name], files, ranks) for name in names
-    }
+    ranks.all_do(read_all)
+    layouts, files = place({name: parts[name] for name in sorted(names)}, ranks)
     random = None
-    if kind != "weights":
-        streams = tree.split(ranks.gather(random_streams.capture()), "the random streams")
-        random = _lay_out(_RANDOM_FILE.removesuffix(".safetensors"), *streams, files, ranks)
-    return Snapshot(layouts, random, files)
-
-
-class _Part(NamedTuple):
-    """`details` is what the manifest needs besides the state, to tell later whether it fits."""
-
-    details: dict[str, Any]
-    skeleton: Any
-    tensors: dict[str, torch.Tensor]
+    if kind != "weights" and (streams := ranks.gather_on_main(random_streams.capture())):
+        layout, file = place(
+            {_RANDOM: Part({}, *tree.split(streams, "the random streams"))}, Ranks()
+        )
+        random, files = layout[_RANDOM], files | file
+    return Snapshot({name: layouts[name] for name in names if name in layouts}, random, files)
 
 
 def _changed_on_any_rank(objects: Mapping[str, Any], ranks: Ranks) -> set[tuple[str, str]]:
@@ -79,7 +66,7 @@ def _changed_on_any_rank(objects: Mapping[str, Any], ranks: Ranks) -> set[tuple[
     return set().union(*ranks.on_each(look)) if partial else set()
 
 
-def _read(name: str, objects: Mapping[str, Any], changed: set[tuple[str, str]]) -> _Part:
+def _read(name: str, objects: Mapping[str, Any], changed: set[tuple[str, str]]) -> Part:
     value = objects[name]
     details: dict[str, Any] = {"weights": holds_weights(name, value)}
     if isinstance(value, Cursor):
@@ -94,7 +81,11 @@ def _read(name: str, objects: Mapping[str, Any], changed: set[tuple[str, str]]) 
             state = {**state, optimizer_state.TRAINING_WEIGHTS: schedule_free.moved_by(value)}
     elif isinstance(value, Overlay) and Overlay.FROZEN in state and (rest := _rest(value, objects)):
         details["rest"], state = rest, stateful.without_frozen(state, state[Overlay.FROZEN])
-    return _Part(details, *tree.split(state, repr(name)))
+    skeleton, tensors = tree.split(state, repr(name))
+    if (module := stateful.model_behind(value)) is None:
+        return Part(details, skeleton, tensors)
+    parameters = plain_parameters(module)
+    return Part(details, skeleton, tensors, [k for k in tensors if within(k, parameters) is None])
 
 
 def _rest(overlay: Overlay, objects: Mapping[str, Any]) -> str | None:
@@ -113,60 +104,3 @@ def _copy_out(tensors: dict[str, torch.Tensor], memory: set[int]) -> None:
     for key, tensor in tensors.items() if memory else ():
         if local(tensor).untyped_storage().data_ptr() in memory:
             tensors[key] = tensor.clone()
-
-
-def _lay_out_object(
-    name: str, value: Any, part: _Part, files: Files, ranks: Ranks
-) -> dict[str, Any]:
-    """The main rank's layout, and under "ranks" whatever the others have of their own."""
-    details, skeleton, tensors = part
-    layout = details | _lay_out(name, skeleton, tensors, files, ranks)
-    differences = replicas.own_keys(name, value, skeleton, tensors, ranks)
-    if all(keys is None for keys in differences):
-        return layout
-    file, own = _OWN_FILE.format(name=name, rank=ranks.rank), None
-    outline = details | {"values": skeleton}
-    main_outline = ranks.on_main(lambda: outline)
-    if (keys := differences[ranks.rank]) is not None:
-        files[file] = {key: tensors[key] for key in keys}
-        own = {key: each for key, each in outline.items() if each != main_outline.get(key)}
-        own["tensors"] = {key: layout["tensors"][key] | {"file": file} for key in keys}
-    return layout | {
-        "ranks": {str(rank): each for rank, each in enumerate(ranks.gather(own)) if each}
-    }
-
-
-def _lay_out(
-    name: str, skeleton: Any, tensors: dict[str, torch.Tensor], files: Files, ranks: Ranks
-) -> dict[str, Any]:
-    """Add this rank's share of one object to `files`, and describe the whole of it."""
-    file = f"{name}.safetensors"
-    firsts: dict[Any, str] = {}
-    described = {key: _describe(key, tensor, firsts) for key, tensor in tensors.items()}
-    shards = {key: tensor for key, tensor in tensors.items() if is_sharded(tensor)}
-    if ranks.is_main:
-        files[file] = {key: tensor for key, tensor in tensors.items() if key not in shards}
-    if shards:
-        from functrain.checkpoint import sharded
-
-        shard_file = _SHARD_FILE.format(name=name, rank=ranks.rank)
-        files[shard_file], chunks = sharded.plan_chunks(shards, shard_file, ranks)
-        for key in shards:
-            described[key]["chunks"] = chunks[key]
-    return {"file": file, "tensors": described, "values": skeleton}
-
-
-def _describe(key: str, tensor: torch.Tensor, firsts: dict[Any, str]) -> dict[str, Any]:
-    """A file has each tensor contiguous and on its own, so the rest of how it was is noted here."""
-    described: dict[str, Any] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": list(tensor.shape)}
-    if is_sharded(tensor) or not tensor.numel():
-        return described
-    shape, strides = tensor.shape, tensor.stride()
-    order = sorted(range(tensor.ndim), key=lambda dim: (-strides[dim], -shape[dim]))
-    if order != sorted(order) and 0 not in strides:
-        described["order"] = order
-    if (first := firsts.setdefault(tree.memory_of(tensor), key)) != key:
-        described["same"] = first
-    if not tensor.is_cpu:
-        described["device"] = tensor.device.type
-    return described

@@ -6,7 +6,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from attrs import frozen
 from torch.optim.lr_scheduler import LRScheduler
@@ -20,11 +20,19 @@ from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.claim import Claim
 from functrain.checkpoint.commit import Committer, Draft
 from functrain.checkpoint.folder import unwritable
+from functrain.checkpoint.joining import Seat, keys_elsewhere
 from functrain.checkpoint.lineage import Lineage
-from functrain.checkpoint.loading import load_objects, read_state_dict
+from functrain.checkpoint.loading import (
+    check_names,
+    load_objects,
+    read_state_dict,
+    warn_of_lost_differences,
+)
 from functrain.checkpoint.lookup import find
 from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.record import Record
+from functrain.checkpoint.resume import Verify
+from functrain.checkpoint.verifying import on_main_verifying
 from functrain.core.disk import Kind, check_restorable, free_name, unused
 from functrain.core.effects import Restore
 from functrain.core.state import TrainState
@@ -34,6 +42,7 @@ from functrain.distributed.sharding import is_sharded
 from functrain.errors import CheckpointError, DamagedCheckpointError
 from functrain.tensors import random_streams
 
+T = TypeVar("T")
 Export = Callable[[Path, TrainState], object]
 
 
@@ -87,6 +96,7 @@ class Store:
         self._committer = Committer(catalog, self.claim, io_ranks, write_payload)
         self._checked: tuple[Restore, Manifest] | None = None
         self._streams: Any = None
+        self._elsewhere: dict[str, set[str]] = {}
         self.background = Background()
         self.committed: deque[tuple[str, Kind]] = deque()
         self.run_id = ""
@@ -102,8 +112,9 @@ class Store:
             and len(set(steps := self._ranks.gather(loaded and loaded.state.step))) > 1
         ):
             raise CheckpointError(f"the ranks resumed from different steps: {steps}")
-        chosen, self.claim.segment = self._ranks.on_main(
-            lambda: (self._choose(loaded), self.claim.segment)
+        self._elsewhere = keys_elsewhere(self._objects, self._ranks)
+        chosen, self.claim.segment = self._on_main(
+            lambda verify: (self._choose(loaded, verify), self.claim.segment)
         )
         chosen = chosen and stateful.with_cursor_renamed(chosen, self._objects)
         self.run_id = loaded.run if loaded else self.claim.segment
@@ -117,7 +128,7 @@ class Store:
             if chosen is None or name not in chosen.objects:
                 cursor.load_state_dict({})  # it may have served another run
         if chosen is not None:
-            self._ranks.on_each(lambda: self._load_all(chosen), at_once=self._io_ranks)
+            self._ranks.all_do(lambda: self._load_all(chosen), at_once=self._io_ranks)
             self.catalog.storage.drop_copies()
             verified = chosen.files_for(self._objects, streams=True)
             self._committer.last = chosen.name, {file: chosen.files[file] for file in verified}
@@ -135,12 +146,21 @@ class Store:
         # The record does not say how many ranks saved it, so no change is assumed.
         return Resumed(name, loaded.state, loaded.bookmarks, self._ranks.size)
 
-    def _choose(self, loaded: Record | None) -> Manifest | None:
+    def _on_main(self, work: Callable[[Verify], T]) -> T:
+        return on_main_verifying(work, self.catalog, self._ranks, self._io_ranks)
+
+    def _choose(self, loaded: Record | None, verify: Verify) -> Manifest | None:
         advice = self._payload.how_to_resume if self._payload else None
         self.claim.take()
         try:
             chosen, self._committer.keeper = resume.choose(
-                self.catalog, self._folder, self.claim.segment, self._objects, loaded, advice
+                self.catalog,
+                self._folder,
+                self.claim.segment,
+                self._objects,
+                loaded,
+                advice,
+                verify,
             )
         except OSError as error:
             raise unwritable(self.catalog.describe(), error) from error
@@ -152,19 +172,7 @@ class Store:
         return self._committer.keeper.lineage
 
     def _load_all(self, manifest: Manifest) -> None:
-        where = self.catalog.describe(manifest.name)
-        for name in (manifest.objects.keys() | self._objects.keys()) - {stateful.Cursor.KEY}:
-            value = self._objects.get(name)
-            if value is None:
-                warnings.warn(f"{where} has {name!r}, which is not in objects", stacklevel=2)
-            elif name not in manifest.objects:
-                if stateful.is_model(name, value) or stateful.is_optimizer(value):
-                    raise CheckpointError(
-                        f"{where} has no {name!r}, only {sorted(manifest.objects)}. Nothing was "
-                        "loaded. Use the same names in objects, or pass fresh=True for a new run. "
-                        "If a start left it out by mistake, the last checkpoint with it was spared."
-                    )
-                warnings.warn(f"{where} has no {name!r}, which starts anew", stacklevel=2)
+        check_names(manifest, self._objects, self.catalog.describe(manifest.name))
         present = {name: each for name, each in self._objects.items() if name in manifest.objects}
         self._load(manifest, present)
         streams = read_state_dict(self.catalog, manifest, manifest.random or {})
@@ -172,13 +180,10 @@ class Store:
         self._streams = streams[self._ranks.rank] if self._ranks.rank < len(streams) else None
 
     def _load(self, manifest: Manifest, objects: Mapping[str, Any]) -> None:
-        same_ranks = manifest.ranks == self._ranks.size
-        for name, value in objects.items():
-            differed = "ranks" in manifest.objects[name] and not stateful.holds_weights(name, value)
-            if differed and not same_ranks and not isinstance(value, stateful.Cursor):
-                message = f"{name!r} differed between {manifest.ranks} ranks. All now get rank 0's."
-                warnings.warn(message, stacklevel=2)
-        load_objects(self.catalog, manifest, objects, self._ranks.rank if same_ranks else 0)
+        rank = self._ranks.rank if manifest.ranks == self._ranks.size else None
+        if rank is None:
+            warn_of_lost_differences(manifest, objects)
+        load_objects(self.catalog, manifest, objects, Seat(rank, self._elsewhere))
 
     def restore_streams(self) -> None:
         if self._streams is not None:
@@ -200,7 +205,7 @@ class Store:
         self.background.wait()
         check_same_state(state, self._ranks)
         if kind == "resumable" and (cursors := stateful.cursors(self._objects).values()):
-            self._ranks.on_each(lambda: [cursor._note_save(state) for cursor in cursors])
+            self._ranks.all_do(lambda: [cursor._note_save(state) for cursor in cursors])
         snapshot = snapshots.take(self._objects, kind, self._ranks)
         name, marks, exported = self._ranks.on_main(
             lambda: (
@@ -269,14 +274,14 @@ class Store:
     def can_restore(self, effect: Restore) -> bool:
         """Verify what `restore` would load. A checkpoint that is lost or damaged is given up."""
         self.background.wait()
-        manifest = self._ranks.on_main(lambda: self._verified_or_given_up(effect))
+        manifest = self._on_main(lambda verify: self._verified_or_given_up(effect, verify))
         self._checked = (effect, manifest) if manifest else None
         return manifest is not None
 
-    def _verified_or_given_up(self, effect: Restore) -> Manifest | None:
+    def _verified_or_given_up(self, effect: Restore, verify: Verify) -> Manifest | None:
         name, disk = effect.checkpoint, self._committer.keeper.disk
         try:
-            return self._verified(effect, self.catalog.manifest(name))
+            return self._verified(effect, self.catalog.manifest(name), verify)
         except DamagedCheckpointError as error:
             message, catalog = f"cannot restore {name}: {error}.", self.catalog
             if catalog.files(name):
@@ -285,7 +290,7 @@ class Store:
             disk.keep_only(disk.kinds.keys() - {name})
             return None
 
-    def _verified(self, effect: Restore, manifest: Manifest) -> Manifest:
+    def _verified(self, effect: Restore, manifest: Manifest, verify: Verify) -> Manifest:
         where = self.catalog.describe(effect.checkpoint)
         is_held = effect.checkpoint in self._committer.keeper.disk.kinds and manifest.kind != "dump"
         is_ours = manifest.name == effect.checkpoint and self.lineage.saved(manifest.bookmarks)
@@ -293,7 +298,7 @@ class Store:
             raise DamagedCheckpointError(f"{where} is not the checkpoint that this run saved")
         check_restorable(effect, manifest.kind, where)
         needed = manifest.files_for(self._restored(effect, manifest), streams=False)
-        self.catalog.verify(manifest, needed)
+        verify(manifest, needed)
         return manifest
 
     def _restored(self, effect: Restore, manifest: Manifest) -> dict[str, Any]:
@@ -310,15 +315,16 @@ class Store:
         if checked and checked[0] == effect:
             manifest = checked[1]
         else:
-            manifest = self._ranks.on_main(
-                lambda: self._verified(effect, find(self.catalog, effect.checkpoint, None))
+            name = effect.checkpoint
+            manifest = self._on_main(
+                lambda verify: self._verified(effect, find(self.catalog, name, None), verify)
             )
         objects = self._restored(effect, manifest)
-        self._ranks.on_each(lambda: self._load(manifest, objects), at_once=self._io_ranks)
+        self._ranks.all_do(lambda: self._load(manifest, objects), at_once=self._io_ranks)
         self.catalog.storage.drop_copies()
         if payload := self._payload:
             folder = self.catalog.path(effect.checkpoint)
-            self._ranks.on_each(lambda: payload.restore(folder, effect.weights_only))
+            self._ranks.all_do(lambda: payload.restore(folder, effect.weights_only))
 
     def remove_all_but(self, keep: frozenset[str], announce: Callable[[list[str]], None]) -> None:
         """`announce` must note the names durably, so that a kill leaves none behind."""

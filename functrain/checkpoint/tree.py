@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from functrain.checkpoint.tensor_file import DTYPE_CODES, RESERVED_KEY
-from functrain.distributed.sharding import is_sharded, local
+from functrain.distributed.sharding import is_sharded, local, why_not_a_block
 from functrain.errors import CheckpointError
 from functrain.tensors import subclasses
 from functrain.tensors.torch_private import sparse_indices, sparse_values
@@ -103,6 +103,8 @@ class _Splitter:
         tensor = tensor.detach()
         if is_sharded(tensor) and subclasses.is_wrapper(inner := local(tensor)):
             raise self._refusal(path, f"a sharded {type(inner).__name__}")
+        if is_sharded(tensor) and (found := why_not_a_block(tensor)):
+            raise self._refusal(path, found)
         if tensor.is_sparse:
             parts = {"indices": sparse_indices(tensor), "values": sparse_values(tensor)}
             details = {"size": list(tensor.shape), "is_coalesced": tensor.is_coalesced()}

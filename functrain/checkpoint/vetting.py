@@ -55,6 +55,12 @@ class Vetting:
     def check_savable(self) -> None:
         """Before anything is loaded, and after the first step, which may create state."""
         for name, value in self._own.items():
+            if hasattr(value, "consolidate_state_dict"):
+                raise CheckpointError(
+                    f"{name!r} is a ZeRO optimizer ({type(value).__name__}), which has no state "
+                    "dict of its own on each rank. Use a plain optimizer under FSDP2's "
+                    "fully_shard, which shards its state too."
+                )
             if not stateful.is_lazy(value):
                 module = stateful.module_of(value)
                 state = stateful.read(value if module is None else module)

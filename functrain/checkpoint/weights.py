@@ -5,14 +5,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from attrs import evolve
 from torch import nn
 
 from functrain.checkpoint import tensor_file
 from functrain.checkpoint.catalog import Catalog
+from functrain.checkpoint.joining import (
+    Layout,
+    Seat,
+    entries,
+    has_rivals,
+    joined,
+    keys_of,
+    saved_keys,
+    tensor_keys,
+)
 from functrain.checkpoint.loading import load_objects
 from functrain.checkpoint.lookup import find
-from functrain.checkpoint.manifest import Manifest, files_of
+from functrain.checkpoint.manifest import Manifest, files_of, layout_for, variants
 from functrain.checkpoint.objects import check_objects
 from functrain.checkpoint.saved import Files
 from functrain.checkpoint.storage import LocalStorage, Location
@@ -30,6 +41,7 @@ def load_weights(
     *,
     monitor: Monitor | str | None = None,
     name: str = "model",
+    rank: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> TrainState:
     """Verify a checkpoint's weights, load them into `model`, and return its state.
@@ -38,13 +50,17 @@ def load_weights(
     and `name` is the key that the weights had in the runner's objects. If they do not fit,
     `model` is left as it was. A run that saved `ft.trainable(model)` needs the whole model here,
     with the base that it was trained on.
+
+    A pipeline's stages load into the whole model, or each into its own. Where ranks had different
+    parameters under one name, each gets its own if there are as many ranks now, and otherwise
+    `rank` must say whose to take.
     """
     catalog = Catalog(folder, storage_options)
     check_objects({"model": model})
-    manifest, layout = _verified(catalog, which, monitor, name)
-    if isinstance(model, nn.Module) and BASE in _entries(layout):
+    manifest, layout = _verified(catalog, which, monitor, name, rank, model)
+    if isinstance(model, nn.Module) and BASE in entries(layout):
         model = Trainable(model, remembers=False)
-    load_objects(catalog, evolve(manifest, objects={"model": layout}), {"model": model})
+    load_objects(catalog, evolve(manifest, objects={"model": layout}), {"model": model}, Seat())
     return manifest.state
 
 
@@ -55,6 +71,7 @@ def export_weights(
     *,
     monitor: Monitor | str | None = None,
     name: str = "model",
+    rank: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> TrainState:
     """Write the weights that `load_weights` would load as one safetensors file, joining shards.
@@ -67,7 +84,7 @@ def export_weights(
             f"{target} is inside a checkpoint, which must not change. Choose another."
         )
     catalog = Catalog(folder, storage_options)
-    manifest, layout = _verified(catalog, which, monitor, name)
+    manifest, layout = _verified(catalog, which, monitor, name, rank, None)
     with Files(catalog, manifest) as files:
         tensors = {key: stored.new() for key, stored in files.tensors(layout).items()}
     storage, partial = LocalStorage(target.parent), f".{target.name}.{os.getpid()}.partial"
@@ -84,7 +101,12 @@ def export_weights(
 
 
 def _verified(
-    catalog: Catalog, which: str, monitor: Monitor | str | None, name: str
+    catalog: Catalog,
+    which: str,
+    monitor: Monitor | str | None,
+    name: str,
+    rank: int | None,
+    model: Any,
 ) -> tuple[Manifest, Mapping[str, Any]]:
     manifest = find(catalog, which, monitor)
     weights = [key for key, layout in manifest.objects.items() if layout["weights"]]
@@ -100,20 +122,34 @@ def _verified(
             f"no weights called {name!r} in {catalog.describe(manifest.name)}. "
             f"{checks.alternatives(name, weights)} Choose by its name in objects."
         )
-    layout = manifest.objects[name]
+    layout = _chosen(manifest, name, rank, model, catalog.describe(manifest.name))
     if "rest" in layout:
-        layout = _laid_over(layout, manifest.objects[layout["rest"]])
+        rest = _chosen(manifest, layout["rest"], rank, model, catalog.describe(manifest.name))
+        layout = _laid_over(layout, rest)
     catalog.verify(manifest, files_of(layout))
     return manifest, layout
 
 
-def _entries(layout: Mapping[str, Any]) -> dict[str, Any]:
-    """The skeleton of each key in a module's state dict."""
-    return layout["values"].get("dict", {}) if isinstance(layout["values"], dict) else {}
+def _chosen(manifest: Manifest, name: str, rank: int | None, model: Any, where: str) -> Layout:
+    """One rank's weights, those of the stage that `model` is, or all of them joined."""
+    layout = manifest.objects[name]
+    if rank is not None:
+        if checks.whole("rank", rank, minimum=0) >= manifest.ranks:
+            raise ConfigError(f"rank must be below {manifest.ranks}, as so many saved {where}")
+        own = layout_for(layout, rank)
+        return own | {"tensors": {key: own["tensors"][key] for key in tensor_keys(own["values"])}}
+    elsewhere: set[str] = set()
+    if model is not None and "ranks" in layout:
+        stages, keys = [saved_keys(each) for each in variants(layout).values()], set(keys_of(model))
+        if keys in stages:
+            elsewhere = set().union(*stages) - keys
+        is_as_many = dist.is_initialized() and dist.get_world_size() == manifest.ranks
+        rank = dist.get_rank() if is_as_many and has_rivals(layout) else None
+    return joined(layout, model, rank, elsewhere, where)
 
 
 def _laid_over(top: Mapping[str, Any], rest: Mapping[str, Any]) -> dict[str, Any]:
     """An average's layout, with the frozen weights that it left to the model's."""
     below = {key: {"file": rest["file"]} | each for key, each in rest["tensors"].items()}
-    values = {"dict": _entries(rest) | _entries(top)}
+    values = {"dict": entries(rest) | entries(top)}
     return {**top, "tensors": below | top["tensors"], "values": values}

@@ -32,6 +32,7 @@ def add_commands(commands: Any) -> None:
     export.add_argument("--which", default="best", help="best (default), latest, or a name")
     export.add_argument("--monitor", metavar="NAME", help="whose best, if the run has several")
     export.add_argument("--name", default="model", help="the key in the runner's objects")
+    export.add_argument("--rank", type=int, help="whose weights, if the ranks' cannot be joined")
 
 
 def _open(run: str) -> tuple[Catalog, Listing, JournalRecording | None]:
@@ -180,7 +181,12 @@ def _export(options: argparse.Namespace) -> int:
     from functrain.checkpoint.weights import export_weights  # imports torch
 
     state = export_weights(
-        options.run, options.out, options.which, monitor=options.monitor, name=options.name
+        options.run,
+        options.out,
+        options.which,
+        monitor=options.monitor,
+        name=options.name,
+        rank=options.rank,
     )
     written = Path(options.out).expanduser().stat().st_size
     say(f"Wrote the weights of step {state.step} to {options.out} ({size(written)}).")

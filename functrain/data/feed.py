@@ -39,7 +39,8 @@ class Feed(Cursor):
         device: Where to move each batch's tensors.
         sharded: Each rank's loader has only its own data already, so do not deal it out again.
             A `DistributedSampler`, or one with `rank` and `num_replicas`, is known without this.
-        group: The process group, if not all ranks. Each of them must make the feed.
+        group: The data-parallel ranks, if not all, as a process group or a mesh. Each of them must
+            make the feed. Ranks with the same place in different groups get the same batches.
 
     >>> feed = Feed(["a", "b", "c"], accumulate=2)
     >>> feed.steps_per_epoch, [feed.at(TrainState(batch=batch)) for batch in range(3)]

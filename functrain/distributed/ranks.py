@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from functrain import errors
+from functrain.distributed.c10d_private import flattened
 from functrain.distributed.channel import Channel, control_group, side_group
 from functrain.errors import ConfigError, RankError
 
@@ -34,12 +35,10 @@ class Ranks:
 
     @classmethod
     def of(cls, group: Any = None) -> "Ranks":
-        """The ranks of a process group or a one-dimensional mesh. By default, all there are."""
+        """The ranks of a process group or a mesh. By default, all there are."""
         if not (dist.is_available() and dist.is_initialized()):
             return cls()
-        if isinstance(group, DeviceMesh):
-            group = _group_of(group)
-        group = dist.group.WORLD if group is None else group
+        group = dist.group.WORLD if group is None else group_of(group)
         if dist.get_rank(group) < 0:
             raise ConfigError(f"rank {dist.get_rank()} is not a member of the group it was given")
         return cls() if dist.get_world_size(group) == 1 else cls(group)
@@ -124,15 +123,16 @@ class Ranks:
         return list(shared)
 
 
-def _group_of(mesh: Any) -> Any:
-    if mesh.ndim != 1:
-        raise ConfigError(
-            f"group must be a process group or a mesh of one dimension, and this mesh has "
-            f'{mesh.ndim}. Pass one of them, such as mesh["dp"].'
-        )
-    if mesh.get_coordinate() is None:
+def group_of(group: Any) -> Any:
+    """A mesh's ranks as one process group. Anything else is returned as it is."""
+    if not isinstance(group, DeviceMesh):
+        return group
+    if group.get_coordinate() is None:
         raise ConfigError(f"rank {dist.get_rank()} is not a member of the mesh it was given")
-    return mesh.get_group()
+    widest = max(range(group.ndim), key=group.size)
+    if group.size(widest) == group.size():
+        return group.get_group(widest)
+    return dist.group.WORLD if group.size() == dist.get_world_size() else flattened(group)
 
 
 def _concatenate(left: list[T], right: list[T]) -> list[T]:

@@ -39,3 +39,13 @@ FOREACH: dict[str, Any] = {
     for name, function in vars(torch).items()
     if name.startswith("_foreach_")
 }
+
+# An attribute of a tensor-parallel parameter that DDP has replaced with its local shard.
+HIDDEN_SHARD = "_st_info"
+
+
+def fsdp_meshes(module: Any) -> list[Any]:
+    """The meshes over which an FSDP2 module averages. Its parameters' may have more dimensions."""
+    state = module._get_fsdp_state()
+    groups = vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]  # torch 2.9
+    return [group.mesh_info.mesh for group in groups if group is not None]

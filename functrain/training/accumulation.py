@@ -13,24 +13,10 @@ from functrain.distributed.sharding import is_sharded
 from functrain.errors import MetricError
 from functrain.tensors.autograd import graph_nodes
 from functrain.tensors.devices import widest_float
-from functrain.tensors.modules import reshard
 from functrain.tensors.weighing import Weight
 
 _MOST_METRICS = 256
 _MARK_BITS = 32
-
-
-def data_parallel_group(model: nn.Module) -> Any:
-    """The ranks over which this model's gradients are averaged, or None."""
-    for module in model.modules():
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            return module.process_group
-    reshard(model)
-    sharded: Any = next((each for each in model.parameters() if is_sharded(each)), None)
-    if sharded is None:
-        return None
-    mesh = sharded.device_mesh
-    return mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD
 
 
 def without_gradient_sync(model: nn.Module) -> AbstractContextManager[Any]:

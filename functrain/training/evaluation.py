@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
+from functools import reduce
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from functrain.distributed.interruption import EvaluationCutShort, signalled_her
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, DataError, MetricError
 from functrain.tensors.batches import Device, autocast_dtype, to_device
+from functrain.tensors.division import Division
 from functrain.tensors.meter import to_host, widest_float
 from functrain.tensors.modules import modes_restored, reshard
 
@@ -39,13 +41,13 @@ def mean_metrics(
 
     `per_sample_metrics(model, batch)` returns a dict of tensors with one value per sample. Each
     metric has its own count, so one may be per token. All ranks must call this, and all get the
-    same result. `device`, `sharded` and `group` are as in `Feed`.
+    same result. `device`, `sharded` and `group` are as in `Feed`, except that `group` defaults to
+    the model's data-parallel ranks, if it has any.
 
     >>> batches = [torch.tensor([0.0, 0.0]), torch.tensor([3.0])]
     >>> mean_metrics(nn.Identity(), batches, lambda model, batch: {"value": model(batch)})
     {'value': 1.0}
     """
-    ranks = Ranks.of(group)
     totals: Values = {}
     counts: dict[str, int] = {}
 
@@ -59,7 +61,7 @@ def mean_metrics(
             totals[name] = value.to(widest_float(value.device)).sum() + totals.get(name, 0)
             counts[name] = len(value) + counts.get(name, 0)
 
-    _visit(model, loader, per_sample_metrics, add, device, precision, sharded, ranks)
+    ranks = _visit(model, loader, per_sample_metrics, add, device, precision, sharded, group)
     sums = dict(zip(totals, to_host(list(totals.values())), strict=True))
     everyone = ranks.gather({name: (sums[name], counts[name]) for name in sums})
     means = {}
@@ -89,13 +91,12 @@ def gather_samples(
     >>> gather_samples(nn.Identity(), batches, lambda model, batch: {"label": batch})
     {'label': tensor([1, 2, 3])}
     """
-    ranks = Ranks.of(group)
     mine: list[Values] = []
 
     def keep(values: Values) -> None:
         mine.append({name: value.to("cpu", copy=True) for name, value in values.items()})
 
-    _visit(model, loader, per_sample_metrics, keep, device, precision, sharded, ranks)
+    ranks = _visit(model, loader, per_sample_metrics, keep, device, precision, sharded, group)
     everyone = ranks.gather(mine)
     turns = range(max(map(len, everyone)))
     batches = [of_rank[turn] for turn in turns for of_rank in everyone if turn < len(of_rank)]
@@ -120,20 +121,26 @@ def _visit(
     device: Device | None,
     precision: str,
     sharded: bool,
-    ranks: Ranks,
-) -> None:
-    """Give `accept` the values of each batch that is this rank's to count."""
+    group: Any,
+) -> Ranks:
+    """Give `accept` the values of each batch that is this rank's to count, among those ranks."""
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model must be a torch Module, got a {type(model).__name__}")
     checks.function("the per-sample function", per_sample, "a function (model, batch) -> dict")
     dtype = autocast_dtype(precision)
     where = next(model.parameters(), torch.empty(0, device=device)).device.type
+    division = Division(model, group)
+    # Ranks with parts of one model need the same batch, so only the data-parallel ones share out.
+    follows_model = division.peers or (division.data is not None and not sharded)
+    ranks = division.data_ranks() if follows_model else Ranks.of(group)
+    listeners = [Ranks.of()] if group is None else [ranks, *division.peers]
     seen = 0
     with modes_restored(model), torch.no_grad():
         model.eval()
         for batch, is_filler in _batches(loader, sharded, ranks):
-            if any(ranks.gather(signalled_here())):
+            if reduce(lambda flag, each: each.any(flag), listeners, signalled_here()):
                 raise EvaluationCutShort
+            division.check_shared(batch)
             with torch.autocast(where, dtype) if dtype else nullcontext():
                 values = per_sample(model, batch if device is None else to_device(batch, device))
             if not is_filler:
@@ -142,6 +149,7 @@ def _visit(
     reshard(model)
     if not seen:
         raise DataError("the evaluation loader gave no batch. It is empty, or a spent iterator.")
+    return ranks
 
 
 def _batches(loader: Any, sharded: bool, ranks: Ranks) -> Iterator[tuple[Any, bool]]:

@@ -1,11 +1,13 @@
 """Measuring and clipping gradients, be they dense, sparse or sharded, without a device sync."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from functrain.distributed.sharding import local, whole
+from functrain.distributed.sharding import is_sharded, local
 from functrain.tensors.torch_private import FOREACH
 
 
@@ -29,8 +31,14 @@ class Gradients:
         norm: Tensor
         if self._are_alike:
             norm = torch.linalg.vector_norm(torch.stack(FOREACH["norm"](self._all)))
-        else:
-            norm = whole(nn.utils.get_total_norm(self._all))
+            return norm
+        by_layout: dict[Any, list[Tensor]] = {}
+        for gradient in self._all:
+            by_layout.setdefault(_layout(gradient), []).append(local(gradient))
+        norms = [_whole_norm(parts, *layout) for layout, parts in by_layout.items()]
+        if len(norms) < 2:
+            return norms[0] if norms else torch.zeros(())
+        norm = torch.linalg.vector_norm(torch.stack([each.to(norms[0].device) for each in norms]))
         return norm
 
     def clip_by_norm(self, norm: Tensor, most: float) -> None:
@@ -50,3 +58,29 @@ class Gradients:
     def clip_by_value(self, most: float) -> None:
         for gradient in self._all:
             local(gradient).clamp_(-most, most)
+
+
+def _layout(gradient: Any) -> tuple[Any, tuple[int, ...]]:
+    """Its mesh, and those of the mesh's dimensions along which ranks have different parts."""
+    if not is_sharded(gradient):
+        return None, ()
+    cuts = (dim for dim, each in enumerate(gradient.placements) if not each.is_replicate())
+    return gradient.device_mesh, tuple(cuts)
+
+
+def _whole_norm(parts: list[Tensor], mesh: Any, cuts: tuple[int, ...]) -> Tensor:
+    norm = nn.utils.get_total_norm(parts)
+    if mesh is None:
+        return norm
+    # On the mesh's device, since offloaded gradients are on one that NCCL cannot reach.
+    square = norm.to(mesh.device_type, torch.promote_types(norm.dtype, torch.float32)).square()
+    for dim in cuts:
+        dist.all_reduce(square, group=mesh.get_group(dim))
+    return square.sqrt().to(norm.device)
+
+
+def complete_partial_sums(parameters: Iterable[Any]) -> None:
+    """Under sequence parallelism, each rank has only its own tokens' term of some gradients."""
+    for parameter in parameters:
+        if is_sharded(parameter.grad) and parameter.grad.placements != parameter.placements:
+            parameter.grad = parameter.grad.redistribute(placements=parameter.placements)

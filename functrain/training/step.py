@@ -13,18 +13,18 @@ from functrain.core import checks
 from functrain.core.counts import Count, add_up, as_nothing
 from functrain.core.events import SKIPPED
 from functrain.core.values import as_float
-from functrain.distributed.ranks import Ranks
 from functrain.distributed.sharding import whole
 from functrain.distributed.totals import Totals
 from functrain.errors import ConfigError
 from functrain.tensors.batches import MicroBatches, as_count, autocast_dtype, counts_of
 from functrain.tensors.devices import compute_device
+from functrain.tensors.division import Division, refuse_hidden_shards
 from functrain.tensors.fillers import as_micro_batches
 from functrain.tensors.losses import unpack
 from functrain.tensors.sizes import SampleCounter
 from functrain.tensors.weighing import Weight, add_weighted, check_same_names
 from functrain.training import accumulation
-from functrain.training.gradients import Gradients
+from functrain.training.gradients import Gradients, complete_partial_sums
 from functrain.training.optimizer_list import OptimizerList
 from functrain.training.scaler import scaler_of
 
@@ -68,7 +68,8 @@ def train_step(
         skip_nonfinite: Leave weights and buffers alone if the loss or a gradient is not finite,
             and report "skipped". Like fp16, this waits for the device once a step.
         on_gradients: Called with the model once an update, after unscaling and before clipping.
-        group: The ranks that share each update. By default those of the DDP or FSDP model.
+        group: The data-parallel ranks, as a process group or a mesh. By default those over which
+            DDP or FSDP averages the model's gradients.
 
     >>> model = nn.Linear(1, 1, bias=False)
     >>> _ = nn.init.ones_(model.weight)
@@ -86,7 +87,9 @@ def train_step(
         checks.function("on_gradients", on_gradients, "a function of the model")
     if clip_parameters is not None and clip_norm is None and clip_value is None:
         raise ConfigError("clip_parameters= needs clip_norm= or clip_value=")
-    ranks = accumulation.data_parallel_group(model) if group is None else group
+    refuse_hidden_shards(model)
+    division = Division(model, group)
+    ranks = division.data
     return _Step(
         model,
         loss_fn,
@@ -99,7 +102,7 @@ def train_step(
         checks.flag("skip_nonfinite", skip_nonfinite),
         on_gradients,
         ranks if ranks is not None and dist.get_world_size(ranks) > 1 else None,
-        ranks,
+        division,
     )
 
 
@@ -116,8 +119,7 @@ class _Step:
     skip_nonfinite: bool
     on_gradients: Callable[[nn.Module], object] | None
     ranks: Any
-    # As `ranks`, but also a group of one: a runner must not add up the ranks outside it.
-    counting_ranks: Any
+    division: Division
     totals: Totals | None = field(init=False, default=None)
     samples: SampleCounter = field(init=False, factory=SampleCounter)
     scaler: torch.amp.GradScaler | None = field(init=False, default=None)
@@ -137,6 +139,8 @@ class _Step:
         return self.scaler.scale(loss.to(self.optimizers.first_parameter().device))
 
     def __call__(self, batch: Any) -> dict[str, Any]:
+        if self.division.peers:
+            self.division.check_shared(batch)
         parameters = self.optimizers.parameters()
         for parameter in parameters:
             parameter.grad = None
@@ -156,6 +160,8 @@ class _Step:
         else:
             metrics, counted, total = self._accumulate(as_micro_batches(batch), parameters)
             skip = isinstance(total, float) and not total
+        if self.division.peers:
+            complete_partial_sums(parameters)
         if self.scaler:
             for optimizer in self.optimizers.members:
                 self.scaler.unscale_(optimizer)
@@ -184,9 +190,10 @@ class _Step:
         return metrics | self._total(counted) if counted[0] else metrics
 
     def _total(self, counted: list[Counts]) -> Counts:
-        if self.counting_ranks is None:
+        if self.division.data is None and not self.division.peers:
             return add_up(counted)
-        self.totals = self.totals or Totals(Ranks.of(self.counting_ranks))
+        # Even over one rank this marks them as totals, so a runner does not add those of its peers.
+        self.totals = self.totals or Totals(self.division.data_ranks())
         return self.totals(add_up(counted))
 
     def _accumulate(

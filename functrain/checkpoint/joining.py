@@ -1,0 +1,180 @@
+"""What a rank loads of weights that ranks had differently, as a pipeline's stages do.
+
+A rank gets what it had. What it lacks comes from the others, and what is now another rank's is left
+out. Where ranks had different parameters under one name, nothing can stand in for a rank's own.
+"""
+
+import operator
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import xxhash
+
+from functrain.checkpoint import objects as stateful
+from functrain.checkpoint import tree
+from functrain.checkpoint.manifest import layout_for, variants
+from functrain.checkpoint.objects import Overlay
+from functrain.checkpoint.trainable import BASE
+from functrain.distributed.ranks import Ranks
+from functrain.distributed.sharding import is_sharded, mesh_mark
+from functrain.errors import CheckpointError, ConfigError
+from functrain.tensors.modules import plain_state_dict
+
+Layout = Mapping[str, Any]
+
+
+class Seat(NamedTuple):
+    """Who is loading. `rank` is the saving rank that this one continues, if there is one.
+
+    `elsewhere` has for each object the keys that other ranks have now, and this one has not.
+    """
+
+    rank: int | None = None
+    elsewhere: Mapping[str, Collection[str]] = {}
+
+
+def keys_elsewhere(objects: Mapping[str, Any], ranks: Ranks) -> dict[str, set[str]]:
+    """For a `Seat`. It is a collective, and checks that the ranks name their objects alike."""
+    if ranks.size == 1:
+        return {}
+    mine = {
+        name: keys_of(value) if stateful.holds_weights(name, value) else []
+        for name, value in sorted(objects.items())
+    }
+    mark = xxhash.xxh3_64_digest(ascii(mine).encode())
+    if ranks.same(mark):
+        return {}
+    firsts = list(ranks.combine({mark: mine}, operator.or_).values())
+    if others := [list(each) for each in firsts if each.keys() != firsts[0].keys()]:
+        raise ConfigError(
+            f"rank 0 has the objects {list(firsts[0])}, and another has {others[0]}. Use the same "
+            "names on every rank, such as 'model' for each stage of a pipeline."
+        )
+    return {name: {k for each in firsts for k in each[name]} - set(mine[name]) for name in mine}
+
+
+def keys_of(value: Any) -> list[str]:
+    module = stateful.model_behind(value)
+    state = value.state_dict() if module is None else plain_state_dict(module)
+    return sorted(map(str, state)) if isinstance(state, Mapping) else []
+
+
+def entries(layout: Layout) -> dict[str, Any]:
+    """The skeleton of each key in a state dict."""
+    values = layout["values"] if isinstance(layout["values"], dict) else {}
+    pairs = values.get("dict", {}).items() if "dict" in values else values.get("ordered", ())
+    return dict(pairs) if all(isinstance(key, str) for key, _ in pairs) else {}
+
+
+def saved_keys(layout: Layout) -> set[str]:
+    """The model's keys, also those that were left out as frozen."""
+    found = entries(layout)
+    left_out = [*found.get(BASE, {}).get("dict", ()), *found.get(Overlay.FROZEN, ())]
+    return {key for key in (*found, *left_out) if not key.startswith("functrain.")}
+
+
+def joined(
+    layout: Layout, value: Any, rank: int | None, elsewhere: Collection[str], where: str
+) -> Layout:
+    """The weights for `value`, or all of them if that is None."""
+    if "ranks" not in layout and not elsewhere:
+        return layout
+    own, forms = layout_for(layout, rank or 0), variants(layout)
+    if rank is not None:
+        _check_same_meshes(layout, value, rank, where)
+    # Keys that only another rank had are not forced on a rank that has its own.
+    wanted = None if rank is None or value is None else set(keys_of(value))
+    merged: dict[str, Any] = {}
+    tensors: dict[str, Any] = {}
+    for form in (own, *forms.values()):
+
+        def takes(key: str, is_own: bool = form is own) -> bool:
+            return key not in elsewhere and (is_own or wanted is None or key in wanted)
+
+        for key, skeleton in entries(form).items():
+            if key == BASE:
+                base = {k: each for k, each in skeleton["dict"].items() if takes(k)}
+                merged[key] = {"dict": base | merged.get(key, {}).get("dict", {})}
+            elif key == Overlay.FROZEN:
+                merged[key] = [*dict.fromkeys([*merged.get(key, ()), *filter(takes, skeleton)])]
+            elif key not in merged and takes(key):
+                merged[key] = skeleton
+                tensors |= {name: form["tensors"][name] for name in tensor_keys(skeleton)}
+    if not merged:  # no dict of weights, so there is nothing to join
+        tensors, values = own["tensors"], own["values"]
+    else:
+        values = (
+            {"dict": merged}
+            if "dict" in own["values"]
+            else {"ordered": [*map(list, merged.items())]}
+        )
+    borrowed = tensors.keys() - (set() if rank is None else set(tensor_keys(own["values"])))
+    if rivals := _rivals(layout, borrowed):
+        _object_to(rivals, layout, tensors, where)
+    return own | {"values": values, "tensors": tensors}
+
+
+def _rivals(layout: Layout, keys: Collection[str]) -> dict[str, tuple[int, int]]:
+    """Those of these tensors in which two ranks differ, but for buffers, with the two ranks."""
+    keys = set(keys).difference(layout.get("buffers", ()))
+    firsts: dict[str, tuple[int, Any]] = {}
+    rivals: dict[str, tuple[int, int]] = {}
+    for rank, form in variants(layout).items() if keys else ():
+        for key in filter(keys.__contains__, tensor_keys(form["values"])):
+            place = form["tensors"][key].get("file"), form["tensors"][key].get("chunks")
+            first, theirs = firsts.setdefault(key, (rank, place))
+            if place != theirs:
+                rivals.setdefault(key, (first, rank))
+    return rivals
+
+
+def has_rivals(layout: Layout) -> bool:
+    """Whether ranks had different weights under one name."""
+    forms = variants(layout).values()
+    return bool(_rivals(layout, {key for form in forms for key in form["tensors"]}))
+
+
+def _object_to(
+    rivals: Mapping[str, tuple[int, int]], layout: Layout, tensors: Layout, where: str
+) -> None:
+    # Without a list of buffers, a whole tensor may be one, such as BatchNorm's statistics.
+    certain = [key for key in rivals if "buffers" in layout or "chunks" in tensors[key]]
+    key = next(iter(certain or rivals))
+    problem = "ranks {} and {} saved different values of {!r} in {}".format(
+        *rivals[key], key, where
+    )
+    if certain:
+        raise CheckpointError(
+            f"{problem}, so they are no copies of one model, and cannot be joined. Resume on the "
+            "same ranks, or choose one with rank= in load_weights or export_weights. A pipeline's "
+            "stages join if each keeps the names that its layers have in the whole model."
+        )
+    warnings.warn(f"{problem}. Those of the first rank are used.", stacklevel=2)
+
+
+def _check_same_meshes(layout: Layout, value: Any, rank: int, where: str) -> None:
+    """On another mesh, a rank is not the stage that it was, and equal names would hide that."""
+    if "meshes" not in layout or value is None:
+        return
+    module = stateful.model_behind(value)
+    state = value.state_dict() if module is None else plain_state_dict(module)
+    tensors: list[Any] = [each for _, each in tree.tensors_in(state)]
+    shards = {each.device_mesh: each for each in tensors if is_sharded(each)}
+    now = {mesh_mark(each) for each in shards.values()}
+    if now and now.isdisjoint(layout["meshes"][rank]) and has_rivals(layout):
+        raise CheckpointError(
+            f"rank {rank} shared its weights with other ranks when {where} was saved, and the "
+            "stages have the same names, so they would be mixed up. Use the mesh that saved it."
+        )
+
+
+def tensor_keys(skeleton: Any) -> Iterator[str]:
+    """The keys of the tensors that it refers to."""
+    if isinstance(skeleton, dict):
+        ((tag, skeleton),) = skeleton.items()
+        if tag == "tensor":
+            yield skeleton
+        skeleton = [*skeleton.values()] if tag == "dict" else [skeleton]
+    for item in skeleton if isinstance(skeleton, list) else ():
+        yield from tensor_keys(item)

@@ -1,0 +1,233 @@
+"""Decides which rank writes each tensor of an object, and lays out what every rank had.
+
+Nothing is assumed to be replicated. Ranks report a digest of all the bytes of each tensor, or of
+their part of it, and whatever is equal is written once. A layout describes the main rank's object.
+Under "ranks" it has how each other rank's differs from that, or from the rank that it is "like".
+"""
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+
+from functrain.checkpoint import tensor_file, tree
+from functrain.distributed.ranks import Ranks
+from functrain.distributed.sharding import corner_of, is_sharded, local, mesh_mark
+from functrain.errors import CheckpointError
+
+# An object's name has no dot, so these cannot collide with an object's file.
+_OWN_FILE = "{}.own-{}.safetensors"
+_SHARD_FILE = "{}.rank-{}.safetensors"
+
+Files = dict[str, dict[str, torch.Tensor]]
+Layout = dict[str, Any]
+
+
+class Part(NamedTuple):
+    """One rank's object. `details` is what the manifest needs to tell later whether it fits.
+
+    `buffers` are the keys of a module's tensors that are not parameters.
+    """
+
+    details: dict[str, Any]
+    skeleton: Any
+    tensors: dict[str, torch.Tensor]
+    buffers: list[str] | None = None
+
+
+class _Piece(NamedTuple):
+    """What a rank has of one tensor. Only a sharded one has a mesh and a place."""
+
+    described: str
+    content: bytes
+    mesh: str | None = None
+    corner: tuple[int, ...] = ()
+    shape: tuple[int, ...] = ()
+
+
+class _Report(NamedTuple):
+    outline: dict[str, Any]
+    pieces: dict[str, _Piece]
+    buffers: list[str] | None
+
+
+def place(parts: Mapping[str, Part], ranks: Ranks) -> tuple[dict[str, Layout], Files]:
+    """The layouts, which only the main rank gets, and the tensors that this rank writes."""
+    reports = ranks.all_do(lambda: {name: _report(part, ranks) for name, part in parts.items()})
+    layouts: dict[str, Layout] = {}
+
+    # Copies, as under DDP, have nothing to tell the main rank.
+    is_whole = not any(piece.mesh for each in reports.values() for piece in each.pieces.values())
+    mark = xxhash.xxh3_128_digest(ascii(reports).encode()) if is_whole else ranks.rank
+    everyone = [reports] if ranks.same(mark) else ranks.gather_on_main(reports)
+
+    def decide() -> dict[str, dict[int, int]]:
+        plans = {name: _Plan(name, [each[name] for each in everyone]) for name in parts}
+        layouts.update({name: plan.layout() for name, plan in plans.items()})
+        return {name: plan.writes() for name, plan in plans.items()}
+
+    files: Files = {f"{name}.safetensors": {} for name in parts if ranks.is_main}
+    for name, writes in ranks.on_main(decide).items():
+        for index, (key, piece) in enumerate(reports[name].pieces.items()):
+            if writes.get(ranks.rank, 0) >> index & 1:
+                file, inside = _address(name, key, piece, ranks.rank)
+                files.setdefault(file, {})[inside] = local(parts[name].tensors[key])
+    return layouts, files
+
+
+def _address(name: str, key: str, piece: _Piece, writer: int) -> tuple[str, str]:
+    """The file for a piece, and its key there."""
+    if piece.mesh:
+        return _SHARD_FILE.format(name, writer), f"{key}@{','.join(map(str, piece.corner))}"
+    return _OWN_FILE.format(name, writer) if writer else f"{name}.safetensors", key
+
+
+def _report(part: Part, ranks: Ranks) -> _Report:
+    firsts: dict[Any, str] = {}
+    marks: dict[Any, str] = {}
+    pieces = {}
+    tensor: Any
+    for key, tensor in part.tensors.items():
+        described = json.dumps(_describe(key, tensor, firsts))
+        if not is_sharded(tensor):
+            pieces[key] = _Piece(described, _digest(tensor) if ranks.size > 1 else b"")
+            continue
+        mesh, mine = tensor.device_mesh, local(tensor)
+        marks[mesh] = marks.get(mesh) or mesh_mark(tensor)
+        is_cut = not any(each.is_replicate() for each in tensor.placements)
+        content = b"" if is_cut and mesh.size() == ranks.size else _digest(mine)
+        pieces[key] = _Piece(described, content, marks[mesh], corner_of(tensor), tuple(mine.shape))
+    return _Report(part.details | {"values": part.skeleton}, pieces, part.buffers)
+
+
+def _digest(tensor: torch.Tensor) -> bytes:
+    digest = xxhash.xxh3_128()
+    for block in tensor_file.blocks({"": tensor}):
+        digest.update(block)
+    return digest.digest()
+
+
+def _describe(key: str, tensor: torch.Tensor, firsts: dict[Any, str]) -> dict[str, Any]:
+    """A file has each tensor contiguous and on its own, so the rest of how it was is noted here."""
+    shape = tensor.shape
+    described: dict[str, Any] = {"dtype": tensor_file.DTYPE_CODES[tensor.dtype], "shape": [*shape]}
+    if is_sharded(tensor) or not tensor.numel():
+        return described
+    strides = tensor.stride()
+    order = sorted(range(tensor.ndim), key=lambda dim: (-strides[dim], -shape[dim]))
+    if order != sorted(order) and 0 not in strides:
+        described["order"] = order
+    if (first := firsts.setdefault(tree.memory_of(tensor), key)) != key:
+        described["same"] = first
+    if not tensor.is_cpu:
+        described["device"] = tensor.device.type
+    return described
+
+
+class _Plan:
+    """For one object. Ranks that have the same tensor share one description of it, by identity."""
+
+    def __init__(self, name: str, reports: Sequence[_Report]) -> None:
+        self._name, self._reports = name, reports
+        self._writes: dict[int, set[str]] = defaultdict(set)
+        self._load: Counter[int] = Counter()
+        self._described: list[dict[str, Any]] = [{} for _ in reports]
+        holders: dict[str, dict[int, _Piece]] = defaultdict(dict)
+        for rank, report in enumerate(reports):
+            for key, piece in report.pieces.items():
+                holders[key][rank] = piece
+        for key, pieces in holders.items():
+            self._place_whole(key, {n: each for n, each in pieces.items() if not each.mesh})
+            self._place_shards(key, {n: each for n, each in pieces.items() if each.mesh})
+
+    def _place_whole(self, key: str, pieces: Mapping[int, _Piece]) -> None:
+        writers: dict[bytes, int] = {}
+        known: dict[_Piece, Any] = {}
+        for rank, piece in pieces.items():
+            if (writer := writers.setdefault(piece.content, rank)) == rank:
+                self._writes[rank].add(key)
+            if piece not in known:
+                file = {"file": _address(self._name, key, piece, writer)[0]} if writer else {}
+                known[piece] = json.loads(piece.described) | file
+            self._described[rank][key] = known[piece]
+
+    def _place_shards(self, key: str, pieces: Mapping[int, _Piece]) -> None:
+        blocks = {n: p._replace(mesh=None) for n, p in pieces.items() if math.prod(p.shape)}
+        copies: dict[_Piece, list[int]] = defaultdict(list)
+        grids: dict[str | None, dict[Any, _Piece]] = {each.mesh: {} for each in pieces.values()}
+        for rank, block in blocks.items():
+            copies[block].append(rank)
+            grids[pieces[rank].mesh].setdefault(block.corner, block)
+        chunks = {}
+        for block, ranks in copies.items():
+            writer = min(ranks, key=self._load.__getitem__)
+            self._load[writer] += math.prod(block.shape)
+            self._writes[writer].add(key)
+            file, inside = _address(self._name, key, pieces[writer], writer)
+            place = {"offset": [*block.corner], "shape": [*block.shape]}
+            chunks[block] = {"file": file, "key": inside, **place}
+        known: dict[Any, Any] = {}
+        by_mesh: dict[Any, Any] = {}
+        for rank, piece in pieces.items():
+            grid, block = grids[piece.mesh], blocks.get(rank)  # type: ignore[assignment]
+            # Replicas may have drifted apart, and then each gets back its own part.
+            own = {block.corner: block} if block and block != grid[block.corner] else {}
+            if (variant := (piece.mesh, *own.values())) not in by_mesh:
+                mine = tuple(each for _, each in sorted((grid | own).items()))
+                described = json.loads(piece.described)
+                self._check_covered(key, described["shape"], mine)
+                described["chunks"] = [chunks[each] for each in mine]
+                by_mesh[variant] = known.setdefault((piece.described, mine), described)
+            self._described[rank][key] = by_mesh[variant]
+
+    def _check_covered(self, key: str, shape: list[int], blocks: Collection[_Piece]) -> None:
+        if sum(math.prod(each.shape) for each in blocks) != math.prod(shape):
+            raise CheckpointError(
+                f"cannot save {self._name!r}: this run's ranks have only a part of {key!r}. The "
+                "runner's group= must hold every rank over which a tensor is sharded."
+            )
+
+    def writes(self) -> dict[int, int]:
+        """For each rank, a bit for each piece in its report: whether it writes that one."""
+        return {
+            rank: sum(
+                (key in keys) << index for index, key in enumerate(self._reports[rank].pieces)
+            )
+            for rank, keys in self._writes.items()
+        }
+
+    def layout(self) -> Layout:
+        reports, others = self._reports, {}
+        twins: dict[Any, int] = {}
+        kin: dict[Any, int] = {}
+        for rank, described in enumerate(self._described):
+            outline = json.dumps(reports[rank].outline)
+            identities = {key: id(each) for key, each in sorted(described.items())}
+            shards = (identities[key] for key in identities if "chunks" in described[key])
+            twin = twins.setdefault((outline, *identities.values()), rank)
+            relative = kin.setdefault((outline, *shards), rank)
+            if twin:
+                others[str(rank)] = self._difference(
+                    rank, next(n for n in (twin, relative, 0) if n < rank)
+                )
+        tensors = {key: self._described[0][key] for key in reports[0].pieces}
+        layout = reports[0].outline | {"file": f"{self._name}.safetensors", "tensors": tensors}
+        if others:
+            layout["ranks"] = others
+            if reports[0].buffers is not None:
+                layout["buffers"] = sorted({key for each in reports for key in each.buffers or ()})
+            meshes = [{piece.mesh for piece in each.pieces.values()} - {None} for each in reports]
+            if any(each != meshes[0] for each in meshes):
+                layout["meshes"] = [sorted(map(str, each)) for each in meshes]
+        return layout
+
+    def _difference(self, rank: int, base: int) -> Layout:
+        ours, theirs = self._reports[rank].outline, self._reports[base].outline
+        own = {key: ours.get(key) for key in ours | theirs if ours.get(key) != theirs.get(key)}
+        known = self._described[base]
+        own["tensors"] = {k: v for k, v in self._described[rank].items() if v is not known.get(k)}
+        return own | ({"like": base} if base else {})

@@ -1,0 +1,85 @@
+"""How a model's work is divided among the ranks: which share out the data, and which a batch."""
+
+import sys
+import warnings
+from typing import Any
+
+import optree
+import torch.distributed as dist
+from torch import nn
+
+from functrain.distributed.ranks import Ranks, group_of
+from functrain.distributed.sharding import is_sharded
+from functrain.errors import ConfigError
+from functrain.tensors.digests import digest
+from functrain.tensors.modules import reshard
+from functrain.tensors.torch_private import HIDDEN_SHARD, fsdp_meshes
+
+
+class Division:
+    """`data` is the group over which gradients are averaged, if any. By default it is the model's.
+
+    `peers` are groups of ranks that work on the same batch, as in tensor parallelism.
+    """
+
+    def __init__(self, model: nn.Module, group: Any = None) -> None:
+        reshard(model)
+        self.data = _averaging_group(model) if group is None else group_of(group)
+        sharers = set(() if self.data is None else dist.get_process_group_ranks(self.data))
+        meshes = {each.device_mesh: None for each in model.parameters() if is_sharded(each)}  # type: ignore[attr-defined]
+        axes = (mesh.get_group(dim) for mesh in meshes for dim in range(mesh.ndim))
+        by_members = {tuple(dist.get_process_group_ranks(axis)): axis for axis in axes}
+        self.peers = [
+            Ranks.of(axis)
+            for members, axis in by_members.items()
+            if len(members) > 1 and not sharers.issuperset(members)
+        ]
+        self._batches, self._has_warned = 0, False
+
+    def data_ranks(self) -> Ranks:
+        return Ranks() if self.data is None else Ranks.of(self.data)
+
+    def check_shared(self, batch: Any) -> None:
+        """Compare the 1st, 2nd, 4th, 8th batch and so on, as each look waits for the device."""
+        self._batches += 1
+        if not self.peers or self._batches.bit_count() != 1:
+            return
+        tree: Any = list(batch) if isinstance(batch, tuple) else batch
+        leaves = optree.tree_leaves(tree)
+        mark = None if any(map(is_sharded, leaves)) else digest(batch)
+        if not all([peers.same(mark) for peers in self.peers]) and not self._has_warned:  # noqa: C419
+            self._has_warned = True
+            warnings.warn(
+                "ranks that split the model's layers between them were given different batches, so "
+                "the results mix unrelated samples. Give the Feed the data-parallel ranks only, as "
+                'in Feed(loader, group=mesh["dp"]), where that dimension may have size 1.',
+                stacklevel=3,
+            )
+
+
+def _averaging_group(model: nn.Module) -> Any:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    meshes = []
+    for module in model.modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            return module.process_group
+        if fsdp is not None and isinstance(module, fsdp.FSDPModule):
+            meshes += fsdp_meshes(module)
+    # Experts may be sharded over fewer ranks than the layers around them.
+    return group_of(max(meshes, key=lambda mesh: mesh.size())) if meshes else None
+
+
+def refuse_hidden_shards(model: nn.Module) -> None:
+    """Shards that are plain tensors would be taken for whole gradients."""
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is not None:
+        for module in fsdp.FullyShardedDataParallel.fsdp_modules(model):
+            if module.world_size > 1:
+                raise ConfigError(
+                    "train_step cannot weigh, measure or clip the gradients of FSDP1 "
+                    "(FullyShardedDataParallel). Use FSDP2's fully_shard, or a step of your own."
+                )
+    if any(hasattr(each, HIDDEN_SHARD) for each in model.parameters()):
+        raise ConfigError(
+            "train_step cannot measure the gradients of DDP around tensor parallelism, which hides "
+            "the shards. Use fully_shard on the data-parallel mesh in place of DDP."
+        )

@@ -1,0 +1,103 @@
+"""Every layout trains as one process does, resumes exactly, and joins into the plain model."""
+
+import shutil
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+import functrain as ft
+from tests.layouts import job
+from tests.ranks import Processes, run_ranks
+
+LAYOUTS = ["tp+fsdp", "pp+fsdp", "hsdp", "ddp-like+tp", "pp+tp"]
+KILLED = ["tp+fsdp", "pp+fsdp"]
+MOVES = [("pp+fsdp", "tp+fsdp"), ("tp+fsdp", "pp+fsdp"), ("pp+fsdp", "pp+tp"), ("hsdp", "fsdp")]
+
+
+def per_sample(model, batch):
+    return {"top": model(batch[0]).amax((1, 2))}
+
+
+def run_all(root):
+    warnings.filterwarnings("error", module="functrain")
+    found = {}
+    for layout in LAYOUTS:
+        found[layout] = job.train(root / f"{layout}-whole", layout)
+        if layout not in KILLED:
+            job.train(root / layout, layout, until=2, background=True)
+        if dist.get_rank() == 0:
+            for _, target in (move for move in MOVES if move[0] == layout):
+                shutil.copytree(root / layout, root / f"{layout} to {target}")
+            shutil.copytree(root / layout, root / f"{layout} to one")
+        dist.barrier()
+        # Another seed shows that nothing is left as it was built.
+        found[layout, "resumed"] = job.train(root / layout, layout, seed=1)
+        model, _ = job.lay_out(layout, seed=2)
+        ft.load_weights(root / layout, model, "latest")
+        found[layout, "loaded"] = job.weights(model)
+        if "pp" not in layout:
+            found[layout, "score"] = ft.mean_metrics(model, job.batches(5), per_sample)
+    for source, target in MOVES:
+        found[source, target] = job.train(root / f"{source} to {target}", target, seed=1)
+    return found
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("meshes")
+
+
+@pytest.fixture(scope="module")
+def found(root):
+    for layout in KILLED:
+        ranks = Processes(job.train, 4, root / layout, layout, job.STEPS, 3)
+        for member in ranks.members:
+            member.join(120)
+        ranks.kill()
+        assert ft.read_state(root / layout).step == 2
+    return run_ranks(run_all, 4, root, timeout=400)
+
+
+@pytest.fixture(scope="module")
+def alone(root):
+    return job.train(root / "alone", None)
+
+
+def joined(found, key):
+    return {name: each for rank in found for name, each in rank[key][0].items()}
+
+
+def assert_close(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=1e-7, atol=1e-8)
+
+
+# One test for all, so that parallel workers do not each run the ranks.
+def test_every_layout_equals_one_process_and_resumes_exports_and_loads(root, found, alone):
+    weights, logs, state = alone
+    assert state.counts["tokens"] == job.STEPS * 4 * 2 * job.LENGTH
+    for layout in LAYOUTS:
+        assert_close(joined(found, layout), weights)
+        for rank in found:
+            assert_close(rank[layout][1], logs)
+            assert rank[layout][2].counts == state.counts, layout
+            torch.testing.assert_close(rank[layout, "resumed"][0], rank[layout][0], rtol=0, atol=0)
+            assert all(each.equal(rank[layout][0][k]) for k, each in rank[layout, "loaded"].items())
+
+        plain, exact = job.Transformer(seed=3), joined(found, layout)
+        for name, prefix in (("average", "average."), ("model", "")):
+            ft.export_weights(root / layout, root / "out.safetensors", "latest", name=name)
+            plain.load_state_dict(load_file(root / "out.safetensors"), strict=True)
+            assert all(each.equal(exact[prefix + k]) for k, each in plain.state_dict().items())
+        loaded = job.Transformer(seed=4)
+        ft.load_weights(root / layout, loaded, "latest")
+        torch.testing.assert_close(loaded.state_dict(), plain.state_dict(), rtol=0, atol=0)
+        if "pp" not in layout:
+            score = ft.mean_metrics(plain, job.batches(5), per_sample)
+            assert [rank[layout, "score"] for rank in found] == [pytest.approx(score)] * 4
+
+        assert_close(job.train(root / f"{layout} to one", None, seed=1)[0], weights)
+    for move in MOVES:
+        assert_close(joined(found, move), weights)
