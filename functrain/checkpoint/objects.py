@@ -12,6 +12,7 @@ from torch import nn
 from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.trainable import Trainable
 from functrain.core.state import TrainState
+from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError
 from functrain.tensors.modules import (
     load_plain_state_dict,
@@ -101,6 +102,9 @@ class Cursor(ABC):
     KEY = "functrain.feed"
     #: Whether it was loaded under another layout, so that its batches are not those of before.
     _has_changed = False
+    #: The ranks that it serves, and among how many it is known to deal the batches out.
+    _ranks: Ranks
+    _width: int
 
     @abstractmethod
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -87,7 +87,7 @@ class Store:
         background: bool,
         io_ranks: int | None,
     ) -> None:
-        self.catalog, self._objects, self._ranks = catalog, objects, ranks
+        self.catalog, self.objects, self._ranks = catalog, objects, ranks
         self._payload, self._export, self._io_ranks = payload, export, io_ranks
         self._buffers = Buffers() if background else None
         self._thread_ranks = ranks.for_thread() if background else ranks
@@ -96,7 +96,7 @@ class Store:
         self._committer = Committer(catalog, self.claim, io_ranks, write_payload)
         self._checked: tuple[Restore, Manifest] | None = None
         self._streams: Any = None
-        self._elsewhere: dict[str, set[str]] = {}
+        self.elsewhere: dict[str, set[str]] = {}
         self.background = Background()
         self.committed: deque[tuple[str, Kind]] = deque()
         self.run_id = ""
@@ -112,11 +112,11 @@ class Store:
             and len(set(steps := self._ranks.gather(loaded and loaded.state.step))) > 1
         ):
             raise CheckpointError(f"the ranks resumed from different steps: {steps}")
-        self._elsewhere = keys_elsewhere(self._objects, self._ranks)
+        self.elsewhere = keys_elsewhere(self.objects, self._ranks)
         chosen, self.claim.segment = self._on_main(
             lambda verify: (self._choose(loaded, verify), self.claim.segment)
         )
-        chosen = chosen and stateful.with_cursor_renamed(chosen, self._objects)
+        chosen = chosen and stateful.with_cursor_renamed(chosen, self.objects)
         self.run_id = loaded.run if loaded else self.claim.segment
         if not all(self._ranks.on_each(lambda: self._ranks.is_main or self.claim.is_visible())):
             warnings.warn(
@@ -124,20 +124,20 @@ class Store:
                 "could not resume. Give a path on a shared file system, or a URL.",
                 stacklevel=4,
             )
-        for name, cursor in stateful.cursors(self._objects).items():
+        for name, cursor in stateful.cursors(self.objects).items():
             if chosen is None or name not in chosen.objects:
                 cursor.load_state_dict({})  # it may have served another run
         if chosen is not None:
             self._ranks.all_do(lambda: self._load_all(chosen), at_once=self._io_ranks)
             self.catalog.storage.drop_copies()
-            verified = chosen.files_for(self._objects, streams=True)
+            verified = chosen.files_for(self.objects, streams=True)
             self._committer.last = chosen.name, {file: chosen.files[file] for file in verified}
             return Resumed(
                 chosen.name, chosen.state, chosen.bookmarks, chosen.ranks, chosen.objects
             )
         if loaded is None or self._payload is None:
             return None
-        if lacking := sorted(self._objects.keys() - {stateful.Cursor.KEY}):
+        if lacking := sorted(self.objects.keys() - {stateful.Cursor.KEY}):
             raise CheckpointError(
                 f"the checkpoint that was loaded lacks {lacking}, which only those "
                 f"in {self.catalog.describe()} have. {self._payload.how_to_resume}"
@@ -157,7 +157,7 @@ class Store:
                 self.catalog,
                 self._folder,
                 self.claim.segment,
-                self._objects,
+                self.objects,
                 loaded,
                 advice,
                 verify,
@@ -172,8 +172,8 @@ class Store:
         return self._committer.keeper.lineage
 
     def _load_all(self, manifest: Manifest) -> None:
-        check_names(manifest, self._objects, self.catalog.describe(manifest.name))
-        present = {name: each for name, each in self._objects.items() if name in manifest.objects}
+        check_names(manifest, self.objects, self.catalog.describe(manifest.name))
+        present = {name: each for name, each in self.objects.items() if name in manifest.objects}
         self._load(manifest, present)
         streams = read_state_dict(self.catalog, manifest, manifest.random or {})
         # Ranks that the saved run did not have keep the streams that they started with.
@@ -183,7 +183,7 @@ class Store:
         rank = self._ranks.rank if manifest.ranks == self._ranks.size else None
         if rank is None:
             warn_of_lost_differences(manifest, objects)
-        load_objects(self.catalog, manifest, objects, Seat(rank, self._elsewhere))
+        load_objects(self.catalog, manifest, objects, Seat(rank, self.elsewhere))
 
     def restore_streams(self) -> None:
         if self._streams is not None:
@@ -204,9 +204,9 @@ class Store:
     ) -> None:
         self.background.wait()
         check_same_state(state, self._ranks)
-        if kind == "resumable" and (cursors := stateful.cursors(self._objects).values()):
+        if kind == "resumable" and (cursors := stateful.cursors(self.objects).values()):
             self._ranks.all_do(lambda: [cursor._note_save(state) for cursor in cursors])
-        snapshot = snapshots.take(self._objects, kind, self._ranks)
+        snapshot = snapshots.take(self.objects, kind, self._ranks)
         name, marks, exported = self._ranks.on_main(
             lambda: (
                 free_name(name, state, self.catalog.names),
@@ -304,7 +304,7 @@ class Store:
     def _restored(self, effect: Restore, manifest: Manifest) -> dict[str, Any]:
         return {
             name: value
-            for name, value in self._objects.items()
+            for name, value in self.objects.items()
             if name in manifest.objects and _is_restored(effect, value, manifest.objects[name])
         }
 

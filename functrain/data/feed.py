@@ -63,6 +63,7 @@ class Feed(Cursor):
         self._ranks = Ranks.of(group)
         seed, split = checks.whole("seed", seed, minimum=0), checks.flag("sharded", sharded)
         self._dealer = Dealer(loader, seed, self._ranks, split=split)
+        self._width = self._dealer.width
         self._groups: Iterator[MicroBatches] = iter(())
         # The epoch, its steps so far, and with a ramp the step at which it began.
         self._position: tuple[int, int, int] | None = None

@@ -11,7 +11,9 @@ from contextvars import ContextVar
 from functrain.distributed import progress
 from functrain.distributed.ranks import Ranks
 
-_running: ContextVar[tuple[Callable[[], bool], Ranks] | None] = ContextVar("running", default=None)
+_running: ContextVar[tuple[Callable[[], bool], Ranks, bool] | None] = ContextVar(
+    "running", default=None
+)
 
 
 class EvaluationCutShort(BaseException):
@@ -19,8 +21,10 @@ class EvaluationCutShort(BaseException):
 
 
 @contextmanager
-def interruptible(signalled: Callable[[], bool], ranks: Ranks) -> Iterator[None]:
-    token = _running.set((signalled, ranks))
+def interruptible(
+    signalled: Callable[[], bool], ranks: Ranks, is_pipeline: bool = False
+) -> Iterator[None]:
+    token = _running.set((signalled, ranks, is_pipeline))
     try:
         yield
     finally:
@@ -32,6 +36,12 @@ def signalled_here() -> bool:
     progress.tick()
     running = _running.get()
     return running is not None and running[0]()
+
+
+def groups_may_stop_apart() -> bool:
+    """In a pipeline, one stage's ranks would leave the other stages waiting."""
+    running = _running.get()
+    return running is None or not running[2]
 
 
 def interruption_point(*, alone: bool = False) -> None:

@@ -76,6 +76,8 @@ class Lockstep:
         # looked at, and the others only in a run that has any.
         self._looks_for_counts, self._has_counts = True, False
         self._totals = Totals(ranks)
+        # Where ranks share batches, only those with batches of their own are added up.
+        self._data_totals: Totals | None = None
         if self._is_single:
             signals.listener = self._accept
             self._accept(signals.received)
@@ -121,7 +123,8 @@ class Lockstep:
         if not self._is_single:
             if last_batch_was_filler():  # which a step of the user's own cannot tell
                 counts |= as_nothing({n: each for n, each in counts.items() if not each.summed})
-            counts = self._totals(add_up([counts]))
+            counts = add_up([counts])
+            counts = self._totals(self._data_totals(counts) if self._data_totals else counts)
         self._looks_for_counts = self._has_counts = self._has_counts or bool(counts)
         return means, amounts(counts)
 

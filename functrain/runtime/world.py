@@ -29,9 +29,11 @@ from functrain.core.values import as_metrics
 from functrain.distributed import progress
 from functrain.distributed.interruption import EvaluationCutShort, interruptible
 from functrain.distributed.means import Sums, add_sums, as_means, as_sums
+from functrain.distributed.totals import Totals
 from functrain.errors import EffectError, MetricError
 from functrain.journal.repetition import Repetition
 from functrain.runtime.handlers import hand_over
+from functrain.runtime.layouts import find_layout
 from functrain.runtime.lockstep import Lockstep
 from functrain.tensors import random_streams
 from functrain.trackers.report import Throughput
@@ -48,6 +50,10 @@ class RunWorld(Lockstep):
     def __init__(self, run: "Run", step: int, repetition: Repetition | None) -> None:
         super().__init__(step, run.ranks, run.signals, run.store.background, run.sync_every)
         self._run, self._repetition = run, repetition
+        has_stages = run.ranks.any(any(run.store.elsewhere.values()))
+        layout = find_layout({**run.objects, **run.store.objects}, run.ranks, has_stages=has_stages)
+        self._data_totals = Totals(layout.data) if layout.data else None
+        self._is_pipeline = layout.is_pipeline
         self._store, self._journal, self._optimizers = run.store, run.journal, run.optimizers
         self._throughput = Throughput(TrainState(step))
         self._event: Event = None
@@ -127,7 +133,10 @@ class RunWorld(Lockstep):
             return self.interruption
         sums: Sums | None
         try:
-            with self._aside(), interruptible(lambda: bool(self._signals.received), self._ranks):
+            with (
+                self._aside(),
+                interruptible(lambda: bool(self._signals.received), self._ranks, self._is_pipeline),
+            ):
                 result = self._run.evaluator()
                 sums = as_sums(as_metrics({} if result is None else result))
         except EvaluationCutShort:

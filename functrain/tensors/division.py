@@ -15,6 +15,11 @@ from functrain.tensors.digests import digest
 from functrain.tensors.modules import reshard
 from functrain.tensors.torch_private import HIDDEN_SHARD, fsdp_meshes
 
+SHARE_BATCHES = (
+    "The results then mix unrelated samples. Give the Feed only the data-parallel ranks, as in "
+    'Feed(loader, group=mesh["dp"]), where that dimension may have size 1.'
+)
+
 
 class Division:
     """`data` is the group over which gradients are averaged, if any. By default it is the model's.
@@ -50,9 +55,7 @@ class Division:
         if not all([peers.same(mark) for peers in self.peers]) and not self._has_warned:  # noqa: C419
             self._has_warned = True
             warnings.warn(
-                "ranks that split the model's layers between them were given different batches, so "
-                "the results mix unrelated samples. Give the Feed the data-parallel ranks only, as "
-                'in Feed(loader, group=mesh["dp"]), where that dimension may have size 1.',
+                f"ranks with parts of one model were given different batches. {SHARE_BATCHES}",
                 stacklevel=3,
             )
 

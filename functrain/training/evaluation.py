@@ -15,7 +15,11 @@ from functrain.core.values import flatten
 from functrain.data import loading, parts
 from functrain.data.dealing import Dealer
 from functrain.data.source import Start
-from functrain.distributed.interruption import EvaluationCutShort, signalled_here
+from functrain.distributed.interruption import (
+    EvaluationCutShort,
+    groups_may_stop_apart,
+    signalled_here,
+)
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, DataError, MetricError
 from functrain.tensors.batches import Device, autocast_dtype, to_device
@@ -134,11 +138,12 @@ def _visit(
     follows_model = division.peers or (division.data is not None and not sharded)
     ranks = division.data_ranks() if follows_model else Ranks.of(group)
     listeners = [Ranks.of()] if group is None else [ranks, *division.peers]
+    may_stop = group is None or groups_may_stop_apart()
     seen = 0
     with modes_restored(model), torch.no_grad():
         model.eval()
         for batch, is_filler in _batches(loader, sharded, ranks):
-            if reduce(lambda flag, each: each.any(flag), listeners, signalled_here()):
+            if reduce(lambda flag, each: each.any(flag), listeners, signalled_here() and may_stop):
                 raise EvaluationCutShort
             division.check_shared(batch)
             with torch.autocast(where, dtype) if dtype else nullcontext():

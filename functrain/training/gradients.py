@@ -1,6 +1,7 @@
 """Measuring and clipping gradients, be they dense, sparse or sharded, without a device sync."""
 
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -84,3 +85,13 @@ def complete_partial_sums(parameters: Iterable[Any]) -> None:
     for parameter in parameters:
         if is_sharded(parameter.grad) and parameter.grad.placements != parameter.placements:
             parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+
+
+def by_mesh(parameters: Iterable[Any]) -> list[Any]:
+    """Stand-ins for optimizers, since a loss scaler cannot unscale across meshes in one go."""
+    groups: dict[Any, list[Tensor]] = {}
+    for parameter in parameters:
+        groups.setdefault(parameter.device_mesh if is_sharded(parameter) else None, []).append(
+            parameter
+        )
+    return [SimpleNamespace(param_groups=[{"params": each}]) for each in groups.values()]

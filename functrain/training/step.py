@@ -24,7 +24,7 @@ from functrain.tensors.losses import unpack
 from functrain.tensors.sizes import SampleCounter
 from functrain.tensors.weighing import Weight, add_weighted, check_same_names
 from functrain.training import accumulation
-from functrain.training.gradients import Gradients, complete_partial_sums
+from functrain.training.gradients import Gradients, by_mesh, complete_partial_sums
 from functrain.training.optimizer_list import OptimizerList
 from functrain.training.scaler import scaler_of
 
@@ -163,8 +163,10 @@ class _Step:
         if self.division.peers:
             complete_partial_sums(parameters)
         if self.scaler:
-            for optimizer in self.optimizers.members:
-                self.scaler.unscale_(optimizer)
+            # The scaler knows these by identity, so they live until its update.
+            unscaled = by_mesh(parameters)
+            for each in unscaled:
+                self.scaler.unscale_(each)
         if self.on_gradients:
             self.on_gradients(self.model)
         gradients = Gradients(parameters)

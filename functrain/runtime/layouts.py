@@ -1,0 +1,44 @@
+"""What a run must know when its ranks hold parts of one model, and so work on the same batches."""
+
+import math
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from functrain.checkpoint.objects import cursors, module_of
+from functrain.distributed.ranks import Ranks
+from functrain.tensors.division import SHARE_BATCHES, Division
+
+
+class Layout(NamedTuple):
+    """`data` are the ranks with batches of their own, if that is not all of the run's."""
+
+    data: Ranks | None = None
+    is_pipeline: bool = False
+
+
+def find_layout(objects: Mapping[str, Any], ranks: Ranks, *, has_stages: bool) -> Layout:
+    """On every rank. `has_stages` says that the ranks' models have different keys."""
+    if ranks.size == 1:
+        return Layout()
+    division = Division(nn.ModuleList(m for m in map(module_of, objects.values()) if m is not None))
+    copies = division.data_ranks()
+    # Stages with the same names look like replicas that are averaged now and then.
+    may_have_stages = "torch.distributed.pipelining" in sys.modules and copies.size < ranks.size
+    feeds = cursors(objects).values()
+    widest = max((feed._ranks for feed in feeds), key=lambda each: each.size, default=ranks)
+    is_narrow = division.data is not None or widest.size < ranks.size
+    is_pipeline = has_stages or (may_have_stages and is_narrow)
+    if not (is_pipeline or division.peers):
+        return Layout(widest if widest.size < ranks.size else None)
+    parts = math.prod(each.size for each in division.peers) * (2 if is_pipeline else 1)
+    most = ranks.size // parts if division.data is None else copies.size
+    if any(feed._width > most for feed in feeds):
+        warnings.warn(
+            f"ranks with parts of one model are dealt different batches. {SHARE_BATCHES}",
+            stacklevel=4,
+        )
+    return Layout(widest if widest.size < ranks.size else copies, is_pipeline)
