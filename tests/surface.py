@@ -59,7 +59,9 @@ def summary(value):
 
 
 def members(kind):
-    for name, member in vars(kind).items():
+    # A base class in a private module has no entry of its own, so its members are listed here.
+    hidden = [base for base in kind.__bases__ if _ours(base) and "._" in base.__module__]
+    for name, member in (each for base in [*hidden, kind] for each in vars(base).items()):
         if not name.startswith("_"):
             if isinstance(member, property):
                 yield f"  - `.{name}` {summary(member)}".rstrip()

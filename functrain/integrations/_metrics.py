@@ -1,6 +1,7 @@
-"""What a host's batches have reported since its last update."""
+"""What a host reports, made into what a policy can read."""
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 from functrain.core.counts import Count, add_up, split_counts
@@ -8,7 +9,7 @@ from functrain.tensors.weighing import Mean
 
 
 class Pending:
-    """The means of the metrics and the sums of the counts. It is true once it has had a batch."""
+    """The means and summed counts of the batches since the last update. True if it has any."""
 
     def __init__(self) -> None:
         self._means = Mean()
@@ -25,3 +26,14 @@ class Pending:
 
     def result(self) -> dict[str, Any]:
         return self._means.result() | self._counts
+
+
+def numbers_in(metrics: Any) -> Any:
+    """A host's metrics without those that cannot be monitored, such as a confusion matrix."""
+    if not isinstance(metrics, Mapping):
+        return metrics
+    return {
+        name: numbers_in(value)
+        for name, value in metrics.items()
+        if isinstance(value, Real | Mapping) or getattr(value, "shape", None) == ()
+    }
