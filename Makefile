@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint format bench kills gpu-check
+.PHONY: demo test lint format bench kills layouts gpu-check
 
 demo: .venv/.examples  ## Train a small net on the digits
 	$(BIN)/python examples/digits.py
@@ -25,12 +25,16 @@ bench: .venv/.dev .venv/.bench  ## The figures in docs/performance.md. Run it on
 	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/streams.py
+	$(BIN)/python -m benchmarks.collectives
 	$(BIN)/python benchmarks/functional.py
 	$(BIN)/python benchmarks/replay.py
 
 kills: .venv/.dev  ## 230 random SIGKILLs of a run that saves every step, and 1,000 runs with mishaps
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.kills
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.mishaps
+
+layouts: .venv/.dev  ## Every mesh in docs/distributed.md, on 4 and 8 ranks
+	FUNCTRAIN_TEST_ALL_LAYOUTS=1 $(BIN)/pytest --quiet tests/layouts
 
 # It installs nothing and leaves .venv out, so that the torch under test is the user's own.
 gpu-check:  ## Try functrain on a GPU, with the torch and the packages that PYTHON has

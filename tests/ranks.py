@@ -90,5 +90,5 @@ def _join_group(rank, world_size, folder):
         init_method=f"file://{folder}/rendezvous",
         rank=rank,
         world_size=world_size,
-        timeout=timedelta(seconds=60),
+        timeout=timedelta(seconds=60 if world_size < 8 else 300),
     )

@@ -60,10 +60,10 @@ def _changed_on_any_rank(objects: Mapping[str, Any], ranks: Ranks) -> set[tuple[
     """A frozen weight that has changed in one shard is stored by all ranks."""
     partial = {name: each for name, each in objects.items() if isinstance(each, Trainable)}
 
-    def look() -> list[tuple[str, str]]:
-        return [(name, key) for name, each in partial.items() for key in each.changed()]
+    def look() -> set[tuple[str, str]]:
+        return {(name, key) for name, each in partial.items() for key in each.changed()}
 
-    return set().union(*ranks.on_each(look)) if partial else set()
+    return set(ranks.combine(ranks.all_do(look), set.union)) if partial else set()
 
 
 def _read(name: str, objects: Mapping[str, Any], changed: set[tuple[str, str]]) -> Part:

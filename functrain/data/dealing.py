@@ -88,7 +88,7 @@ class Dealer:
         """On every rank, once a batch has been read."""
         if self.is_split or not isinstance(self.source, Stream):
             return
-        if len(set(self._ranks.gather(self.source.beginning))) > 1:
+        if not self._ranks.same(self.source.beginning):
             self._warn_of_other_data()
             self._may_be_uneven = True
 
@@ -115,7 +115,7 @@ class Dealer:
         while True:
             group = next(groups, None)
             mine = () if group is None else group[: len(group) - group.fillers]
-            most = max(self._ranks.gather(0 if group is None else len(group)))
+            most = self._ranks.max(0 if group is None else len(group))
             if not most:
                 return
             if len(mine) < most and not spare:

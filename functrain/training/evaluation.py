@@ -20,6 +20,7 @@ from functrain.distributed.interruption import (
     groups_may_stop_apart,
     signalled_here,
 )
+from functrain.distributed.means import add_sums
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, DataError, MetricError
 from functrain.tensors.batches import Device, autocast_dtype, to_device
@@ -67,14 +68,8 @@ def mean_metrics(
 
     ranks = _visit(model, loader, per_sample_metrics, add, device, precision, sharded, group)
     sums = dict(zip(totals, to_host(list(totals.values())), strict=True))
-    everyone = ranks.gather({name: (sums[name], counts[name]) for name in sums})
-    means = {}
-    for name in dict.fromkeys(name for each in everyone for name in each):
-        total, count = map(
-            sum, zip(*(each[name] for each in everyone if name in each), strict=True)
-        )
-        means[name] = total / count if count else float("nan")
-    return means
+    overall = ranks.combine({name: (sums[name], counts[name], None) for name in sums}, add_sums)
+    return {name: total / n if n else float("nan") for name, (total, n, _) in overall.items()}
 
 
 def gather_samples(

@@ -1,4 +1,4 @@
-"""A small transformer, laid over four ranks in several ways, each of which equals one process."""
+"""A small transformer, laid over four or eight ranks in several ways, each of which equals one process."""
 
 import os
 import signal
@@ -23,6 +23,9 @@ MESHES = {
     "ddp-like+tp": (1, 2, 1, 2),
     "pp+tp": (2, 1, 1, 2),
     "fsdp": (1, 1, 4, 1),
+    "pp+tp+fsdp": (2, 1, 2, 2),
+    "hsdp+tp": (1, 2, 2, 2),
+    "pp+hsdp": (2, 2, 2, 1),
 }
 
 
@@ -32,7 +35,7 @@ class Block(nn.Module):
         self.norm = nn.LayerNorm(WIDTH)
         self.q, self.k, self.v = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(3))
         self.out = nn.Linear(WIDTH, WIDTH)
-        self.up, self.down = nn.Linear(WIDTH, 12), nn.Linear(12, WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, 10), nn.Linear(10, WIDTH)  # uneven in four
 
     def forward(self, x):
         normed = self.norm(x)

@@ -16,6 +16,7 @@ from functrain import policies
 from functrain.checkpoint.catalog import Catalog
 from functrain.cli import main
 from functrain.errors import CheckpointError, ConfigError
+from functrain.tensors import torch_private
 from tests.ranks import run_ranks
 
 
@@ -119,7 +120,7 @@ def update(model, **options):
     optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
 
     def loss(model, batch):
-        return model(batch).square().mean() / 16, {"rows": ft.Count(len(batch))}
+        return model(batch).float().square().mean() / 16, {"rows": ft.Count(len(batch))}
 
     return ft.train_step(model, loss, optimizer, **options)
 
@@ -164,6 +165,8 @@ def two_ranks(root):
         with pytest.warns(UserWarning, match="are dealt different batches"):
             run(root / label, 1, feed=ft.Feed(batches), model=part)
 
+    meshes = torch_private.fsdp_meshes(fully_shard(split(mesh["tp"]), mesh=mesh["dp"]))
+    assert meshes == [mesh["dp"]], "torch has changed FSDP2's state. Update torch_private.py"
     with pytest.raises(ConfigError, match="FSDP1"):
         update(FullyShardedDataParallel(net(), device_id=torch.device("cpu")))
     with pytest.raises(ConfigError, match="DDP around tensor parallelism"):

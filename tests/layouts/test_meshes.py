@@ -1,5 +1,6 @@
 """Every layout trains as one process does, resumes exactly, and joins into the plain model."""
 
+import os
 import shutil
 import warnings
 
@@ -12,24 +13,29 @@ import functrain as ft
 from tests.layouts import job
 from tests.ranks import Processes, run_ranks
 
-LAYOUTS = ["tp+fsdp", "pp+fsdp", "hsdp", "ddp-like+tp", "pp+tp"]
 KILLED = ["tp+fsdp", "pp+fsdp"]
-MOVES = [("pp+fsdp", "tp+fsdp"), ("tp+fsdp", "pp+fsdp"), ("pp+fsdp", "pp+tp"), ("hsdp", "fsdp")]
+# The number of ranks, the layouts, and those that are also resumed in another layout.
+CASES = [(4, KILLED, [("pp+fsdp", "tp+fsdp")])]
+if os.environ.get("FUNCTRAIN_TEST_ALL_LAYOUTS"):
+    CASES += [
+        (4, ["hsdp", "ddp-like+tp", "pp+tp"], [("hsdp", "pp+fsdp"), ("pp+tp", "fsdp")]),
+        (8, ["pp+tp+fsdp", "hsdp+tp", "pp+hsdp"], [("hsdp+tp", "pp+tp+fsdp")]),
+    ]
 
 
 def per_sample(model, batch):
     return {"top": model(batch[0]).amax((1, 2))}
 
 
-def run_all(root):
+def run_all(root, layouts, moves):
     warnings.filterwarnings("error", module="functrain")
     found = {}
-    for layout in LAYOUTS:
+    for layout in layouts:
         found[layout] = job.train(root / f"{layout}-whole", layout)
         if layout not in KILLED:
             job.train(root / layout, layout, until=2, background=True)
         if dist.get_rank() == 0:
-            for _, target in (move for move in MOVES if move[0] == layout):
+            for _, target in (move for move in moves if move[0] == layout):
                 shutil.copytree(root / layout, root / f"{layout} to {target}")
             shutil.copytree(root / layout, root / f"{layout} to one")
         dist.barrier()
@@ -40,30 +46,17 @@ def run_all(root):
         found[layout, "loaded"] = job.weights(model)
         if "pp" not in layout:
             found[layout, "score"] = ft.mean_metrics(model, job.batches(5), per_sample)
-    for source, target in MOVES:
+    for source, target in moves:
         found[source, target] = job.train(root / f"{source} to {target}", target, seed=1)
     return found
 
 
-@pytest.fixture(scope="module")
-def root(tmp_path_factory):
-    return tmp_path_factory.mktemp("meshes")
-
-
-@pytest.fixture(scope="module")
-def found(root):
-    for layout in KILLED:
-        ranks = Processes(job.train, 4, root / layout, layout, job.STEPS, 3)
-        for member in ranks.members:
-            member.join(120)
-        ranks.kill()
-        assert ft.read_state(root / layout).step == 2
-    return run_ranks(run_all, 4, root, timeout=400)
-
-
-@pytest.fixture(scope="module")
-def alone(root):
-    return job.train(root / "alone", None)
+def kill_at_step_three(root, layout):
+    ranks = Processes(job.train, 4, root / layout, layout, job.STEPS, 3)
+    for member in ranks.members:
+        member.join(240)
+    ranks.kill()
+    assert ft.read_state(root / layout).step == 2
 
 
 def joined(found, key):
@@ -74,11 +67,15 @@ def assert_close(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=1e-7, atol=1e-8)
 
 
-# One test for all, so that parallel workers do not each run the ranks.
-def test_every_layout_equals_one_process_and_resumes_exports_and_loads(root, found, alone):
-    weights, logs, state = alone
+@pytest.mark.parametrize(("size", "layouts", "moves"), CASES)
+def test_a_layout_equals_one_process_and_resumes_exports_and_loads(tmp_path, size, layouts, moves):
+    root = tmp_path
+    for layout in set(layouts).intersection(KILLED):
+        kill_at_step_three(root, layout)
+    found = run_ranks(run_all, size, root, layouts, moves, timeout=225 * size)
+    weights, logs, state = job.train(root / "alone", None)
     assert state.counts["tokens"] == job.STEPS * 4 * 2 * job.LENGTH
-    for layout in LAYOUTS:
+    for layout in layouts:
         assert_close(joined(found, layout), weights)
         for rank in found:
             assert_close(rank[layout][1], logs)
@@ -96,8 +93,8 @@ def test_every_layout_equals_one_process_and_resumes_exports_and_loads(root, fou
         torch.testing.assert_close(loaded.state_dict(), plain.state_dict(), rtol=0, atol=0)
         if "pp" not in layout:
             score = ft.mean_metrics(plain, job.batches(5), per_sample)
-            assert [rank[layout, "score"] for rank in found] == [pytest.approx(score)] * 4
+            assert [rank[layout, "score"] for rank in found] == [pytest.approx(score)] * size
 
         assert_close(job.train(root / f"{layout} to one", None, seed=1)[0], weights)
-    for move in MOVES:
+    for move in moves:
         assert_close(joined(found, move), weights)

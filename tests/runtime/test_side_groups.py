@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import functrain as ft
-from functrain.distributed.c10d_private import timeout_of
+from functrain.distributed.c10d_private import flattened, timeout_of
 from functrain.distributed.channel import neighbours
 from functrain.distributed.means import mean_over_ranks
 from functrain.distributed.ranks import Ranks
-from functrain.errors import ConfigError, RankError
+from functrain.errors import RankError
 from tests.ranks import LOOPBACK, run_ranks
 
 
@@ -56,8 +56,8 @@ def use_meshes():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
     rank = dist.get_rank()
     assert Ranks.of(mesh["pp"]).gather(rank) == [rank % 2, rank % 2 + 2]
-    with pytest.raises(ConfigError, match=r"mesh of one dimension.*has 2"):
-        Ranks.of(mesh)
+    assert Ranks.of(mesh).gather(rank) == [0, 1, 2, 3]
+    assert flattened(mesh).size() == 4, "torch has changed DeviceMesh._flatten"
 
 
 def use_side_groups():
