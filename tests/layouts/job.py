@@ -1,4 +1,4 @@
-"""A small transformer, laid over four or eight ranks in several ways, each of which equals one process."""
+"""A small transformer, laid over the ranks in several ways, each of which equals one process."""
 
 import os
 import signal

@@ -47,7 +47,9 @@ def write_slowly(seconds):
 
 
 def hold_the_gil(root):
-    Toy(root, stall_seconds=STALL).run(1, after_step=lambda state: ctypes.PyDLL(None).sleep(600))
+    lock, mutex = ctypes.PyDLL(None).pthread_mutex_lock, ctypes.create_string_buffer(64)
+    lock(mutex)  # a second try then waits for good, where a signal would end a sleep
+    Toy(root, stall_seconds=STALL).run(1, after_step=lambda state: lock(mutex))
 
 
 def hang_beside_a_background_save(root):
