@@ -78,7 +78,8 @@ def follow_schedule(
 
     `setting` may be any number in a parameter group, or "beta1" or "beta2". `group` and
     `optimizer` (a key of the runner's objects) narrow it, and then override a wider schedule.
-    `state.lr` follows the rate schedule that has neither.
+    `state.lr` follows the rate schedule that has neither. A loop with no torch optimizer reads its
+    rate from there.
 
     >>> import functrain as ft
     >>> policy = follow_schedule(lambda step: 0.5**step)

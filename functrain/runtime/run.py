@@ -321,6 +321,7 @@ class Run:
             # A loader's workers take seconds to end if they are left to the garbage collector.
             objects, self.objects = self.objects, {}
             self._own.clear()
+            self.optimizers.own_rate.stop_watching()
             self._watchdog.stop()
             self.signals.uninstall()
             if self.journal is not None:

@@ -11,6 +11,7 @@ from functrain.core.effects import SetRate
 from functrain.errors import EffectError
 from functrain.tensors import schedule_free
 from functrain.tensors.optimizer_loading import setting_in_place
+from functrain.tensors.own_rate import OwnRate
 
 _BETAS = {"beta1": 0, "beta2": 1}
 # Each group keeps the value it was built with under this prefix, as torch's schedulers do.
@@ -36,10 +37,14 @@ class Optimizers:
         self._claimed: set[tuple[str, str, int | None]] = set()
         self._is_alone = len(self._all) == 1  # and with no narrower schedule
         self._as_built = self.settings()
+        self.own_rate = OwnRate()
 
     def applied_rate(self) -> Any:
         """The first group's rate, as a float or a tensor, or None. It is read for the log alone."""
-        return self._first.param_groups[0].get("lr") if self._first is not None else None
+        if self._first is None:
+            self.own_rate.stop_watching()  # a step has been taken without one
+            return self.own_rate.value
+        return self._first.param_groups[0].get("lr")
 
     def settings(self) -> dict[str, list[dict[str, Any]]]:
         """A copy of every group's settings."""
@@ -99,6 +104,9 @@ class Optimizers:
             if is_plain and len(groups) == 1 and type(groups[0]["lr"]) is float:
                 groups[0]["lr"] = effect.value
                 return
+        if not self._all and (effect.setting, effect.group, effect.optimizer) == ("lr", None, None):
+            self.own_rate.set(effect.value)
+            return
         groups = self._select(effect)
         setting = effect.setting
         built = [built_with(group, setting) for _, _, group in groups]

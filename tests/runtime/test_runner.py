@@ -126,7 +126,7 @@ def test_users_events_and_effects_pass_through(tmp_path):
     [
         (policies.request(EACH, Notify("x")), "handlers={Notify: "),
         (policies.evaluate(EACH), "has no evaluator"),
-        (policies.follow_schedule(schedules.constant(value=1)), "no optimizer"),
+        (policies.follow_schedule(schedules.constant(value=1), group=0), "no optimizer"),
         (policies.average_weights(EACH), "objects has no 'average'"),
     ],
 )
