@@ -287,6 +287,7 @@ def test_checkpoints_at_a_url_are_shown_and_verified(command, tmp_path):
 def test_a_folder_that_is_no_run_is_an_error(command, tmp_path, name):
     command(name, tmp_path / "absent", status=2)
     assert "not a functrain run" in command.errors
+    assert "use `functrain replay`" in command.errors
     assert not (tmp_path / "absent").exists()
 
 

@@ -24,7 +24,9 @@ def add_command(commands: Any) -> None:
     summary = "say what early stopping, or any policy, would have done in a recorded run"
     parser = commands.add_parser("replay", help=summary, description=summary.capitalize() + ".")
     add = parser.add_argument
-    add("path", metavar="PATH", help="a run or TensorBoard folder, trainer_state.json, CSV or TSV")
+    add(
+        "path", metavar="PATH", help="a run or TensorBoard folder, or a JSON, JSON Lines or CSV log"
+    )
     add("--monitor", metavar="NAME", help="the metric that ranks evaluations")
     add("--mode", choices=("min", "max"), help="whether lower or higher is better")
     add(
@@ -38,7 +40,7 @@ def add_command(commands: Any) -> None:
     add("--min-delta", type=float, metavar="D", help="an improvement must exceed it (default: 0)")
     add("--top-k", type=int, metavar="K", help="how many checkpoints to keep (default: 1)")
     add("--policy", metavar="FILE.py:NAME", help="run this file, and replay its policy instead")
-    add("--step-column", metavar="NAME", help="the column that numbers a table's rows")
+    add("--step-column", metavar="NAME", help="the column that numbers a log's rows")
     add("--plot", metavar="FILE", help="draw the curve and its marks, as .png, .svg or .pdf")
     add("--json", action="store_true", help="print JSON, and put any notes on standard error")
     parser.set_defaults(command=_replay)

@@ -47,7 +47,8 @@ def _open(run: str) -> tuple[Catalog, Listing, JournalRecording | None]:
     if not (has_journal or listing.manifests or listing.unreadable):
         raise RunFolderError(
             f"{catalog.storage.describe('')} has no {JOURNAL} and no checkpoint, so it is not a "
-            "functrain run. Give the folder that the Runner was given."
+            "functrain run. Give the folder that the Runner was given. For another tool's log, "
+            "use `functrain replay`."
         )
     return catalog, listing, journal
 

@@ -133,9 +133,8 @@ def test_a_cut_anywhere_in_the_last_line_is_dropped_or_noted(cells, kept):
         assert (curve, notes) == (whole, [])
     else:
         assert f"Line {len(cells) + 1}" in notes[0]
-        assert curve.pop(len(cells), whole[len(cells)]) == pytest.approx(
-            whole[len(cells)], abs=1e-3
-        )
+        if curve.pop(len(cells), None) is not None:
+            assert f"{last[2:kept]}, is taken as whole" in notes[0]
         assert curve == {step: whole[step] for step in range(1, len(cells))}
 
 
@@ -145,6 +144,13 @@ FORMS = {
     "markdown": "| step | val loss |\n|---|:--:|\n| 1 | 0.75 |\n| 2 | 0.5 |\n",
     "numpy": "# step,val_loss\n1.0e+00,7.5e-01\n# resumed\n2.0e+00,5e-01\n",
     "pandas index": ",step,val_loss\n0,1,0.75\n1,2,0.5\n",
+    "only a pandas index": ",loss,val_loss\n1,3,0.75\n2,,0.5\n",
+    "an index from R, joined": '"","val_loss"\n"1",0.75\n"","val_loss"\n"2",0.5\n',
+    "an index that pandas read back": "Run 7\nUnnamed: 0;val_loss\n1;0,75\n2;0,5\n",
+    "stable-baselines3": "time/iterations,time/total_timesteps,val_loss\n,1,0.75\n7,2,0.5\n",
+    "a step in a group": ",train/epoch,train/global_step,val_loss\n0,0.1,1,0.75\n1,0.2,2,0.5\n",
+    "an epoch before a rarer step": "time/step,epoch,val_loss\n0.3,1,0.75\n0.3,2,0.5\n",
+    "a short last number": "step,val_loss\n1,0.7500\n1,0.7500\n2,0.5",
     "excel hint": "sep=;\nstep;val_loss\n1;0,75\n2;0,5\n",
     "quoted decimal commas": 'step,val_loss\n1,"0,75"\n2,"0,5"\n',
     "per cent": "step,val_loss\n1,75%\n2,50 %\n",
@@ -227,6 +233,8 @@ REFUSED = [
     ("", "log.csv: this file is empty"),
     ("step,val_loss\n", "line 1: no complete row"),
     ("loss,val_loss\n1,2\n", "line 1: no header .* --step-column"),
+    (",val_loss\n0,1\n1,1\n0,1\n1,1\n", "line 4: the nameless first column starts again"),
+    (",val_loss\n0,1\n,1\n2,1\n", "line 3: the nameless_index '' is empty"),
     ("step,val_acc\n1,2\n", "no metric 'val_loss' .* It has: val_acc"),
     ("step,val_loss,loss\n1,,2\n", "'val_loss' has no value"),
     ("step,val_loss,val_loss\n1,2,3\n", "line 1: two columns are called 'val_loss'"),

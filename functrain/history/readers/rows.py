@@ -8,15 +8,11 @@ from pathlib import Path
 
 from attrs import frozen
 
+from functrain.history.readers.axes import INDEX, table_axis
 from functrain.history.readers.cells import Unreadable, read_number
 from functrain.history.readers.text import LONGEST_LINE, fault, numbered_lines, plain_name
 
 MOST_TITLE_LINES = 100
-MOST_COLUMNS = 10_000
-
-# In order of preference.
-STEP_NAMES = ("step", "steps", "global_step", "trainer/global_step", "iteration", "iter", "update")
-EPOCH_NAMES = ("epoch", "epochs")
 
 _DELIMITERS = ("\t", ";", ",", "|", None)  # None is any run of spaces
 _PADDING = "\ufeff\0\x1a"  # from joined files, a crash and DOS
@@ -33,36 +29,49 @@ class Layout:
     header_line: int
     titles: frozenset[str]
 
+    def names(self, cells: Sequence[str]) -> list[str]:
+        """The names of the columns, if these cells are a header."""
+        names = _column_names(cells)
+        return [INDEX, *names[1:]] if self.axis == INDEX and _has_index(names) else names
 
-def column_names(cells: Sequence[str]) -> list[str]:
+
+def _column_names(cells: Sequence[str]) -> list[str]:
     # NumPy and gnuplot put a comment sign before the header.
     return [" ".join(cell.strip(_PADDING).lstrip("# ").split()) for cell in cells]
 
 
+def _has_index(names: Sequence[str]) -> bool:
+    """pandas and R write the rows' numbers under no name, and pandas names that when it reads."""
+    is_nameless = any(names[1:]) and plain_name(names[0]) in ("", "unnamed:_0", "index")
+    return is_nameless and not any(map(_is_number, names[1:]))
+
+
 def find_layout(path: Path, step_column: str | None) -> Layout:
     """The header is the first line that names a step or an epoch and has a number below it."""
-    wanted = (plain_name(step_column),) if step_column else (*STEP_NAMES, *EPOCH_NAMES)
     start = list(islice(numbered_lines(path), MOST_TITLE_LINES + 20))
     lines = [(number, line) for number, line in start if line.strip(_RULES)]
     if not lines:
         raise fault(path, None, "this file is empty.")
-    unconfirmed = []
+    unconfirmed, indexed = [], []
     for index, (number, line) in enumerate(lines[: MOST_TITLE_LINES + 1]):
         titles = frozenset(title.strip(_RULES) for _, title in lines[:index])
         below = next((each for _, each in lines[index:] if not _is_aside(each, line)), "")
         for delimiter in _DELIMITERS:
-            names = [plain_name(name) for name in column_names(_split(line, delimiter))]
-            axis = next((name for name in wanted if name in names), None)
-            if axis is None or len(names) < 2:
+            names, first_row = _column_names(_split(line, delimiter)), _split(below, delimiter)
+            if not step_column and _has_index(names) and _starts_the_data(first_row, 0):
+                indexed.append(Layout(delimiter, INDEX, number, titles))
+            names = [plain_name(name) for name in names]
+            axis = plain_name(step_column) if step_column else table_axis(names)
+            if axis is None or axis not in names or len(names) < 2:
                 continue
             layout = Layout(delimiter, axis, number, titles)
-            if _starts_the_data(_split(below, delimiter), names.index(axis)):
+            if _starts_the_data(first_row, names.index(axis)):
                 return layout
             if delimiter:
                 unconfirmed.append(layout)
                 break
-    if unconfirmed:
-        return unconfirmed[0]  # reading it will say what is wrong with the rows
+    if guesses := unconfirmed + indexed:
+        return guesses[0]  # reading it will say if anything is wrong with the rows
     if any(min(line) < "\t" for _, line in lines):
         raise fault(path, None, "this is not a text file or a TensorBoard event file.")
     column = repr(step_column) if step_column else "step or epoch"
@@ -79,8 +88,12 @@ def _is_aside(line: str, header: str) -> bool:
 
 
 def _starts_the_data(cells: Sequence[str], axis: int) -> bool:
+    return len(cells) > max(axis, 1) and _is_number(cells[axis])
+
+
+def _is_number(cell: str) -> bool:
     try:
-        return len(cells) > max(axis, 1) and read_number(cells[axis], ".", whole=True) is not None
+        return read_number(cell, ".", whole=True) is not None
     except Unreadable:
         return False
 

@@ -10,15 +10,23 @@ from functrain.checkpoint.storage import is_url
 from functrain.core import checks
 from functrain.errors import ConfigError, HistoryError
 from functrain.history.readers.journal import JournalRecording
+from functrain.history.readers.records import is_json_lines, read_json_lines, read_json_list
 from functrain.history.readers.table import read_table
-from functrain.history.readers.text import fault, open_text
-from functrain.history.readers.trainer_state import read_trainer_state
+from functrain.history.readers.text import checked_start, fault, open_text
+from functrain.history.readers.trainer_state import is_log_history, load_json, read_trainer_state
 from functrain.history.recording import Recording
+from functrain.journal.format import BUILT_IN_EVENTS
 from functrain.journal.format import FILE_NAME as JOURNAL
 
 _TRAINER_STATE = "trainer_state.json"
 _USUAL_NAMES = (JOURNAL, _TRAINER_STATE, "metrics.csv", "results.csv")
 _TABLES = (".csv", ".tsv")
+_JSON_LINES = (".jsonl", ".ndjson")
+# mmengine, detectron2, Ray Tune and DETR. A folder's other JSON and text files are seldom logs.
+_JSON_LINES_NAMES = ("scalars.json", "metrics.json", "result.json", "log.txt")
+_JOURNAL_LINE = re.compile(
+    r'\s*\{\s*("record":\s*"\w+",\s*"format"|"event":\s*"(' + "|".join(BUILT_IN_EVENTS) + ')")'
+)
 _MOST_FILES = 100_000
 
 
@@ -28,10 +36,12 @@ def read(
     step_column: str | None = None,
     event_types: Iterable[type] = (),
 ) -> Recording:
-    """Read a run folder, a TensorBoard folder, a `trainer_state.json`, or a CSV or TSV log.
+    """Read a run folder, TensorBoard's files, `trainer_state.json`, CSV, TSV or JSON Lines.
 
-    `step_column` names the column that numbers a table's rows, if it has an unusual name.
-    `event_types` are your own event classes, without which a journal's such events are left out.
+    Args:
+        path: The log, or a folder that holds it.
+        step_column: The column or key that numbers the rows, if it has an unusual name.
+        event_types: Your own event classes, without which a journal's such events are left out.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -58,30 +68,41 @@ def _read_files(
     given: Path, files: Sequence[Path], step_column: str | None, event_types: Iterable[type]
 ) -> Recording:
     first = files[0]
+    for file in files:
+        checked_start(file)
     kind = "events" if _is_event_file(first) else _kind_of_text(first)
     if kind == "table":
         return read_table(first, step_column)
+    if kind == "lines":
+        return read_json_lines(first, step_column)
+    content = load_json(first) if kind == "json" else None
+    if isinstance(content, list) and (step_column or not is_log_history(content)):
+        return read_json_list(first, content, step_column)
     if step_column is not None:
-        raise ConfigError(f"a step column applies to CSV and TSV files, and {first} is neither")
+        raise ConfigError(f"a step column applies to tables and JSON Lines, and {first} is neither")
     if kind == "events":
         from functrain.history.readers.event_files import (
             read_event_files,  # protobuf is slow to import
         )
 
         return read_event_files(given, files)
-    return JournalRecording(first, event_types) if kind == "journal" else read_trainer_state(first)
+    if kind == "journal":
+        return JournalRecording(first, event_types)
+    return read_trainer_state(first, content)
 
 
 def _is_event_file(path: Path) -> bool:
     # TensorBoard's download button names a CSV after its run.
-    return "tfevents" in path.name and path.suffix.lower() not in (*_TABLES, ".json")
+    return "tfevents" in path.name and path.suffix.lower() not in (*_TABLES, *_JSON_LINES, ".json")
 
 
 def _kind_of_text(path: Path) -> str:
     with open_text(path) as file:
         start = file.read(4096)
-    if path.name == JOURNAL or re.match(r'\s*\{\s*"(record|event)"', start):
+    if path.name == JOURNAL or _JOURNAL_LINE.match(start):
         return "journal"
+    if is_json_lines(path):
+        return "lines"
     is_json = path.suffix.lower() == ".json" or re.match(r'\s*(\[\s*)?\{\s*"', start)
     return "json" if is_json else "table"
 
@@ -107,10 +128,13 @@ def _search(folder: Path) -> list[Path]:
     if event_files := [file for file in files if _is_event_file(file)]:
         return event_files
     logs = [file for file in files if file.name in _USUAL_NAMES or file.suffix.lower() in _TABLES]
+    logs = logs or [
+        file for file in files if file.name in _JSON_LINES_NAMES or file.suffix in _JSON_LINES
+    ]
     if len(logs) > 1:
         some = ", ".join(str(file.relative_to(folder)) for file in logs[:5])
         raise fault(folder, None, f"this folder has {len(logs)} logs, such as {some}. Give one.")
     if not logs:
-        cause = f"this folder has no {JOURNAL}, {_TRAINER_STATE}, event file, CSV or TSV."
+        cause = f"this folder has no {JOURNAL}, {_TRAINER_STATE}, event file, table or JSON Lines."
         raise fault(folder, None, cause)
     return logs

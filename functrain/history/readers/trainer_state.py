@@ -15,7 +15,7 @@ AFTER_TRAINING = "An evaluation made after training, perhaps of the best weights
 BEFORE_TRAINING = "The evaluation before training is left out, as transformers does not rank it."
 
 
-def _load(path: Path) -> Any:
+def load_json(path: Path) -> Any:
     if path.stat().st_size > LARGEST_FILE:
         raise fault(path, None, f"this file is larger than {LARGEST_FILE >> 30} GiB.")
     try:
@@ -33,9 +33,12 @@ def _load(path: Path) -> Any:
         raise fault(path, error.lineno, cause) from None
 
 
-def _entries(path: Path) -> list[Any]:
-    """The entries of `log_history`. The list may also stand alone."""
-    state = _load(path)
+def is_log_history(content: list[Any]) -> bool:
+    """It may stand alone. It has a "step" in each entry, and never mmengine's "iter"."""
+    return all(isinstance(each, dict) and "step" in each and "iter" not in each for each in content)
+
+
+def _entries(path: Path, state: Any) -> list[Any]:
     if isinstance(state, list):
         return state
     if not isinstance(state, dict) or "log_history" not in state:
@@ -45,12 +48,12 @@ def _entries(path: Path) -> list[Any]:
     return entries
 
 
-def read_trainer_state(path: Path) -> ForeignLog:
+def read_trainer_state(path: Path, state: Any) -> ForeignLog:
     series: defaultdict[str, Series] = defaultdict(Series)
     errors: dict[str, HistoryError] = {}
     notes: dict[str, None] = {}
     ended_at = None
-    for index, entry in enumerate(_entries(path)):
+    for index, entry in enumerate(_entries(path, state)):
         step = _pop_step(path, index, entry)
         is_evaluation = any(name.startswith("eval_") for name in entry)
         if "train_runtime" in entry:  # the closing summary, whose numbers are totals
@@ -61,7 +64,7 @@ def read_trainer_state(path: Path) -> ForeignLog:
             notes[BEFORE_TRAINING] = None
         else:
             for name, value in entry.items():
-                if (number := _number(value)) is not None:
+                if (number := json_number(value)) is not None:
                     series[name].put(step, number)
                 elif value is not None and name not in errors:
                     cause = f"{name!r} is {value!r:.40}, which is not a number."
@@ -73,7 +76,7 @@ def read_trainer_state(path: Path) -> ForeignLog:
 def _pop_step(path: Path, index: int, entry: Any) -> float:
     if not isinstance(entry, dict) or "step" not in entry:
         raise _entry_fault(path, index, "each entry must be an object with a 'step'.")
-    step = _number(found := entry.pop("step"))
+    step = json_number(found := entry.pop("step"))
     if step is None or not (0 <= step < LARGEST_STEP and step.is_integer()):
         raise _entry_fault(path, index, f"the step {found!r:.40} must be a whole number from 0.")
     return step
@@ -83,7 +86,7 @@ def _entry_fault(path: Path, index: int, cause: str) -> HistoryError:
     return HistoryError(f"{path}, log_history[{index}]: {cause}")
 
 
-def _number(value: Any) -> float | None:
+def json_number(value: Any) -> float | None:
     if type(value) is float:
         return value
     try:
