@@ -98,7 +98,8 @@ def _problems(value: Any, saved: Any, undo: ExitStack) -> list[str]:
         if is_mapping and BASE in saved:
             return ["it has only what trains, so pass ft.trainable(model) in objects"]
         return module_state.problems(module, saved, undo)
-    states = [stateful.read(value), saved]
+    is_stack = isinstance(value, stateful.Stack)
+    states = [value._sized_as(saved) if is_stack else stateful.read(value), saved]
     if isinstance(value, Overlay) and is_mapping:
         frozen = [Overlay.FROZEN, *saved.get(Overlay.FROZEN, ())]
         states = [stateful.without_frozen(state, frozen) for state in states]

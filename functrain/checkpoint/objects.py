@@ -142,6 +142,20 @@ class Overlay(ABC):
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
+class Stack(ABC):
+    """Weights that may be those of several models, whose number can change during a run."""
+
+    holds_weights = True
+
+    @abstractmethod
+    def _healthiest(self) -> Mapping[str, Any]:
+        """The state dict of the member with the fewest values that are not finite."""
+
+    @abstractmethod
+    def _sized_as(self, saved: Any) -> Mapping[str, Any]:
+        """The state dict that it would have with as many members as `saved` has."""
+
+
 def without_frozen(state: Mapping[str, Any], frozen: Iterable[str]) -> dict[str, Any]:
     names = set(frozen)
     return {key: value for key, value in state.items() if within(key, names) is None}

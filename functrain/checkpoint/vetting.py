@@ -151,7 +151,8 @@ def _tensors_of(value: Any) -> list[tuple[str, str, Tensor]]:
     if (module := stateful.module_of(value)) is not None:
         tensors = plain_parameters(module) | plain_buffers(module)
         return [(k, "trained" if t.requires_grad else "fixed", t) for k, t in tensors.items()]
-    return [(key, "unknown", each) for key, each in tree.tensors_in(stateful.read(value))]
+    state = value._healthiest() if isinstance(value, stateful.Stack) else stateful.read(value)
+    return [(key, "unknown", each) for key, each in tree.tensors_in(state)]
 
 
 def _has_floats(tensor: Tensor) -> bool:

@@ -11,6 +11,8 @@ Event: TypeAlias = object
 
 # A step sets this metric to 1 when it left the weights alone, as the fp16 scaler often does.
 SKIPPED = "skipped"
+# A stack of models counts here the members that have diverged, and that its means leave out.
+DIVERGED = "diverged_members"
 
 
 def _names(names: Iterable[str]) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ from functrain.tensors.torch_private import (
 )
 
 _set = object.__setattr__  # Module.__setattr__ is slow, and insists on Parameters.
+_RECURRENT = nn.RNNBase, nn.RNNCellBase
 
 
 class Binding:
@@ -36,10 +37,9 @@ class Binding:
             for module in self.modules
         ]
         self.trainable = [name for name, param in self.params.items() if param.requires_grad]
-        self.recurrent = any(isinstance(module, nn.RNNBase) for module in self.modules)
+        self.recurrent = any(isinstance(each, _RECURRENT) for each in self.modules)
         self._children = [dict(children_of(module)) for module in self.modules]
         self._sizes = [len(parameters_of(module)) for module in self.modules]
-        self._flags = [param.requires_grad for param in self.params.values()]
 
     def check_trainable(self) -> None:
         if not self.trainable:
@@ -64,15 +64,17 @@ class Binding:
                     f"{tuple(params[name].shape)}, and should have {expected}"
                 )
 
-    def check_unchanged(self) -> None:
+    def refresh(self) -> None:
+        """Follow freezing and unfreezing, and refuse any other change to the model."""
         children = list(map(children_of, self.modules))
         sizes = list(map(len, map(parameters_of, self.modules)))
-        flags = [param.requires_grad for param in self.params.values()]
-        if children != self._children or sizes != self._sizes or flags != self._flags:
+        if children != self._children or sizes != self._sizes:
             raise ConfigError(
-                "since this step was built, a part of the model was added, replaced, frozen or "
-                "unfrozen. Call functional.init and functional.train_step again."
+                "since this step was built, a part of the model was added or replaced. "
+                "Call functional.init and functional.train_step again."
             )
+        self.trainable = [name for name, param in self.params.items() if param.requires_grad]
+        self.check_trainable()
 
 
 def _places(own: dict[str, Any], names: dict[int, str]) -> dict[str, str]:

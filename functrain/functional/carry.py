@@ -1,6 +1,6 @@
 """The carry: every tensor that one step hands to the next."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import optree
@@ -32,6 +32,8 @@ class Carry(NamedTuple):
 def init(model: nn.Module, optimizer: OptimizerLike, *, seed: int) -> Carry:
     """A carry with copies of the model's tensors. `seed` is for dropout, not for the weights.
 
+    `optimizer` makes its state for the parameters of `model` that require a gradient.
+
     >>> from functrain import functional
     >>> carry = init(nn.Linear(3, 2), functional.adamw(), seed=0)
     >>> list(carry.params), list(carry.opt_state)
@@ -40,9 +42,36 @@ def init(model: nn.Module, optimizer: OptimizerLike, *, seed: int) -> Carry:
     if checks.whole("seed", seed, minimum=0) >= 2**63:
         raise ConfigError(f"seed must be below 2**63, got {seed}")
     binding = Binding(model)
-    binding.check_trainable()
     params = {name: param.detach().clone() for name, param in binding.params.items()}
     buffers = {name: buffer.detach().clone() for name, buffer in binding.buffers.items()}
+    return Carry(params, buffers, _first_state(binding, optimizer, params), new_key(int(seed)))
+
+
+def reinit(model: nn.Module, optimizer: OptimizerLike, carry: Carry) -> Carry:
+    """The carry for the parameters of `model` that are trainable now, after freezing or unfreezing.
+
+    `optimizer` is the one that `carry` was made with. Parameters that were training keep their
+    moments, those that join start anew, and those now frozen lose theirs. It takes a stack too.
+
+    >>> from functrain import functional
+    >>> model, optimizer = nn.Linear(3, 2), functional.adamw()
+    >>> _ = model.weight.requires_grad_(False)
+    >>> carry = init(model, optimizer, seed=0)
+    >>> list(reinit(model.requires_grad_(True), optimizer, carry).opt_state["adam"]["mean"])
+    ['weight', 'bias']
+    """
+    if members_of(carry):
+        own = (reinit(model, optimizer, each).opt_state for each in unstack(carry))
+        return carry._replace(opt_state=tree_map(lambda *leaves: torch.stack(leaves), *own))
+    binding = Binding(model)
+    binding.check_fits(carry.params, carry.buffers, ())
+    fresh = _first_state(binding, optimizer, carry.params)
+    state = complete(optimizer)._carried_over(carry.opt_state, fresh, carry.params)
+    return carry._replace(opt_state=state)
+
+
+def _first_state(binding: Binding, optimizer: OptimizerLike, params: Tensors) -> Any:
+    binding.check_trainable()
     state = complete(optimizer).init(widened({name: params[name] for name in binding.trainable}))
     for path, leaf in by_path(state).items():
         if not isinstance(leaf, Tensor):
@@ -50,7 +79,7 @@ def init(model: nn.Module, optimizer: OptimizerLike, *, seed: int) -> Carry:
                 f"an optimizer's state holds only tensors, and {path} is {leaf!r:.80}. "
                 "Wrap it in torch.tensor, so that it can be stacked and compiled."
             )
-    return Carry(params, buffers, state, new_key(int(seed)))
+    return state
 
 
 def stack(carries: Iterable[Carry]) -> Carry:
@@ -85,6 +114,37 @@ def unstack(carry: Carry) -> list[Carry]:
             "unstack needs a carry that functional.stack made, and this one is single"
         )
     return [member(carry, index) for index in range(len(carry.key))]
+
+
+def select(carry: Carry, members: Sequence[int] | Tensor) -> Carry:
+    """A new stack of these members of the stack `carry`, which keeps, drops, clones or orders them.
+
+    `members` is a list or a tensor of indices. A clone has the weights, the moments and the key
+    of its original, and yet draws dropout masks of its own.
+
+    >>> from functrain import functional
+    >>> carries = [init(nn.Linear(3, 2), functional.sgd(), seed=seed) for seed in (7, 8, 9)]
+    >>> select(stack(carries), [2, 2, 0, 0]).key[:, 0]
+    tensor([9, 9, 7, 7])
+    """
+    indices = checked_members(carry, members)
+    chosen: Carry = tree_map(lambda leaf: leaf[indices], carry)
+    return chosen
+
+
+def checked_members(carry: Carry, members: Any) -> list[int]:
+    if not members_of(carry):
+        raise ConfigError("select needs a carry that functional.stack made, and this one is single")
+    size = len(carry.key)
+    given = members.tolist() if hasattr(members, "tolist") else members
+    if isinstance(given, list | tuple | range) and given:
+        indices = [each.tolist() if hasattr(each, "tolist") else each for each in given]
+        if all(type(index) is int and -size <= index < size for index in indices):
+            return indices
+    raise ConfigError(
+        f"members must be a list of one or more indices below {size}, such as [0, 0, {size - 1}], "
+        f"got {members!r:.80}"
+    )
 
 
 def member(carry: Carry, index: int) -> Carry:

@@ -1,15 +1,16 @@
 """Runs a function of `(model, batch)` on a carry's tensors, for one model or a stack."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from functrain.errors import DataError
-from functrain.functional.binding import Bound
+from functrain.functional.binding import Binding, Bound
 from functrain.functional.compiler.trees import split
+from functrain.functional.recurrent import PlainRecurrence
 from functrain.functional.tensors import Tensors
 
 
@@ -43,12 +44,15 @@ def over_members(
 
 
 @contextmanager
-def plain_attention() -> Iterator[None]:
-    """The fused attention kernels lack second derivatives, and most lack vmap rules."""
+def plain_kernels(binding: Binding) -> Iterator[None]:
+    """The fused kernels of attention and recurrence lack second derivatives or vmap rules."""
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with sdpa_kernel(SDPBackend.MATH):
+        with (
+            sdpa_kernel(SDPBackend.MATH),
+            PlainRecurrence() if binding.recurrent else nullcontext(),
+        ):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)

@@ -12,7 +12,7 @@ from torch import Tensor
 from functrain.core.counts import Count, whole_count
 from functrain.errors import ConfigError, MetricError
 from functrain.functional.binding import Binding, Bound
-from functrain.functional.forward import forward, over_members, plain_attention
+from functrain.functional.forward import forward, over_members, plain_kernels
 from functrain.functional.tensors import Tensors, widened
 from functrain.tensors.autograd import graph_nodes
 from functrain.tensors.losses import unpack
@@ -82,7 +82,7 @@ class Gradient:
     def _transformed(self, bound: Bound, params: Tensors, buffers: Tensors, batch: Any) -> Any:
         with ExitStack() as contexts:
             if self.stacked or self.differentiable:
-                contexts.enter_context(plain_attention())
+                contexts.enter_context(plain_kernels(self.binding))
             if self.stacked or self.traced:
                 hooks = torch.autograd.graph.disable_saved_tensors_hooks(_NO_CHECKPOINTING)
                 contexts.enter_context(hooks)

@@ -8,26 +8,35 @@ import torch
 from attrs import define
 from torch import Tensor, nn
 
+from functrain.checkpoint.objects import Stack
 from functrain.core import checks
 from functrain.core.counts import Count, split_counts
+from functrain.core.events import DIVERGED
 from functrain.errors import CheckpointError, ConfigError
 from functrain.functional.binding import Binding, Bound
-from functrain.functional.carry import Carry, by_path, members_of, mismatch
+from functrain.functional.carry import (
+    Carry,
+    by_path,
+    checked_members,
+    member,
+    members_of,
+    mismatch,
+    select,
+)
 from functrain.functional.inference import to_module
+from functrain.functional.settings import Settings
+from functrain.functional.step import Step
 from functrain.functional.tensors import Tensors
 from functrain.tensors.modules import load_plain_state_dict, plain_state_dict
-
-
-class _NoRate(float):
-    """Stands in until a schedule sets the rate, as the runner sets only what is a number."""
 
 
 class Holder:
     """Keeps the current `carry`. Give `objects` to a `Runner`, and `step` to `fit`.
 
+    `carry` is the first one for `model`, and `step` is from `train_step` or is called as one is.
     The objects are "model", "optimizer" and, with `ema`, "average". A schedule sets the rate, or
-    else `lr` does. A stack may have a list of rates: the first follows the schedule, and the
-    others keep their ratio to it.
+    else `lr` does, and the same goes for the optimizer's other numbers and `hyper`. For a stack
+    each may be a list: the first follows the schedule, and the others keep their ratio to it.
 
     >>> from functrain import functional
     >>> model, optimizer = nn.Linear(1, 1), functional.sgd()
@@ -43,134 +52,198 @@ class Holder:
         self,
         model: nn.Module,
         carry: Carry,
-        step: Callable[[Carry, Any, Any], tuple[Carry, Mapping[str, Any]]],
+        step: Callable[..., tuple[Carry, Mapping[str, Any]]],
         *,
         lr: float | Sequence[float] | None = None,
+        hyper: Mapping[str, float | Sequence[float]] | None = None,
     ) -> None:
         checks.function("step", step, "a function from (carry, batch, lr) to (carry, metrics)")
         self._binding, members = Binding(model), members_of(carry)
         self._binding.check_fits(carry.params, carry.buffers, members)
-        if isinstance(lr, list | tuple) and (len(lr),) != members:
-            raise ConfigError(f"a list of rates needs a stack of as many members, got lr={lr}")
-        rates = lr if isinstance(lr, list | tuple) else [lr]
-        self._groups = [
-            {"lr": _NoRate() if rate is None else checks.number("lr", rate, minimum=0)}
-            for rate in rates
-        ]
+        known = step.optimizer._settings() if isinstance(step, Step) else None
+        self._settings = Settings(lr, {} if hyper is None else hyper, known, members)
         self.carry = carry
         self._step = step
+        # Whether weights of another number of members were loaded without their optimizer's state.
+        self._is_mixed = False
         self.objects: dict[str, Any] = {
             "model": _Weights(self),
-            "optimizer": _OptimizerState(self, self._groups, _rates(self._groups)),
+            "optimizer": _OptimizerState(self, self._settings.groups),
         }
         if "ema" in carry.opt_state:
             self.objects["average"] = _Average(self)
 
+    @property
+    def hyper(self) -> dict[str, Any]:
+        """The next step's "lr", and all else that was given or scheduled. A stack has lists."""
+        self._check_members()
+        return self._settings.values()
+
     def step(self, batch: Any) -> dict[str, Any]:
-        """Advance the carry. A stack reports each metric's mean, and `loss/0`, `loss/1`, ...
+        """Advance the carry on `batch`. A stack reports means, and `loss/0`, `loss/1`, ...
 
         "param_norm" is added, so that a guard sees weights that a finite loss has just ruined.
-        For a `Count`, the first member's takes the place of the mean, as its rate does.
+        A member whose loss or weights are not finite is left out of the means while any other
+        goes on, and "diverged_members" counts those. For a `Count`, the first member's takes the
+        place of the mean, as its rate does.
         """
-        rates = _rates(self._groups)
-        self.carry, metrics = self._step(self.carry, batch, rates if len(rates) > 1 else rates[0])
-        params = [self.carry.params[name].detach() for name in self._binding.trainable]
+        hyper = self.hyper
+        lr, options = hyper.pop("lr", None), {"hyper": hyper} if hyper else {}
+        if isinstance(lr, list) and len(self._settings.groups) == len(set(lr)) == 1:
+            lr = lr[0]
+        self.carry, metrics = self._step(self.carry, batch, lr, **options)
+        own = self._binding.params.items()
+        params = [self.carry.params[name].detach() for name, param in own if param.requires_grad]
         if not members_of(self.carry):
             return {**metrics, "param_norm": nn.utils.get_total_norm(params)}
         norms = torch.stack([param.reshape(len(param), -1).norm(dim=1) for param in params])
-        means, counts = split_counts({**metrics, "param_norm": norms.norm(dim=0)})
-        reported = {name: values.mean() for name, values in means.items()}
-        for name, (values, summed) in counts.items():
-            # A step of the user's may have added one number for the whole stack.
-            if getattr(values, "ndim", 0):
-                means[name] = [Count(value, summed) for value in values.tolist()]
-            reported[name] = means[name][0] if name in means else counts[name]
-        return reported | {
-            f"{name}/{index}": value
-            for name, values in means.items()
-            for index, value in enumerate(values)
-        }
+        return _of_stack({**metrics, "param_norm": norms.norm(dim=0)})
+
+    def select(
+        self, members: Sequence[int] | Tensor, *, scale: Mapping[str, Sequence[float]] | None = None
+    ) -> None:
+        """Keep, drop or clone `members` of the stack, by index, with their hyperparameters.
+
+        `scale` then multiplies those: it maps "lr", or another key of `hyper`, to a factor for each
+        new member. A member keeps its ratio to a schedule, and all this is in the checkpoints.
+        """
+        self._check_members()
+        indices = checked_members(self.carry, members)
+        self._settings.select(indices, {} if scale is None else scale)
+        self.carry = select(self.carry, indices)
+
+    def _check_members(self) -> None:
+        if self._is_mixed:
+            raise ConfigError(
+                "the weights that were restored are those of another number of members, so the "
+                "moments and hyperparameters are not theirs. To train on, load a whole checkpoint."
+            )
+        if members_of(self.carry):
+            self._settings.follow(len(self.carry.key))
 
     def module(self) -> nn.Module:
         """A copy of the model with the current weights, as for `ft.mean_metrics`."""
         return to_module(self._binding.model, self.carry)
 
 
+def _of_stack(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    means, counts = split_counts(metrics)
+    alive = means["param_norm"].isfinite() & means.get("loss", means["param_norm"]).isfinite()
+    counted = alive | ~alive.any()
+    reported = {name: each.where(counted, 0).sum() / counted.sum() for name, each in means.items()}
+    reported[DIVERGED] = (~alive).float().sum()
+    for name, (values, summed) in counts.items():
+        # A step of the user's may have added one number for the whole stack.
+        if getattr(values, "ndim", 0):
+            means[name] = [Count(value, summed) for value in values.tolist()]
+        reported[name] = means[name][0] if name in means else counts[name]
+    return reported | {
+        f"{name}/{index}": value
+        for name, values in means.items()
+        for index, value in enumerate(values)
+    }
+
+
 @define(eq=False)
-class _Weights:
+class _Weights(Stack):
     """Goes through the module, so keys, ties and hooks are those of its own `state_dict`."""
 
     holder: Holder
-    holds_weights = True
 
-    def _params(self) -> Tensors:
-        return self.holder.carry.params
+    def _params(self, carry: Carry) -> Tensors:
+        return carry.params
 
-    def _take(self, params: Tensors, buffers: Tensors) -> None:
-        self.holder.carry = self.holder.carry._replace(params=params, buffers=buffers)
+    def _with(self, carry: Carry, params: Tensors, buffers: Tensors) -> Carry:
+        return carry._replace(params=params, buffers=buffers)
 
-    def state_dict(self) -> dict[str, Any]:
+    def _state_of(self, carry: Carry) -> dict[str, Any]:
         binding = self.holder._binding
         with Bound(binding) as bound:
-            bound.lend(self._params(), self.holder.carry.buffers)
+            bound.lend(self._params(carry), carry.buffers)
             return plain_state_dict(binding.model)
 
+    def state_dict(self) -> dict[str, Any]:
+        return self._state_of(self.holder.carry)
+
+    def _healthiest(self) -> dict[str, Any]:
+        carry = self.holder.carry
+        if not members_of(carry):
+            return self.state_dict()
+        tensors = *self._params(carry).values(), *carry.buffers.values()
+        faults = [(~each.isfinite()).reshape(len(each), -1).sum(1).cpu() for each in tensors]
+        return self._state_of(member(carry, int(torch.stack(faults).sum(0).argmin())))
+
+    def _sized_as(self, saved: Any) -> dict[str, Any]:
+        return self._state_of(self._resized(saved))
+
+    def _resized(self, saved: Any) -> Carry:
+        carry = self.holder.carry
+        found = saved.get(next(iter(carry.params))) if isinstance(saved, Mapping) else None
+        shape: Sequence[int] = getattr(found, "shape", ())
+        is_stack = len(shape) == next(iter(carry.params.values())).ndim > 0
+        return _with_size(carry, shape[0]) if is_stack else carry
+
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        _check_fits("weights", saved, self.state_dict())
-        binding = self.holder._binding
-        params, buffers = _copies(self._params()), _copies(self.holder.carry.buffers)
+        carry, binding = self._resized(saved), self.holder._binding
+        _check_fits("weights", saved, self._state_of(carry))
+        params, buffers = _copies(self._params(carry)), _copies(carry.buffers)
         with Bound(binding) as bound:
             bound.lend(params, buffers)
             load_plain_state_dict(binding.model, saved)
-            self._take(params, bound.buffers(buffers))
+            self.holder._is_mixed |= carry is not self.holder.carry
+            self.holder.carry = self._with(carry, params, bound.buffers(buffers))
 
 
 class _Average(_Weights):
     """Counts as weights, so that restoring the best brings back the average that scored."""
 
-    def _params(self) -> Tensors:
-        carry = self.holder.carry
+    def _params(self, carry: Carry) -> Tensors:
         return {**carry.params, **carry.opt_state["ema"]["average"]}
 
-    def _take(self, params: Tensors, buffers: Tensors) -> None:
-        state = self.holder.carry.opt_state
+    def _with(self, carry: Carry, params: Tensors, buffers: Tensors) -> Carry:
+        state = carry.opt_state
         ema = state["ema"] | {"average": {name: params[name] for name in state["ema"]["average"]}}
-        self.holder.carry = self.holder.carry._replace(opt_state=state | {"ema": ema})
+        return carry._replace(opt_state=state | {"ema": ema})
 
 
 @define(eq=False)
 class _OptimizerState:
-    """With the key, and any rate that a policy has set. A program with a new `lr` gets that."""
+    """With the key, and the members' rates and hyperparameters."""
 
     holder: Holder
     param_groups: list[dict[str, float]]
-    built: list[float | None]
-
-    def _tree(self) -> Any:
-        return {"state": self.holder.carry.opt_state, "key": self.holder.carry.key}
 
     def state_dict(self) -> dict[str, Any]:
-        leaves = by_path(self._tree()).items()
-        state = {path: leaf for path, leaf in leaves if not path.startswith("state/ema/average/")}
-        rates = _rates(self.param_groups)
-        return state if rates == self.built else {**state, "lr": [self.built, rates]}
+        if members_of(self.holder.carry) and not self.holder._is_mixed:
+            self.holder._check_members()
+        return _stored(self.holder.carry) | self.holder._settings.state_dict()
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        _check_fits("optimizer state", saved, self.state_dict())
-        built, rates = saved.get("lr", (None, ()))
-        if built == self.built:
-            for group, rate in zip(self.param_groups, rates, strict=True):
-                group["lr"] = _NoRate() if rate is None else rate
+        holder = self.holder
+        carry = _with_size(holder.carry, holder._settings.size_in(saved))
+        _check_fits("optimizer state", saved, _stored(carry))
+        holder._settings.load_state_dict(saved)
         leaves: Any = [
             torch.empty_like(leaf).copy_(saved[path]) if path in saved else leaf
-            for path, leaf in by_path(self._tree()).items()
+            for path, leaf in by_path(_tree(carry)).items()
         ]
-        tree: Any = optree.tree_structure(self._tree()).unflatten(leaves)
-        self.holder.carry = self.holder.carry._replace(opt_state=tree["state"], key=tree["key"])
+        tree: Any = optree.tree_structure(_tree(carry)).unflatten(leaves)
+        holder.carry = carry._replace(opt_state=tree["state"], key=tree["key"])
+        holder._is_mixed = False
 
 
-def _rates(groups: Sequence[Mapping[str, float]]) -> list[float | None]:
-    return [None if type(group["lr"]) is _NoRate else group["lr"] for group in groups]
+def _tree(carry: Carry) -> Any:
+    return {"state": carry.opt_state, "key": carry.key}
+
+
+def _stored(carry: Carry) -> dict[str, Any]:
+    leaves = by_path(_tree(carry)).items()
+    return {path: leaf for path, leaf in leaves if not path.startswith("state/ema/average/")}
+
+
+def _with_size(carry: Carry, size: int) -> Carry:
+    """A stack of that many members, to be loaded into."""
+    return carry if members_of(carry) in ((), (size,)) else select(carry, [0] * size)
 
 
 def _copies(tensors: Tensors) -> Tensors:

@@ -4,13 +4,22 @@ Modules draw from torch's global generators, so a step seeds those from its key,
 puts them back as they were.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
+from functrain.errors import ConfigError
 from functrain.tensors.random_streams import derive_seed
 from functrain.tensors.torch_private import mps_generator_of
 
-_ONE_STEP = torch.tensor([0, 1], dtype=torch.int64, device="cpu")
+# Parts other than micro-batches, so that each draws other numbers than the gradient.
+UPDATE, NOT_A_STEP = -1, -2
+
+# The seeds of the streams that have the generators now, innermost last. A trace has None, as a
+# graph cannot seed. Like the generators, this is the process's: a backward pass may change threads.
+_seeds: list[int | None] = []
 
 
 def new_key(seed: int) -> Tensor:
@@ -18,30 +27,64 @@ def new_key(seed: int) -> Tensor:
 
 
 def next_key(key: Tensor) -> Tensor:
-    return key + (_ONE_STEP if key.is_cpu else _ONE_STEP.to(key.device))
+    return key + torch.arange(2, device=key.device)
+
+
+def checked_key(key: object) -> Tensor:
+    if isinstance(key, Tensor) and key.dtype is torch.int64:
+        return key
+    if isinstance(key, int) and not isinstance(key, bool) and 0 <= key < 2**63:
+        return new_key(key)
+    raise ConfigError(f"key must be a carry's key or a seed such as 0, got {key!r:.80}")
+
+
+def in_stream() -> bool:
+    return bool(_seeds)
+
+
+def in_trace() -> bool:
+    return None in _seeds
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    _seeds.append(None)
+    try:
+        yield
+    finally:
+        _seeds.pop()
 
 
 class Stream:
     """Inside, draws come from this key, or stack of keys, for one micro-batch of one rank.
 
-    `like` is a tensor on the device that draws.
+    `like` is a tensor on the device that draws. Within another stream, as in an inner loop, the
+    draws depend on that one too, unless this one is `absolute`.
     """
 
-    __slots__ = ("_generators", "_key", "_like", "_part", "_rank", "_states")
+    __slots__ = ("_absolute", "_generators", "_key", "_like", "_part", "_rank", "_states")
 
-    def __init__(self, key: Tensor, like: Tensor, rank: int = 0, part: int = 0) -> None:
+    def __init__(
+        self, key: Tensor, like: Tensor, rank: int = 0, part: int = 0, absolute: bool = False
+    ) -> None:
         self._key, self._like, self._rank, self._part = key, like, rank, part
+        self._absolute = absolute
 
     def __enter__(self) -> None:
-        seed = derive_seed(self._key.tolist(), self._rank, self._part)
-        self._generators = [torch.default_generator]
-        if not self._like.is_cpu:
-            self._generators.append(_generator(self._like.device))
+        seed, self._generators = None, []
+        if None not in _seeds:
+            outer = () if self._absolute else _seeds[-1:]
+            seed = derive_seed(self._key.tolist(), self._rank, self._part, *outer)
+            self._generators.append(torch.default_generator)
+            if not self._like.is_cpu:
+                self._generators.append(_generator(self._like.device))
         self._states = list(map(torch.Generator.get_state, self._generators))
         for generator in self._generators:
-            generator.manual_seed(seed)
+            generator.manual_seed(seed or 0)
+        _seeds.append(seed)
 
     def __exit__(self, *exception: object) -> None:
+        _seeds.pop()
         for generator, state in zip(self._generators, self._states, strict=True):
             generator.set_state(state)
 

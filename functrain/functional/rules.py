@@ -1,7 +1,7 @@
-"""The built-in optimizers. Each matches its counterpart in torch."""
+"""The built-in descents that go element by element: sgd, adam and lion."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeAlias
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar
 
 import torch
 from attrs import frozen
@@ -9,30 +9,41 @@ from torch import Tensor
 
 from functrain.core import checks
 from functrain.errors import ConfigError
-from functrain.functional.carry import Carry
-from functrain.functional.optimizer import Optimizer
-from functrain.functional.tensors import Rate, Tensors, each, in_float64, named, pick
+from functrain.functional.decay import (
+    AT_LEAST_0,
+    FRACTION,
+    DecayMask,
+    checked_decay,
+    decays,
+    with_decay,
+)
+from functrain.functional.optimizer import Optimizer, Rule, Setting
+from functrain.functional.tensors import (
+    Hyper,
+    InPlace,
+    Rate,
+    Tensors,
+    all_fitted,
+    each,
+    fitted,
+    in_float64,
+    is_zero,
+    named,
+    pick,
+    zeros,
+)
 from functrain.tensors.torch_private import FOREACH, fused_adam
 
-DecayMask: TypeAlias = Callable[[str, Tensor], bool]
 
-
-def _zeros(params: Tensors) -> Tensors:
-    return {name: torch.zeros_like(param) for name, param in params.items()}
-
-
-def _decays(decay: float, mask: DecayMask | None, params: Tensors, names: Tensors) -> list[float]:
-    return [decay if mask is None or mask(name, params[name]) else 0.0 for name in names]
-
-
-def _checked_mask(mask: DecayMask | None) -> DecayMask | None:
-    if mask is not None:
-        checks.function("decay_mask", mask, "a function such as lambda name, p: p.ndim > 1")
-    return mask
+def _checked_betas(betas: tuple[float, float]) -> tuple[float, float]:
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise ConfigError(f"betas must be a pair such as (0.9, 0.999), got {betas!r}")
+    beta1, beta2 = (checks.number("each of betas", beta, **FRACTION) for beta in betas)
+    return beta1, beta2
 
 
 @frozen
-class Sgd(Optimizer):
+class Sgd(Rule):
     name: ClassVar[str] = "sgd"
 
     momentum: float
@@ -41,21 +52,31 @@ class Sgd(Optimizer):
     decay_mask: DecayMask | None
 
     def init(self, params: Tensors) -> Any:
-        return {"velocity": _zeros(params)} if self.momentum else None
+        return {"velocity": zeros(params)} if self.momentum else None
 
-    def update(self, grads: Tensors, state: Any, params: Tensors, lr: Rate) -> tuple[Tensors, Any]:
-        slopes: Sequence[Tensor] = list(grads.values())
-        if self.weight_decay:
-            decays = _decays(self.weight_decay, self.decay_mask, params, grads)
-            slopes = each(lr, "add", slopes, each(lr, "mul", pick(params, grads), decays))
+    def _state_keys(self) -> set[str]:
+        return {"velocity"} if self.momentum else set()
+
+    def _settings(self) -> Mapping[str, Setting]:
+        momentum = {"momentum": Setting(self.momentum, FRACTION)} if self.momentum else {}
+        return momentum | {"weight_decay": Setting(self.weight_decay, AT_LEAST_0)}
+
+    def _apply(
+        self, grads: Tensors, state: Any, params: Tensors, lr: Rate, hyper: Hyper
+    ) -> tuple[Tensors, Any]:
+        decay = hyper.get("weight_decay", self.weight_decay)
+        slopes = with_decay(list(grads.values()), decay, self.decay_mask, params, grads, lr)
         if self.momentum:
-            velocity = each(lr, "mul", pick(state["velocity"], grads), self.momentum)
+            momentum = all_fitted(hyper.get("momentum", self.momentum), slopes)
+            velocity = each(lr, "mul", pick(state["velocity"], grads), momentum)
             velocity = each(lr, "add", velocity, slopes)
             state = {"velocity": state["velocity"] | named(grads, velocity)}
-            if self.nesterov:
-                slopes = each(lr, "add", slopes, velocity, alpha=self.momentum)
-            else:
+            if not self.nesterov:
                 slopes = velocity
+            elif isinstance(momentum, list):
+                slopes = each(lr, "addcmul", slopes, velocity, momentum)
+            else:
+                slopes = each(lr, "add", slopes, velocity, alpha=momentum)
         return named(grads, each(lr, "mul", slopes, -lr)), state
 
 
@@ -66,24 +87,24 @@ def sgd(
     weight_decay: float = 0.0,
     decay_mask: DecayMask | None = None,
 ) -> Optimizer:
-    """`v = momentum * v + g`, and the update is `-lr * v`, or `-lr * (g + momentum * v)`.
+    """`v = momentum * v + g`, and the update is `-lr * v`, as in `torch.optim.SGD`.
 
-    `g` includes `weight_decay * p` for the parameters where `decay_mask(name, p)` is true.
+    With `nesterov` the update is `-lr * (g + momentum * v)`. `g` includes `weight_decay * p` for
+    the parameters where `decay_mask(name, p)` is true, which by default is all of them.
 
     >>> init, update = sgd(momentum=0.9, nesterov=True)
     >>> params = {"w": torch.zeros(())}
     >>> update({"w": torch.ones(())}, init(params), params, 0.1)[0]
     {'w': tensor(-0.1900)}
     """
-    momentum = checks.number("momentum", momentum, minimum=0, below=1)
+    momentum = checks.number("momentum", momentum, **FRACTION)
     if checks.flag("nesterov", nesterov) and not momentum:
         raise ConfigError("nesterov=True needs a momentum above 0, such as momentum=0.9")
-    weight_decay = checks.number("weight_decay", weight_decay, minimum=0)
-    return Sgd(momentum, nesterov, weight_decay, _checked_mask(decay_mask))
+    return Sgd(momentum, nesterov, *checked_decay(weight_decay, decay_mask))
 
 
 @frozen
-class Adam(Optimizer):
+class Adam(Rule):
     """Like torch, it counts each parameter's updates, as a branch may lie unused for a while.
 
     The counts are one vector, in the order of the sorted names, and stay on the CPU so that
@@ -99,9 +120,27 @@ class Adam(Optimizer):
 
     def init(self, params: Tensors) -> Any:
         counts = torch.zeros(len(params), dtype=torch.int64, device="cpu")
-        return {"counts": counts, "mean": _zeros(params), "square": _zeros(params)}
+        return {"counts": counts, "mean": zeros(params), "square": zeros(params)}
 
-    def update(self, grads: Tensors, state: Any, params: Tensors, lr: Rate) -> tuple[Tensors, Any]:
+    def _state_keys(self) -> set[str]:
+        return {"counts", "mean", "square"}
+
+    def _settings(self) -> Mapping[str, Setting]:
+        return {
+            "beta1": Setting(self.betas[0], FRACTION),
+            "beta2": Setting(self.betas[1], FRACTION),
+            "eps": Setting(self.eps, AT_LEAST_0),
+            "weight_decay": Setting(self.weight_decay, AT_LEAST_0),
+        }
+
+    def _carried_over(self, old: Any, new: Any, names: Collection[str]) -> Any:
+        before = dict(zip(sorted(old["mean"]), old["counts"].tolist(), strict=True))
+        counts = new["counts"].new_tensor([before.get(name, 0) for name in sorted(new["mean"])])
+        return super()._carried_over(old | {"counts": counts}, new, names)
+
+    def _apply(
+        self, grads: Tensors, state: Any, params: Tensors, lr: Rate, hyper: Hyper
+    ) -> tuple[Tensors, Any]:
         if not grads:
             return grads, state
         order = sorted(state["mean"])
@@ -109,13 +148,15 @@ class Adam(Optimizer):
             counts = state["counts"] + 1
         else:
             counts = state["counts"] + torch.tensor([name in grads for name in order], device="cpu")
+        own = {"beta1": self.betas[0], "beta2": self.betas[1], "eps": self.eps}
+        numbers = {**own, "weight_decay": self.weight_decay, **hyper}
         slopes = list(grads.values())
         like = slopes[0]
         uniform = len({(slope.dtype, slope.device) for slope in slopes}) == 1
         if isinstance(lr, float) and uniform and (like.is_cpu or like.is_cuda):
-            return self._fused(grads, state, params, lr, order, counts)
+            return self._fused(grads, state, params, lr, numbers, order, counts)
         rate = lr if isinstance(lr, Tensor) else like.new_full((), lr)
-        return self._general(grads, state, params, rate, order, counts)
+        return self._general(grads, state, params, rate, numbers, order, counts)
 
     def _general(
         self,
@@ -123,27 +164,29 @@ class Adam(Optimizer):
         state: Any,
         params: Tensors,
         lr: Tensor,
+        numbers: Hyper,
         order: list[str],
         counts: Tensor,
     ) -> tuple[Tensors, Any]:
-        beta1, beta2 = self.betas
+        beta1, beta2 = numbers["beta1"], numbers["beta2"]
         # In float32, 1 - 0.999**t loses two digits. Only those with a gradient are used below.
         exact = in_float64(state["counts"], lr.device) + 1
-        first, second = (1 - beta1**exact).to(lr), (1 - beta2**exact).sqrt().to(lr)
+        first = (1 - fitted(beta1, exact) ** exact).to(lr)
+        second = (1 - fitted(beta2, exact) ** exact).sqrt().to(lr)
         # Stacked, or Inductor would compute the powers again inside each parameter's loop.
-        factors = torch.stack([-lr * second / first, self.eps * second], dim=-1)
+        factors = torch.stack([-lr * second / first, numbers["eps"] * second], dim=-1)
         by_name = dict(zip(order, factors, strict=True))
-        decays = _decays(self.weight_decay, self.decay_mask, params, grads)
+        each_decay = decays(numbers["weight_decay"], self.decay_mask, params, grads)
         updates, means, squares = {}, dict(state["mean"]), dict(state["square"])
-        for (name, grad), decay in zip(grads.items(), decays, strict=True):
+        for (name, grad), decay in zip(grads.items(), each_decay, strict=True):
             size, floor = by_name[name].to(grad.device)
-            mean = means[name] = means[name].lerp(grad, 1 - beta1)
-            square = squares[name] = squares[name].lerp(grad * grad, 1 - beta2)
+            mean = means[name] = means[name].lerp(grad, fitted(1 - beta1, grad))
+            square = squares[name] = squares[name].lerp(grad * grad, fitted(1 - beta2, grad))
             if torch.is_grad_enabled():
                 # The slope of sqrt at 0 is infinite, and would make every hyper-gradient NaN.
                 square = square.clamp(min=torch.finfo(square.dtype).tiny)
             update = size * mean / (square.sqrt() + floor)
-            updates[name] = update - lr * decay * params[name] if decay else update
+            updates[name] = update if is_zero(decay) else update - lr * decay * params[name]
         return updates, {"counts": counts, "mean": means, "square": squares}
 
     def _fused(
@@ -152,18 +195,21 @@ class Adam(Optimizer):
         state: Any,
         params: Tensors,
         lr: float,
+        numbers: Mapping[str, Any],
         order: list[str],
         counts: Tensor,
     ) -> tuple[Tensors, Any]:
         """torch's kernel adds its step to the parameters. Here it adds it to the decay term."""
         # The kernel walks raw memory, so all four lists must have one layout.
         slopes = [grad.contiguous() for grad in grads.values()]
-        decays = _decays(-lr * self.weight_decay, self.decay_mask, params, grads)
-        updates = FOREACH["mul"]([params[name].contiguous() for name in grads], decays)
+        factors = decays(-lr * numbers["weight_decay"], self.decay_mask, params, grads)
+        updates = FOREACH["mul"]([params[name].contiguous() for name in grads], factors)
+        own: Any = Tensor.contiguous if type(lr) is InPlace else Tensor.clone
         means, squares = (
-            [moments[name].clone(memory_format=torch.contiguous_format) for name in grads]
+            [own(moments[name], memory_format=torch.contiguous_format) for name in grads]
             for moments in (state["mean"], state["square"])
         )
+        torch.autograd.graph.increment_version(means)  # The kernel overwrites without saying so.
         steps = counts.to(slopes[0].device, torch.float32, non_blocking=True).unbind()
         fused_adam(
             updates,
@@ -173,10 +219,10 @@ class Adam(Optimizer):
             [],
             pick(dict(zip(order, steps, strict=True)), grads),
             lr=lr,
-            beta1=self.betas[0],
-            beta2=self.betas[1],
+            beta1=numbers["beta1"],
+            beta2=numbers["beta2"],
             weight_decay=0.0,
-            eps=self.eps,
+            eps=numbers["eps"],
             amsgrad=False,
             maximize=False,
         )
@@ -188,7 +234,9 @@ class Adam(Optimizer):
 
 
 def adam(*, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8) -> Optimizer:
-    """The update is `-lr * m / (sqrt(v) + eps)`, for the unbiased running means of g and g².
+    """The update is `-lr * m / (sqrt(v) + eps)`, as in `torch.optim.Adam`.
+
+    `m` and `v` are the unbiased running means of g and g², which decay by the two `betas`.
 
     >>> init, update = adam()
     >>> params = {"w": torch.zeros(())}
@@ -205,122 +253,72 @@ def adamw(
     weight_decay: float = 0.01,
     decay_mask: DecayMask | None = None,
 ) -> Optimizer:
-    """Adam's update, less `lr * weight_decay * p` wherever `decay_mask(name, p)` is true.
+    """Adam's update, less `lr * weight_decay * p`, as in `torch.optim.AdamW`.
+
+    `betas` and `eps` are as in `adam`. Only the parameters for which `decay_mask(name, p)` is
+    true decay, which by default is all of them.
 
     >>> init, update = adamw(weight_decay=0.5, decay_mask=lambda name, p: p.ndim > 1)
     >>> params = {"weight": torch.ones(1, 1), "bias": torch.ones(1)}
     >>> update(params, init(params), params, 0.1)[0]
     {'weight': tensor([[-0.1500]]), 'bias': tensor([-0.1000])}
     """
-    if not isinstance(betas, tuple | list) or len(betas) != 2:
-        raise ConfigError(f"betas must be a pair such as (0.9, 0.999), got {betas!r}")
-    beta1, beta2 = (checks.number("each of betas", beta, minimum=0, below=1) for beta in betas)
-    return Adam(
-        (beta1, beta2),
-        checks.number("eps", eps, minimum=0),
-        checks.number("weight_decay", weight_decay, minimum=0),
-        _checked_mask(decay_mask),
-    )
+    eps = checks.number("eps", eps, minimum=0)
+    return Adam(_checked_betas(betas), eps, *checked_decay(weight_decay, decay_mask))
 
 
 @frozen
-class ClipByGlobalNorm(Optimizer):
-    name: ClassVar[str] = "clip_by_global_norm"
+class Lion(Rule):
+    name: ClassVar[str] = "lion"
 
-    max_norm: float
-
-    def update(self, grads: Tensors, state: Any, params: Tensors, lr: Rate) -> tuple[Tensors, Any]:
-        if not grads:
-            return grads, None
-        slopes = list(grads.values())
-        norm = torch.linalg.vector_norm(torch.stack(list(each(lr, "norm", slopes))))
-        scale = (self.max_norm / (norm + 1e-6)).clamp(max=1.0)
-        return named(grads, each(lr, "mul", slopes, scale)), None
-
-
-def clip_by_global_norm(max_norm: float) -> Optimizer:
-    """Scale all gradients by `min(1, max_norm / (norm + 1e-6))`, as `clip_grad_norm_` does.
-
-    >>> grads = {"a": torch.tensor(3.0), "b": torch.tensor(4.0)}
-    >>> clip_by_global_norm(1.0).update(grads, None, grads, 0.1)[0]
-    {'a': tensor(0.6000), 'b': tensor(0.8000)}
-    """
-    return ClipByGlobalNorm(checks.number("max_norm", max_norm, above=0))
-
-
-@frozen
-class ClipByValue(Optimizer):
-    name: ClassVar[str] = "clip_by_value"
-
-    limit: float
-
-    def update(self, grads: Tensors, state: Any, params: Tensors, lr: Rate) -> tuple[Tensors, Any]:
-        raised = each(lr, "clamp_min", list(grads.values()), -self.limit)
-        return named(grads, each(lr, "clamp_max", raised, self.limit)), None
-
-
-def clip_by_value(limit: float) -> Optimizer:
-    """Clamp every element of the gradients to `[-limit, limit]`.
-
-    >>> grads = {"w": torch.tensor([-3.0, 0.5])}
-    >>> clip_by_value(1.0).update(grads, None, grads, 0.1)[0]
-    {'w': tensor([-1.0000,  0.5000])}
-    """
-    return ClipByValue(checks.number("limit", limit, above=0))
-
-
-@frozen
-class Ema(Optimizer):
-    name: ClassVar[str] = "ema"
-
-    decay: float
-    start_step: int
+    betas: tuple[float, float]
+    weight_decay: float
+    decay_mask: DecayMask | None
 
     def init(self, params: Tensors) -> Any:
-        count = torch.zeros((), dtype=torch.int64, device="cpu")
-        return {"count": count, "average": {name: p.clone() for name, p in params.items()}}
+        return {"mean": zeros(params)}
 
-    def update(self, grads: Tensors, state: Any, params: Tensors, lr: Rate) -> tuple[Tensors, Any]:
-        average, count = state["average"], state["count"]
-        moved = params | named(grads, each(lr, "add", pick(params, grads), list(grads.values())))
-        weight: float | list[Tensor]
-        if isinstance(lr, float):
-            weight = 1.0 if int(count) < self.start_step else 1 - self.decay
-        else:
-            steps = in_float64(count, lr.device)
-            exact = torch.full_like(steps, 1 - self.decay).masked_fill(steps < self.start_step, 1.0)
-            weight = [exact.to(each_average) for each_average in average.values()]
-        new = each(lr, "lerp", list(average.values()), pick(moved, average), weight)
-        return grads, {"count": count + 1, "average": named(average, new)}
+    def _state_keys(self) -> set[str]:
+        return {"mean"}
+
+    def _settings(self) -> Mapping[str, Setting]:
+        return {
+            "beta1": Setting(self.betas[0], FRACTION),
+            "beta2": Setting(self.betas[1], FRACTION),
+            "weight_decay": Setting(self.weight_decay, AT_LEAST_0),
+        }
+
+    def _apply(
+        self, grads: Tensors, state: Any, params: Tensors, lr: Rate, hyper: Hyper
+    ) -> tuple[Tensors, Any]:
+        slopes, old = list(grads.values()), pick(state["mean"], grads)
+        mixed, means = (
+            each(lr, "lerp", old, slopes, all_fitted(1 - hyper.get(key, beta), slopes))
+            for key, beta in zip(("beta1", "beta2"), self.betas, strict=True)
+        )
+        # torch's sign of NaN is 0, with which a ruined run would stand still and look healthy.
+        zero_or_nan = each(lr, "clamp_max", each(lr, "clamp_min", mixed, 0), 0)
+        signs = each(lr, "add", each(lr, "sign", mixed), zero_or_nan)
+        decay = hyper.get("weight_decay", self.weight_decay)
+        signs = with_decay(signs, decay, self.decay_mask, params, grads, lr)
+        updates = named(grads, each(lr, "mul", signs, -lr))
+        return updates, {"mean": state["mean"] | named(grads, means)}
 
 
-def ema(decay: float, *, start_step: int = 0) -> Optimizer:
-    """Keep `average = decay * average + (1 - decay) * weights`, which `averaged` reads.
+def lion(
+    *,
+    betas: tuple[float, float] = (0.9, 0.99),
+    weight_decay: float = 1e-3,
+    decay_mask: DecayMask | None = None,
+) -> Optimizer:
+    """The update is `-lr * (sign(b1 * m + (1 - b1) * g) + weight_decay * p)`, as in `optax.lion`.
 
-    It ends a chain. For the first `start_step` updates the average is the live weights.
+    `betas` is `(b1, b2)`, and after the update `m = b2 * m + (1 - b2) * g`. Only the parameters
+    for which `decay_mask(name, p)` is true decay, which by default is all of them.
 
-    >>> init, update = ema(0.9)
-    >>> params = {"w": torch.zeros(())}
-    >>> update({"w": torch.ones(())}, init(params), params, 0.1)[1]["average"]
-    {'w': tensor(0.1000)}
+    >>> init, update = lion()
+    >>> params = {"w": torch.zeros(2)}
+    >>> update({"w": torch.tensor([7.0, -0.1])}, init(params), params, 0.1)[0]
+    {'w': tensor([-0.1000,  0.1000])}
     """
-    return Ema(
-        checks.number("decay", decay, minimum=0, below=1),
-        checks.whole("start_step", start_step, minimum=0),
-    )
-
-
-def averaged(carry: Carry) -> Carry:
-    """The carry with the average that `ema` keeps in place of its parameters, for evaluation.
-
-    >>> from functrain import functional
-    >>> carry = functional.init(torch.nn.Linear(1, 1), functional.chain(sgd(), ema(0.99)), seed=0)
-    >>> averaged(carry).params["bias"] == carry.params["bias"]
-    tensor([True])
-    """
-    if "ema" not in carry.opt_state:
-        raise ConfigError("this carry holds no average. End the optimizer's chain with ema(decay).")
-    average = carry.opt_state["ema"]["average"]
-    return carry._replace(
-        params={name: average.get(name, p).to(p.dtype) for name, p in carry.params.items()}
-    )
+    return Lion(_checked_betas(betas), *checked_decay(weight_decay, decay_mask))

@@ -1,6 +1,6 @@
 """Small operations on tensors by name."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -16,8 +16,14 @@ Tensors: TypeAlias = dict[str, Tensor]
 # A step hands its optimizer a float only when it is eager, unstacked and not differentiable.
 # Rules take that as leave to use in-place and foreach operations on their own temporaries.
 Rate: TypeAlias = float | Tensor
+# The numbers that replace an optimizer's own. They are tensors wherever the rate is one.
+Hyper: TypeAlias = Mapping[str, Rate]
 
 _HALF = (torch.float16, torch.bfloat16)
+
+
+class InPlace(float):
+    """A rate that also gives leave to overwrite the optimizer's state, which was donated."""
 
 
 def widened(tensors: Tensors) -> Tensors:
@@ -55,3 +61,22 @@ def each(lr: Rate, operation: str, *arguments: Any, **options: Any) -> Sequence[
     size = len(arguments[0])
     columns = [item if isinstance(item, list | tuple) else [item] * size for item in arguments]
     return [getattr(torch, operation)(*row, **options) for row in zip(*columns, strict=True)]
+
+
+def zeros(params: Tensors) -> Tensors:
+    return {name: torch.zeros_like(param) for name, param in params.items()}
+
+
+def fitted(number: Rate, like: Tensor) -> Any:
+    """A hyperparameter that leaves the dtype and the device of what it scales as they are."""
+    return number.to(like) if isinstance(number, Tensor) else number
+
+
+def all_fitted(number: Rate, likes: Sequence[Tensor]) -> Any:
+    """The same, as an argument of `each`."""
+    return [number.to(like) for like in likes] if isinstance(number, Tensor) else number
+
+
+def is_zero(number: Rate) -> bool:
+    """Whether a term can be left out. A tensor's value may be another in the next step."""
+    return not isinstance(number, Tensor) and not number

@@ -10,7 +10,7 @@ from functrain.core import checks
 from functrain.core.checks import counted
 from functrain.core.declaration import Declaration
 from functrain.core.effects import Log, Restore, Save
-from functrain.core.events import SKIPPED, Event, Measured, RunStarted
+from functrain.core.events import DIVERGED, SKIPPED, Event, Measured, RunStarted
 from functrain.core.reducer import Policy, Transition
 from functrain.core.state import TrainState, step_of
 from functrain.core.toolkit import scale_rate
@@ -27,6 +27,12 @@ def _read(event: Measured, name: str) -> float:
             f"no metric {name!r} in step {event.step}. {checks.alternatives(name, event.metrics)}"
         )
     return event.metrics[name]
+
+
+def _shared(metrics: Mapping[str, float]) -> list[str]:
+    """All but a stack's "loss/0", "loss/1" and so on, so that one member cannot stop the rest."""
+    is_stack = DIVERGED in metrics
+    return [name for name in metrics if not (is_stack and name.rpartition("/")[2].isdigit())]
 
 
 @frozen
@@ -59,7 +65,7 @@ class StopOnNonfinite:
             if skipped < self.max_skipped:
                 return skipped + 1
             return f"{counted(skipped + 1, 'update')} in a row skipped, up to step {event.step}"
-        for name in self.names or event.metrics:
+        for name in self.names or _shared(event.metrics):
             if not math.isfinite(value := _read(event, name)):
                 return f"{name} was {value} at step {event.step}"
         return None

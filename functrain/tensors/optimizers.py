@@ -169,7 +169,7 @@ def built_with(group: dict[str, Any], setting: str) -> Any:
     """The value that a group began with, which it keeps from the first time that this is asked."""
     if _INITIAL + setting not in group:
         if not _has(group, setting):
-            names = [key for key, value in group.items() if type(value) in (int, float)]
+            names = [k for k, v in group.items() if type(v) is int or isinstance(v, float)]
             raise EffectError(
                 f"a policy sets {setting!r}, which this optimizer does not have. "
                 + checks.alternatives(setting, [*names, *(_BETAS if "betas" in group else ())])

@@ -112,3 +112,8 @@ def assert_close(found, expected, tolerance=1e-9):
 
 def assert_equal(found, expected):
     assert_close(found, expected, 0)
+
+
+def weights(carry):
+    """Those of a `scalar_model`, or of a stack of them."""
+    return carry.params["weight"].flatten().tolist()

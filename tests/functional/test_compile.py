@@ -1,10 +1,8 @@
 """Compiling takes seconds, so the tests of when it happens trace for real and skip Inductor."""
 
 import copy
-from collections import UserDict, deque
+from collections import UserDict
 from dataclasses import dataclass
-from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,14 +12,12 @@ from torch import nn, optim
 from functrain import MicroBatches
 from functrain import functional as fn
 from functrain.errors import DataError, FunctrainError
-from functrain.functional.compiler import graphs
 from tests.functional.models import (
     KINDS,
     assert_close,
     assert_equal,
     assert_matches,
     column,
-    mean_output,
     problem,
     run,
     scalar_model,
@@ -29,32 +25,6 @@ from tests.functional.models import (
     train_with_torch,
 )
 from tests.functional.tokens import MASKED, masked_loss, tokens
-
-
-@pytest.fixture
-def compiled(monkeypatch):
-    """The graphs that were handed to Inductor."""
-    seen, real = [], graphs._compile
-
-    def recording(module, inputs):
-        seen.append(module)
-        return real(module, inputs)
-
-    monkeypatch.setattr(graphs, "_compile", recording)
-    return seen
-
-
-@pytest.fixture
-def traced(monkeypatch):
-    """The graphs that were traced, which then run as they are."""
-    seen = []
-
-    def interpreting(module, inputs):
-        seen.append(module)
-        return torch.no_grad()(module.forward)
-
-    monkeypatch.setattr(graphs, "_compile", interpreting)
-    return seen
 
 
 def falling(index):
@@ -155,6 +125,7 @@ def test_a_tensor_given_twice_is_not_taken_for_one_input(traced):
     assert len(traced) == 1
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_transformers_model_trains_as_under_torch_with_one_graph(traced):
     import transformers
 
@@ -202,142 +173,6 @@ def test_dataclasses_and_mappings_in_a_batch_are_read_at_every_step(traced):
     batches = [Sample(UserDict(x=column(x)), scale) for x, scale in [(1, 2), (3, 2), (3, 5)]]
     assert [step(carry, batch, 0.1)[1]["loss"].item() for batch in batches] == [2, 6, 15]
     assert len(traced) == 2
-
-
-SCALE = 1.0
-
-
-def scaled_by_global(model, x):
-    return SCALE * model(x).mean()
-
-
-class Scaled(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.inner, self.scale, self.config = scalar_model(1.0), 1.0, SimpleNamespace(gain=1.0)
-
-    def forward(self, x):
-        return self.scale * self._gained(x) * (1 if self.training else 3)
-
-    def _gained(self, x):
-        return self.config.gain * self.inner(x)
-
-    def loss(self, x):
-        return self.config.gain * self.inner(x).mean()
-
-
-class Objective:
-    def __init__(self):
-        self.scale = 1.0
-
-    def __call__(self, model, x):
-        return self.scale * model(x).mean()
-
-
-@dataclass(slots=True)
-class Slotted:
-    scale: float = 1.0
-
-
-class WithDefault:
-    scale = 1.0
-
-
-def _changes(model, monkeypatch):
-    """Losses, each with a way to triple it."""
-    scale, settings, objective = 1.0, {"scale": 1.0}, Objective()
-    tensor, weights = torch.ones(()), [1.0]
-
-    slotted, defaulted, terms, extras = Slotted(), WithDefault(), {"only": 1.0}, {}
-    recent, long, flags = deque([1.0]), [1.0] * 100, set()
-
-    def keyword_only(model, x, *, given=settings):
-        return given["scale"] * model(x).mean()
-
-    def times(read):
-        return lambda m, x: read() * m(x).mean()
-
-    def triple_variables():
-        nonlocal scale, tensor
-        scale, tensor = 3.0, torch.tensor(3.0)
-
-    def triple_gain():
-        model.config.gain = 3.0
-
-    return {
-        "closure": (lambda m, x: scale * m(x).mean(), triple_variables),
-        "new tensor": (lambda m, x: tensor * m(x).mean(), triple_variables),
-        "global": (scaled_by_global, lambda: monkeypatch.setitem(globals(), "SCALE", 3.0)),
-        "dict": (lambda m, x: settings["scale"] * m(x).mean(), lambda: settings.update(scale=3.0)),
-        "list": (lambda m, x: weights[0] * m(x).mean(), lambda: weights.insert(0, 3.0)),
-        "partial": (
-            partial(lambda m, x, given: given["scale"] * m(x).mean(), given=settings),
-            lambda: settings.update(scale=3.0),
-        ),
-        "callable": (objective, lambda: setattr(objective, "scale", 3.0)),
-        "attribute": (mean_output, lambda: setattr(model, "scale", 3.0)),
-        "config in a helper method": (mean_output, triple_gain),
-        "config in another method": (lambda m, x: m.loss(x), triple_gain),
-        "slots": (times(lambda: slotted.scale), lambda: setattr(slotted, "scale", 3.0)),
-        "new attribute": (times(lambda: defaulted.scale), lambda: setattr(defaulted, "scale", 3.0)),
-        "new key": (times(lambda: extras.get("scale", 1)), lambda: extras.update(scale=3.0)),
-        "whole dict": (times(lambda: sum(terms.values())), lambda: terms.update(only=3.0)),
-        "keyword default": (keyword_only, lambda: settings.update(scale=3.0)),
-        "deque": (times(lambda: recent[-1]), lambda: recent.append(3.0)),
-        "long list": (times(lambda: long[-1]), lambda: long.append(3.0)),
-        "set": (times(lambda: 3 if "more" in flags else 1), lambda: flags.add("more")),
-        "item": (times(lambda: tensor.item()), lambda: tensor.fill_(3)),
-        "float": (times(lambda: float(tensor)), lambda: tensor.fill_(3)),
-        "mode": (mean_output, model.eval),
-        "hook": (mean_output, lambda: model.register_forward_hook(lambda m, x, y: 3 * y)),
-    }
-
-
-@pytest.mark.parametrize("name", _changes(Scaled(), None))
-def test_a_python_value_that_changes_is_never_left_stale(name, traced, monkeypatch):
-    model = Scaled()
-    loss_fn, triple = _changes(model, monkeypatch)[name]
-    step, carry = start(model, loss_fn, compile=True)
-    losses = [step(carry, column(2), 0.1)[1]["loss"].item() for _ in range(2)]
-    triple()
-    losses += [step(carry, column(2), 0.1)[1]["loss"].item() for _ in range(2)]
-    assert losses == [2, 2, 6, 6]
-    assert len(traced) == 2
-
-
-@pytest.mark.parametrize("as_class", [False, True])
-def test_a_value_that_your_own_optimizer_reads_is_never_left_stale(as_class, traced):
-    class Descent(fn.Optimizer):
-        gain = 1.0
-
-        def update(self, grads, state, params, lr):
-            return {name: -lr * self.gain * grad for name, grad in grads.items()}, state
-
-    descent = Descent()
-    optimizer = descent if as_class else tuple(descent)
-    step, carry = start(scalar_model(1.0), mean_output, optimizer=optimizer, compile=True)
-    weights = []
-    for descent.gain in (1.0, 1.0, 3.0):
-        weights.append(step(carry, column(1), 1.0)[0].params["weight"].item())
-    assert (weights, len(traced)) == ([0, 0, -2], 2)
-
-
-def test_other_keys_of_a_dict_that_the_loss_reads_cause_no_compilation(traced):
-    settings = {"scale": 1.0}
-    step, carry = start(scalar_model(), lambda m, x: settings["scale"] * m(x).mean(), compile=True)
-    for index in range(3):
-        settings.update({"step": index, f"note {index}": index})
-        step(carry, column(1), 0.1)
-    assert len(traced) == 1
-
-
-def test_a_setting_that_the_loss_does_not_read_causes_no_compilation(traced):
-    settings = SimpleNamespace(scale=1.0, step=0)
-    step, carry = start(scalar_model(), lambda m, x: settings.scale * m(x).mean(), compile=True)
-    for settings.step in range(3):
-        settings.scale = float("1")
-        step(carry, column(1), 0.1)
-    assert len(traced) == 1
 
 
 def test_compiling_again_and_again_draws_a_warning(traced):

@@ -337,7 +337,6 @@ def test_a_carry_made_for_something_else_is_refused(other, message, warm):
     [
         lambda model: model.add_module("2", nn.Linear(8, 3)),
         lambda model: setattr(model[0], "gain", nn.Parameter(torch.ones(8))),
-        lambda model: model[0].bias.requires_grad_(False),
     ],
 )
 def test_a_model_that_changed_under_its_step_is_refused(change):

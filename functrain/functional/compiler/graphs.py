@@ -4,10 +4,14 @@ It traces the very code that runs eagerly, backward pass included, and hands the
 Inductor. Going through `torch.compile` would add per-call checks that outweigh a small model.
 """
 
+import random
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import numpy as np
 import optree
 import torch
 from torch import Tensor, fx
@@ -21,7 +25,8 @@ from torch.overrides import TorchFunctionMode
 from functrain.errors import ConfigError
 from functrain.functional.compiler.trees import split, tensors_of
 from functrain.functional.compiler.watch import Watch
-from functrain.functional.keys import Stream
+from functrain.functional.keys import Stream, tracing
+from functrain.tensors.random_streams import shielded
 
 _MANY = 8
 _COMPILED_OFTEN = (
@@ -29,6 +34,11 @@ _COMPILED_OFTEN = (
     "Python value in the batch, the model or loss_fn. Pad batches to a few shapes, and put values "
     "that change in the batch, as tensors."
 )
+_BLIND = (
+    "this step reads {}. A compiled step cannot follow that, and keeps the values that it first "
+    "saw. If they change, put them in the batch as tensors, or use compile=False."
+)
+_HOST_RANDOM = "random numbers from Python or NumPy, where it could draw them with torch"
 _NOT_ONE_GRAPH = (
     "compile=True needs one graph, and this step branches on a tensor's value, reads it with "
     ".item(), or indexes with a boolean mask. Use torch.where instead, or compile=False."
@@ -58,53 +68,100 @@ class _ValuesRead(TorchFunctionMode):
 
 
 class Compiled:
-    """Call it with a random stream, and then the function's arguments."""
+    """Call it with a random stream, and then the function's arguments.
 
-    def __init__(self, function: Callable[..., Any], watched: Sequence[object]) -> None:
-        self._function = function
+    With `in_place` the function returns a pair, whose first part overwrites its first argument.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], watched: Sequence[object], in_place: bool = False
+    ) -> None:
+        self._function = partial(_overwriting, function) if in_place else function
         self._watched = watched
         self._graphs: list[_Graph] = []
 
-    def __call__(self, stream: Stream, *arguments: Any) -> Any:
+    def __call__(self, stream: Stream | None, *arguments: Any) -> Any:
         for graph in self._graphs:
             if (tensors := graph.inputs(arguments)) is not None:
                 break
         else:
-            tensors, structure = split(arguments)
-            try:
-                with stream:  # Whatever compiling draws, the global generators stay as they are.
-                    graph = _Graph(self._function, tensors, structure, self._watched)
-            except _NEEDS_VALUES as error:
-                raise ConfigError(_NOT_ONE_GRAPH) from error
-            self._graphs.insert(0, graph)
-            if len(self._graphs) == _MANY:
-                warnings.warn(_COMPILED_OFTEN, RuntimeWarning, stacklevel=3)
-        if not graph.random:
+            graph, tensors = self._graph_for(arguments), split(arguments)[0]
+        if stream is None or not graph.random:
             return graph.run(tensors)
         with stream:
             return graph.run(tensors)
 
+    def draws(self, *arguments: Any) -> bool:
+        """Whether the function draws random numbers. It compiles nothing."""
+        return _Graph(self._function, arguments, ()).random
+
+    def _graph_for(self, arguments: Any) -> "_Graph":
+        with shielded():  # Whatever compiling draws, the global generators stay as they are.
+            new = _Graph(self._function, arguments, self._watched)
+            for old in self._graphs:
+                if old.serves_for(new, arguments):
+                    return old
+            new.compile(arguments)
+        self._graphs.insert(0, new)
+        if len(self._graphs) == 1 and new.blind_spot:
+            warnings.warn(_BLIND.format(new.blind_spot), RuntimeWarning, stacklevel=4)
+        if len(self._graphs) == _MANY:
+            warnings.warn(_COMPILED_OFTEN, RuntimeWarning, stacklevel=4)
+        return new
+
+
+def _overwriting(function: Callable[..., Any], old: Any, *arguments: Any) -> Any:
+    new, rest = function(old, *arguments)
+    targets, structure = optree.tree_flatten(old)
+    if optree.tree_structure(new) != structure:
+        return new, rest
+    # Copies, as any result may be a view of what is overwritten. Inductor drops those it can.
+    rest = optree.tree_map(torch.clone, rest)
+    pairs = zip(targets, optree.tree_leaves(new), strict=True)
+    values = [value if value is target else value.clone() for target, value in pairs]
+    for index, (target, value) in enumerate(zip(targets, values, strict=True)):
+        if value is not target and (value.shape, value.dtype) == (target.shape, target.dtype):
+            values[index] = target.copy_(value)
+    return structure.unflatten(values), rest
+
 
 class _Graph:
     def __init__(
-        self,
-        function: Callable[..., Any],
-        tensors: list[Tensor],
-        structure: optree.PyTreeSpec,
-        watched: Sequence[object],
+        self, function: Callable[..., Any], arguments: Any, watched: Sequence[object]
     ) -> None:
-        self._structure = structure
-        with _ValuesRead() as read:
-            module = self._trace(function, tensors)
-        self._captured = _lift_captured(module)
-        self._guard = _guard(tensors)
+        tensors, self._structure = split(arguments)
+        before = _host_streams()
+        with _explained(), _ValuesRead() as read, tracing():
+            self._module = self._trace(function, tensors)
+        self._captured = _lift_captured(self._module)
+        self._guard, self._captured_guard = _guard(tensors), _guard(self._captured)
         self._watch = Watch(watched, read.tensors)
+        has_drawn = before != _host_streams()
+        self.blind_spot = _HOST_RANDOM if has_drawn else self._watch.blind_spot
+        nodes = self._module.graph.nodes
         self.random = any(
-            torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            for node in module.graph.nodes
+            torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in nodes
         )
-        self._captured_guard = _guard(self._captured)
-        self._compiled = _compile(module, [each.detach() for each in (*tensors, *self._captured)])
+        literals = [getattr(self._module, node.target) for node in nodes if node.op == "get_attr"]
+        self._content = (
+            self._module.code,
+            [each.tolist() if isinstance(each, Tensor) else each for each in literals],
+            list(map(id, self._captured)),
+            self._result,
+            self._sources,
+        )
+
+    def compile(self, arguments: Any) -> None:
+        tensors = *split(arguments)[0], *self._captured
+        with _explained():
+            self._compiled = _compile(self._module, [each.detach() for each in tensors])
+
+    def serves_for(self, new: "_Graph", arguments: Any) -> bool:
+        """Whether `new` was traced only for a change that has turned out not to matter."""
+        if self._content != new._content:
+            return False
+        self._watch.excuse()
+        return self.inputs(arguments) is not None
 
     def inputs(self, arguments: Any) -> list[Tensor] | None:
         """The tensors of `arguments`, if this graph is the right one for them."""
@@ -145,6 +202,19 @@ class _Graph:
 def _compile(module: fx.GraphModule, inputs: Any) -> Any:
     with torch.no_grad():
         return inductor(module, inputs, {"size_asserts": False})  # The guard checks the sizes.
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except _NEEDS_VALUES as error:
+        raise ConfigError(_NOT_ONE_GRAPH) from error
+
+
+def _host_streams() -> object:
+    state: Any = np.random.get_state(legacy=False)
+    return random.getstate(), optree.tree_map(lambda leaf: np.asarray(leaf).tobytes(), state)
 
 
 def _alias(leaf: Any) -> Any:

@@ -1,0 +1,215 @@
+"""The first half of a step: the gradient, as a mean over micro-batches and ranks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from functrain.core import checks
+from functrain.core.events import SKIPPED
+from functrain.distributed.ranks import Ranks
+from functrain.distributed.totals import Totals
+from functrain.errors import ConfigError
+from functrain.functional.averaging import Total, check_same_weights
+from functrain.functional.binding import Binding
+from functrain.functional.carry import Carry, members_of
+from functrain.functional.compiler.trees import split
+from functrain.functional.counting import total_counts
+from functrain.functional.forward import over_members
+from functrain.functional.gradient import Counted, Gradient, LossFn, Outcome
+from functrain.functional.hyper import refuse_cut_gradients
+from functrain.functional.keys import Stream, next_key
+from functrain.functional.stages import stage
+from functrain.functional.tensors import Tensors
+from functrain.tensors.batches import MicroBatches, as_count, autocast_dtype, counts_of
+from functrain.tensors.devices import send
+from functrain.tensors.fillers import as_micro_batches
+from functrain.tensors.sizes import SampleCounter
+from functrain.tensors.weighing import Weight
+
+
+def value_and_grad(
+    model: nn.Module,
+    loss_fn: LossFn,
+    *,
+    count: Callable[[Any], Any] | None = None,
+    precision: str = "fp32",
+    compile: bool = False,
+    stacked: bool = False,
+    stacked_batches: bool = False,
+    differentiable: bool = False,
+    group: Any = None,
+) -> "ValueAndGrad":
+    """Build `carry, metrics, grads = gradient(carry, batch)`, the first half of `train_step`.
+
+    The new carry has the new buffers and the next key, and the same weights. `grads` is a dict
+    by name, for `apply_gradients`. It lacks frozen parameters and those that the loss did not use,
+    and is empty if the batch counts for nothing. The same key gives the same dropout masks.
+    The arguments are those of `train_step`.
+
+    >>> from functrain import functional
+    >>> model = nn.Linear(1, 1, bias=False)
+    >>> gradient = value_and_grad(model, lambda model, x: model(x).mean())
+    >>> carry = functional.init(model, functional.sgd(), seed=0)
+    >>> carry, metrics, grads = gradient(carry, torch.full((4, 1), 3.0))
+    >>> grads, carry.key
+    ({'weight': tensor([[3.]])}, tensor([0, 1]))
+    """
+    checks.function("loss_fn", loss_fn, "a function from (model, batch) to the loss")
+    if count is not None:
+        checks.function("count", count, "a function from a batch to its size")
+    if precision == "fp16":
+        raise ConfigError(
+            "precision='fp16' needs loss scaling, which a pure step does not have. "
+            "Use precision='bf16', or ft.train_step."
+        )
+    gradient = Gradient(
+        Binding(model),
+        loss_fn,
+        autocast_dtype(precision),
+        stacked=checks.flag("stacked", stacked),
+        stacked_batches=checks.flag("stacked_batches", stacked_batches),
+        differentiable=checks.flag("differentiable", differentiable),
+        traced=checks.flag("compile", compile),
+    )
+    gradient.binding.check_trainable()
+    if stacked_batches and not stacked:
+        raise ConfigError("stacked_batches=True needs stacked=True")
+    if differentiable and compile:
+        raise ConfigError("gradients cannot flow through a compiled step. Use compile=False.")
+    return ValueAndGrad(gradient, count, group)
+
+
+class ValueAndGrad:
+    """Each micro-batch is a stage, so neither the time to compile nor the memory grows."""
+
+    def __init__(self, gradient: Gradient, count: Callable[[Any], Any] | None, group: Any) -> None:
+        self.gradient, self.binding = gradient, gradient.binding
+        self.watched = self.binding.model, gradient.loss_fn
+        self._count, self._samples = count, SampleCounter()
+        self._group = group
+        self._ranks: Ranks | None = None
+        self._totals: Totals | None = None
+        # Whether a batch that is no filler is the whole of an update, whatever it holds.
+        self.is_unweighted = False
+        self._stage = stage(self.of_batch, gradient.traced, self.watched)
+
+    def __call__(self, carry: Carry, batch: Any) -> tuple[Carry, dict[str, Any], Tensors]:
+        self.prepare(carry)
+        batches = as_micro_batches(batch)
+        return self.of_batches(carry, batches, self.weights(carry, batches))
+
+    def prepare(self, carry: Carry) -> None:
+        members_of(carry)
+        self.binding.refresh()
+        if self._ranks is None:
+            self._begin(carry)
+
+    def _begin(self, carry: Carry) -> None:
+        """Checks too slow for every call. Only now is it sure that the process group exists."""
+        self._check_model(carry)
+        ranks = Ranks.of(self._group)
+        if ranks.size > 1:
+            if self.gradient.differentiable:
+                raise ConfigError(
+                    "gradients cannot flow through the mean over ranks. To give each rank steps "
+                    "of its own, pass a group= that holds that rank alone."
+                )
+            self._group = dist.group.WORLD if self._group is None else self._group
+            check_same_weights(ranks, carry.params)
+        # With a group of one too, as a runner must not add up the ranks outside it.
+        self._totals = None if self._group is None else Totals(ranks)
+        self._ranks = ranks
+        self.is_unweighted = ranks.size == 1 and self._count is None
+
+    def _check_model(self, carry: Carry) -> None:
+        members = members_of(carry)
+        if bool(members) != self.gradient.stacked:
+            raise ConfigError(
+                "this carry is a stack, so build the step with stacked=True"
+                if members
+                else "a step with stacked=True needs a carry from functional.stack"
+            )
+        self.binding.check_fits(carry.params, carry.buffers, members)
+        if not self.gradient.differentiable:
+            refuse_cut_gradients("the carry's {!r}", carry.params)
+
+    def like(self, carry: Carry) -> Tensor:
+        """A tensor with the device and the dtype of the training."""
+        return carry.params.get(self.binding.trainable[0], carry.key)
+
+    def trainable(self, carry: Carry) -> Tensors:
+        return {name: carry.params[name] for name in self.binding.trainable}
+
+    def weights(self, carry: Carry, batches: MicroBatches) -> list[Weight] | None:
+        """What each batch weighs. None for a lone one that counts, which is its own mean."""
+        assert self._ranks is not None
+        alone = len(batches) == 1 and not batches.fillers and self._ranks.size == 1
+        if self._count is not None:
+            weights = counts_of(batches, lambda batch: self._measure(batch, len(carry.key)))
+            return None if alone and isinstance(weights[0], float) and weights[0] else weights
+        if alone:
+            return None
+        own = batches.map(_first_members) if self.gradient.stacked_batches else batches
+        return self._samples(own, on_ranks=self._ranks.size > 1)
+
+    def _measure(self, batch: Any, members: int) -> Weight:
+        count: Any = self._count
+        if not self.gradient.stacked_batches:
+            return as_count(count(batch))
+        counts: Tensor = over_members(
+            lambda own: torch.as_tensor(count(own)), batch=batch, members=members, own_batches=True
+        )
+        return send(counts, next(iter(self.binding.params.values())).device)
+
+    def of_batch(self, carry: Carry, batch: Any) -> Outcome:
+        self._check_model(carry)
+        return self.gradient(carry.params, carry.buffers, batch)
+
+    def of_batches(
+        self, carry: Carry, batches: MicroBatches, weights: Sequence[Weight] | None
+    ) -> tuple[Carry, dict[str, Any], Tensors]:
+        bare = carry._replace(opt_state={})  # A graph has no use for the optimizer's state.
+        if weights is None:
+            outcome = self._stage(Stream(carry.key, self.like(carry)), bare, batches[0])
+            counted = [outcome.counts]
+        else:
+            outcome, counted = self._mean(bare, batches, weights)
+        metrics = self.with_counts(outcome.metrics, counted, batches.fillers, carry)
+        new = Carry(carry.params, outcome.buffers, carry.opt_state, next_key(carry.key))
+        return new, metrics, outcome.grads
+
+    def with_counts(
+        self, metrics: Tensors, counted: Sequence[Counted], fillers: int, carry: Carry
+    ) -> dict[str, Any]:
+        if not any(counted):
+            return metrics
+        return metrics | total_counts(counted, fillers, members_of(carry), self._totals)
+
+    def _mean(
+        self, carry: Carry, batches: MicroBatches, weights: Sequence[Weight]
+    ) -> tuple[Outcome, list[Counted]]:
+        assert self._ranks is not None
+        total, counted = Total(carry.buffers), []
+        with torch.set_grad_enabled(self.gradient.differentiable):
+            for part, (micro_batch, weight) in enumerate(zip(batches, weights, strict=True)):
+                stream = Stream(carry.key, self.like(carry), self._ranks.rank, part)
+                outcome = self._stage(stream, carry._replace(buffers=total.buffers), micro_batch)
+                total.add(outcome, weight)
+                counted.append(outcome.counts)
+                del outcome  # or its gradients would stay in memory during the next
+            if self._ranks.size > 1:
+                total.join_ranks(self._group, self.trainable(carry))
+            mean = total.mean()
+        if total.is_empty():
+            skipped = {SKIPPED: torch.ones_like(mean.metrics["loss"])}
+            return Outcome({}, carry.buffers, mean.metrics | skipped, {}), counted
+        return mean, counted
+
+
+def _first_members(batch: Any) -> Any:
+    """Its part of a stacked batch, which has the same shapes as every other member's."""
+    tensors, structure = split(batch)
+    return structure.unflatten([each[0] if each.ndim else each for each in tensors])

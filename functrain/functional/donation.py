@@ -1,0 +1,74 @@
+"""Takes over an old carry's memory, and makes any later use of that carry an error."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import ref
+
+import optree
+from torch import Tensor
+
+from functrain.errors import ConfigError
+from functrain.functional.carry import Carry
+from functrain.tensors.torch_private import version_of
+
+
+class Donated(Tensor):
+    """What a tensor turns into once a step has its memory."""
+
+    @classmethod
+    def __torch_function__(cls, *arguments: Any, **options: Any) -> Any:
+        raise ConfigError(
+            "this tensor is from a carry that was given to a step with donate=True, which has "
+            "reused its memory. Use the carry that the step returned. To keep a tensor, clone it "
+            "before the step."
+        )
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return "<a tensor that was donated to a step>"
+
+
+class Donations:
+    """Only memory that the step itself handed out is overwritten.
+
+    Any other tensor may be a view, or be a module's too. It is copied first, and let go of at once,
+    so that no more than one tensor exists twice.
+    """
+
+    def __init__(self) -> None:
+        self._own: dict[int, ref[Tensor]] = {}
+
+    @contextmanager
+    def take(self, carry: Carry, trainable: Collection[str]) -> Iterator[Carry]:
+        """A carry that may be overwritten. If the block fails before that, `carry` works again."""
+        frozen = {id(carry.params[name]) for name in carry.params.keys() - trainable}
+        leaves: list[Any]
+        leaves, structure = optree.tree_flatten(carry)  # type: ignore[arg-type]
+        uses = Counter(map(id, leaves))
+        taken, given = [], []
+        for leaf in leaves:
+            if id(leaf) in frozen:
+                taken.append(leaf)
+                continue
+            uses[id(leaf)] -= 1
+            own = self._own.get(id(leaf))
+            is_own = own is not None and own() is leaf and not uses[id(leaf)]
+            taken.append(leaf.detach() if is_own else leaf.detach().clone())
+            if type(leaf) is Tensor and not uses[id(leaf)]:
+                leaf.data = taken[-1]
+                leaf.__class__ = Donated
+                given.append((leaf, taken[-1], version_of(taken[-1])))
+        self._own = {}
+        try:
+            yield structure.unflatten(taken)  # type: ignore[misc]
+        except BaseException:
+            if all(version_of(new) == version for _, new, version in given):
+                for leaf, _, _ in given:
+                    leaf.__class__ = Tensor
+            raise
+
+    def note(self, carry: Carry) -> None:
+        """The step made this carry, and no two of its tensors overlap."""
+        leaves: list[Any] = optree.tree_leaves(carry)  # type: ignore[arg-type]
+        self._own = {id(leaf): ref(leaf) for leaf in leaves}

@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from functrain.functional.compiler import graphs
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The graphs that were handed to Inductor."""
+    seen, real = [], graphs._compile
+
+    def recording(module, inputs):
+        seen.append(module)
+        return real(module, inputs)
+
+    monkeypatch.setattr(graphs, "_compile", recording)
+    return seen
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """The graphs that were traced, which then run as they are."""
+    seen = []
+
+    def interpreting(module, inputs):
+        seen.append(module)
+        return torch.no_grad()(module.forward)
+
+    monkeypatch.setattr(graphs, "_compile", interpreting)
+    return seen
