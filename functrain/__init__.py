@@ -37,6 +37,7 @@ pytree.register()
 
 _LAZY = {
     "Feed": "data.feed",
+    "Image": "trackers.image",
     "MicroBatches": "tensors.batches",
     "RateSweep": "training.sweep",
     "Runner": "runtime.runner",
@@ -68,6 +69,7 @@ if TYPE_CHECKING:
     from functrain.runtime.handlers import on_main_rank
     from functrain.runtime.runner import Runner
     from functrain.tensors.batches import MicroBatches
+    from functrain.trackers.image import Image
     from functrain.training.average import WeightAverage
     from functrain.training.evaluation import gather_samples, mean_metrics
     from functrain.training.fit import fit
@@ -100,6 +102,7 @@ __all__ = [
     "Failed",
     "Feed",
     "FunctrainError",
+    "Image",
     "Interrupted",
     "Log",
     "Measured",

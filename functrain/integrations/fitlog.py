@@ -13,8 +13,8 @@ from functrain.core.state import Score, TrainState
 from functrain.errors import ConfigError, MonitorError
 from functrain.integrations._extras import requires
 from functrain.trackers import RunInfo
-from functrain.trackers.outlet import Outlet, file_name
-from functrain.trackers.values import png
+from functrain.trackers.outlet import Outlet
+from functrain.trackers.values import file_name, png
 
 with requires("fitlog", "fitlog", "requests"):
     import fitlog

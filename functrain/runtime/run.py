@@ -291,7 +291,8 @@ class Run:
     def log(self, values: Mapping[str, Any]) -> None:
         if self.driver is None or self.phase == "closed":
             raise ConfigError("log() works between start() and the end of the with block")
-        self.trackers.log(loggable(values), self.driver.state.step)
+        step = self.driver.state.step
+        self.trackers.log(loggable(values), step, step)
 
     def finish(self, state: TrainState) -> TrainState:
         driver = self.driver_at(state)

@@ -104,7 +104,7 @@ class Runner:
         return self._run.dispatch(state, event)
 
     def log(self, values: Mapping[str, Any]) -> None:
-        """Log numbers, groups of them, text, figures, or tensors as histograms, at this step."""
+        """Log `values` at this step: numbers, groups, text, figures, `Image`s, or tensors."""
         self._run.log(values)
 
     def finish(self, state: TrainState) -> TrainState:

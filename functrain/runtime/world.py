@@ -64,7 +64,9 @@ class RunWorld(Lockstep):
         self._event = event
         if self._journal is not None:
             self._journal.waiting.append(event)
-        if type(event) is not Measured and type(event) is not StepEnded:
+        if type(event) is Measured:
+            self._run.trackers.measured(event.step)
+        elif type(event) is not StepEnded:
             if self._journal is not None:
                 self._journal.flush()  # a user's event may be mutable, so it cannot wait
             if type(event) is RunStarted:
@@ -99,9 +101,9 @@ class RunWorld(Lockstep):
                 self._restore(effect)
             case Log():
                 pace = {} if isinstance(self._event, Evaluated) else self._throughput.read(state)
-                run.trackers.log(loggable({**pace, **effect.values}), effect.step)
+                run.trackers.log(loggable({**pace, **effect.values}), effect.step, state.step)
             case LogStatistics():
-                run.trackers.log(statistics(self._object(effect), effect), state.step)
+                run.trackers.log(statistics(self._object(effect), effect), state.step, state.step)
             case StepObject():
                 self._object(effect).step(*(() if effect.value is None else (effect.value,)))
             case Trace():

@@ -13,8 +13,9 @@ from functrain.core.state import TrainState
 from functrain.errors import ConfigError
 from functrain.trackers import RunInfo, Tracker
 from functrain.trackers.broadcast import Broadcast
-from functrain.trackers.outlet import Outlet, ThroughWriter, file_name, picture
-from functrain.trackers.values import loggable, plain_config
+from functrain.trackers.mlflow import allowed
+from functrain.trackers.outlet import Outlet, ThroughWriter, picture
+from functrain.trackers.values import file_name, loggable, plain_config
 
 # Their log() discards text.
 _NUMBERS_ONLY = ("clearml", "dvclive", "mlflow")
@@ -137,10 +138,15 @@ class AccelerateTracker(Outlet):
         self._open(run, self._tracker, self._tracker.tracker)
 
     def _numbers(self, values: dict[str, float], step: int) -> None:
-        self._tracker.log(values, step=step)
+        self._tracker.log(self._named(values), step=step)
 
     def _hyperparameters(self, values: dict[str, Any]) -> None:
-        self._tracker.store_init_configuration(values)
+        self._tracker.store_init_configuration(self._named(values))
+
+    def _named(self, values: dict[str, Any]) -> dict[str, Any]:
+        if self._tracker.name != "mlflow":
+            return values
+        return {allowed(name): value for name, value in values.items()}
 
     def _text(self, name: str, text: str, step: int) -> bool:
         if takes_it := self._tracker.name not in _NUMBERS_ONLY:
@@ -149,7 +155,7 @@ class AccelerateTracker(Outlet):
 
     def _figure(self, name: str, figure: Any, step: int) -> bool:
         tracker = self._tracker
-        if hasattr(tracker, "log_figure"):
+        if hasattr(tracker, "log_figure") and hasattr(figure, "savefig"):
             tracker.log_figure(figure, file_name(name, step, "png"))
         elif hasattr(tracker, "log_images"):
             image = picture(figure)
@@ -178,7 +184,7 @@ class AcceleratorTrackers(Tracker):
         self._all.start(run, {})
 
     def log(self, values: Mapping[str, Any], step: int) -> None:
-        self._all.log(values, step)
+        self._all.log(values, step, now=0)  # they come in order already
 
     def flush(self) -> None:
         self._all.flush()

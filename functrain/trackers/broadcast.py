@@ -12,9 +12,13 @@ from functrain.core.state import TrainState
 from functrain.core.values import freeze
 from functrain.errors import ConfigError
 from functrain.tensors import random_streams
+from functrain.trackers.order import InOrder
 from functrain.trackers.progress import ProgressBar
 from functrain.trackers.protocol import RunInfo, Tracker
 from functrain.trackers.tensorboard import TensorBoard
+
+# Among the bookmarks, the fork in which they were made. No class can have this name.
+_FORK = "functrain.fork"
 
 
 class Broadcast:
@@ -35,14 +39,28 @@ class Broadcast:
             if active:
                 self._trackers[name] = tracker
         self._warned: set[tuple[str, str]] = set()
+        self._in_order = InOrder(self._log)
+        self._fork: str | None = None
+        #: To be called with each step whose metrics have arrived.
+        self.measured = self._in_order.measured
 
     def start(self, run: RunInfo, bookmarks: Mapping[str, Any]) -> None:
+        self.measured(run.state.step)
+        self._fork, is_parents = bookmarks.get(_FORK), False
+        if run.forked_from:
+            self._fork, is_parents = run.forked_from, self._fork != run.forked_from
         for name in list(self._trackers):
-            self._tell(name, "start", evolve(run, bookmark=bookmarks.get(name)))
+            mark: Any = {"parent_bookmark" if is_parents else "bookmark": bookmarks.get(name)}
+            self._tell(name, "start", evolve(run, **mark))
             if (name, "start") in self._warned:
                 del self._trackers[name]
 
-    def log(self, values: Mapping[str, Any], step: int) -> None:
+    def log(self, values: Mapping[str, Any], step: int, now: int) -> None:
+        """Log at `step`, while the run is at the step `now`."""
+        if self._trackers:
+            self._in_order.log(values, step, now)
+
+    def _log(self, values: Mapping[str, Any], step: int) -> None:
         for name in self._trackers:
             self._tell(name, "log", dict(values), step)
 
@@ -52,9 +70,12 @@ class Broadcast:
 
     def flush(self) -> dict[str, Any]:
         """Each tracker's bookmark."""
-        return {name: self._tell(name, "flush") for name in self._trackers}
+        self._in_order.release()
+        bookmarks = {name: self._tell(name, "flush") for name in self._trackers}
+        return {**bookmarks, _FORK: self._fork} if self._fork else bookmarks
 
     def close(self, state: TrainState, summary: str) -> None:
+        self._in_order.release()
         for name in self._trackers:
             self._tell(name, "close", state, summary)
 

@@ -1,17 +1,14 @@
 """What the trackers that feed another library's logger have in common: nothing is dropped."""
 
 import io
-import re
 import warnings
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-import xxhash
-
 from functrain.core.state import TrainState
-from functrain.trackers import Histogram, RunInfo, TensorBoard, Tracker
-from functrain.trackers.values import flat_config, png
+from functrain.trackers import RunInfo, TensorBoard, Tracker
+from functrain.trackers.values import as_numbers, file_name, flat_config, is_picture, png
 
 
 class ThroughWriter(TensorBoard):
@@ -39,7 +36,7 @@ class Outlet(Tracker):
     """Hands each value to a target in the richest form that it takes.
 
     A target built on a `SummaryWriter` takes everything. For another, a histogram becomes four
-    numbers, and text or a figure that it has no place for becomes a file in the run's `media/`.
+    numbers, and text or a picture that it has no place for becomes a file in the run's `media/`.
     """
 
     _writer: ThroughWriter | None = None
@@ -73,18 +70,13 @@ class Outlet(Tracker):
         if self._writer is not None:
             self._writer.log(values, step)
             return
-        numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
-        for name, value in values.items():
-            if isinstance(value, Histogram):
-                parts = {"mean": value.mean, "std": value.std, "min": value.low, "max": value.high}
-                numbers |= {f"{name}/{part}": number for part, number in parts.items()}
-        if numbers:
+        if numbers := as_numbers(values):
             self._numbers(numbers, step)
         for name, value in values.items():
             if isinstance(value, str):
                 if not self._text(name, value, step):
                     self._keep(name, step, "txt", value.encode(errors="replace"))
-            elif hasattr(value, "savefig") and not self._figure(name, value, step):
+            elif is_picture(value) and not self._figure(name, value, step):
                 self._keep(name, step, "png", png(value))
 
     def _keep(self, name: str, step: int, suffix: str, content: bytes) -> None:
@@ -108,16 +100,8 @@ class Outlet(Tracker):
         self.flush()
 
 
-def file_name(name: str, step: int, suffix: str) -> str:
-    """One file for each name and step, directly in its folder, whatever the name holds."""
-    plain = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:80]
-    if plain != name:
-        plain += "-" + xxhash.xxh32_hexdigest(name.encode(errors="replace"))
-    return f"{plain}-{step:08d}.{suffix}"
-
-
 def picture(figure: Any) -> Any:
-    """A figure as a Pillow image. matplotlib depends on Pillow, so it is there."""
+    """A figure or an `Image` as a Pillow image. TensorBoard depends on Pillow, so it is there."""
     from PIL import Image
 
     return Image.open(io.BytesIO(png(figure))).convert("RGB")

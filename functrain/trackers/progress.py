@@ -14,7 +14,9 @@ from functrain.trackers.values import printable
 class ProgressBar(Tracker):
     """Shows step, counts, rate, loss, best score and time left, and at the end why it stopped.
 
-    If `stream`, by default stderr, is not a terminal, it prints a line every `line_seconds`.
+    Args:
+        stream: The open text file to write to. The default is stderr.
+        line_seconds: If that is not a terminal, it prints a plain line this often.
     """
 
     def __init__(self, *, stream: TextIO | None = None, line_seconds: float = 10.0) -> None:

@@ -11,7 +11,10 @@ from functrain.core.state import TrainState
 
 @frozen
 class Histogram:
-    """`counts` of values in equal bins from `low` to `high`."""
+    """How a tracker receives a tensor: `counts` of its values in equal bins from `low` to `high`.
+
+    `mean` and `std` are those of the values themselves.
+    """
 
     low: float
     high: float
@@ -24,8 +27,17 @@ class Histogram:
 class RunInfo:
     """A run as it starts or resumes.
 
-    `limits` has what `stop_after` sets, by unit, such as "steps" or "tokens". `bookmark` is what
-    this tracker's `flush` returned for the checkpoint resumed from.
+    Args:
+        folder: The run's folder.
+        state: The state that it starts from.
+        config: The runner's `config`, as JSON values.
+        policies: A line of text for each policy in the chain.
+        limits: What `stop_after` sets, by unit, such as "steps" or "tokens".
+        resumed_from: The name of the checkpoint that was loaded, if any.
+        bookmark: What this tracker's `flush` returned for that checkpoint.
+        forked_from: The folder of the run's parent, if it is a fork.
+        parent_bookmark: Takes the place of `bookmark` when a fork loads a checkpoint that its
+            parent wrote, so that no tracker goes on writing to the parent's record by mistake.
     """
 
     folder: Path
@@ -35,6 +47,8 @@ class RunInfo:
     limits: Mapping[str, float] = {}
     resumed_from: str | None = None
     bookmark: Any = None
+    forked_from: str | None = None
+    parent_bookmark: Any = None
 
 
 class Tracker(Protocol):
@@ -50,10 +64,10 @@ class Tracker(Protocol):
     """
 
     def log(self, values: Mapping[str, Any], step: int) -> None:
-        """Record flat names with a float, a string, a `Histogram` or a matplotlib figure each."""
+        """Record `values` at `step`. Each is a float, string, `Histogram`, `Image` or figure."""
 
     def start(self, run: RunInfo) -> None:
-        """The run starts or resumes."""
+        """The run that `run` describes starts or resumes."""
         return
 
     def progress(self, state: TrainState, metrics: Mapping[str, float]) -> None:

@@ -36,7 +36,8 @@ class TensorBoard(Tracker):
 
         folder = run.folder / "tensorboard"
         folder.mkdir(parents=True, exist_ok=True)
-        last = {"file": 0, "bytes": 0, "step": 0} if run.resumed_from is None else run.bookmark
+        mark = run.bookmark or run.parent_bookmark  # a fork has a copy of its parent's files
+        last = {"file": 0, "bytes": 0, "step": 0} if run.resumed_from is None else mark
         self._number = _rewind(folder, last) + 1
         self._file = (folder / _FILE.format(self._number)).open("xb", buffering=0)
         self._write(0, file_version="brain.Event:2")

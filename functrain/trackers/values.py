@@ -2,12 +2,16 @@
 
 import io
 import math
+import re
 from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
+import xxhash
+
 from functrain.core.values import as_float, flatten, record_fields
 from functrain.errors import ConfigError, MetricError
+from functrain.trackers.image import Image
 from functrain.trackers.protocol import Histogram
 
 BINS = 64
@@ -19,7 +23,7 @@ def loggable(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _convert(name: str, value: Any) -> Any:
-    if type(value) is float or isinstance(value, str | Histogram) or hasattr(value, "savefig"):
+    if type(value) is float or isinstance(value, str | Histogram) or is_picture(value):
         return value
     if len(getattr(value, "shape", ())):
         return _histogram(name, value)
@@ -40,10 +44,35 @@ def _histogram(name: str, array: Any) -> Histogram:
     )
 
 
-def png(figure: Any) -> bytes:
+def as_numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    """The numbers, and four for each histogram, for a target that has no histograms."""
+    numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
+    for name, value in values.items():
+        if isinstance(value, Histogram):
+            parts = {"mean": value.mean, "std": value.std, "min": value.low, "max": value.high}
+            numbers |= {f"{name}/{part}": number for part, number in parts.items()}
+    return numbers
+
+
+def is_picture(value: Any) -> bool:
+    return isinstance(value, Image) or hasattr(value, "savefig")
+
+
+def png(picture: Any) -> bytes:
+    """An `Image` or a figure as a file."""
+    if isinstance(picture, Image):
+        return picture.png
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png")
+    picture.savefig(buffer, format="png")
     return buffer.getvalue()
+
+
+def file_name(name: str, step: int, suffix: str) -> str:
+    """One file for each name and step, directly in its folder, whatever the name holds."""
+    plain = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:80]
+    if plain != name:
+        plain += "-" + xxhash.xxh32_hexdigest(name.encode(errors="replace"))
+    return f"{plain}-{step:08d}.{suffix}"
 
 
 def plain_config(config: Any) -> dict[str, Any]:

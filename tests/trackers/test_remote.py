@@ -1,0 +1,260 @@
+"""The real W&B, offline, and the real MLflow, on SQLite."""
+
+import json
+import math
+import os
+import shutil
+import signal
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import PIL.Image
+import pytest
+import torch
+import wandb
+from accelerate import Accelerator
+from mlflow import MlflowClient
+from mlflow.utils.validation import _validate_metric_name
+
+import functrain as ft
+from functrain import errors, policies
+from functrain.integrations.accelerate import as_tracker
+from functrain.trackers import MLflow, WandB
+from functrain.trackers.mlflow import allowed
+from functrain.trackers.wandb_private import records, rows_in
+from tests.ranks import Processes
+from tests.toy import Toy
+
+SCORE = ft.Monitor("acc@1", mode="max")
+CONFIG = {"depth": 2, "optimizer": {"name": "sgd"}}
+
+
+@pytest.fixture(scope="module")
+def empty_store(tmp_path_factory):
+    """Making MLflow's tables takes seconds, so it is done once."""
+    path = tmp_path_factory.mktemp("store") / "mlflow.db"
+    MlflowClient(f"sqlite:///{path}").search_experiments()
+    yield path
+    wandb.teardown()
+
+
+@pytest.fixture
+def uri(empty_store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # where MLflow puts a local store's files
+    return f"sqlite:///{shutil.copy(empty_store, tmp_path)}"
+
+
+def train(folder, uri, until, *, shift=0, config=CONFIG, then=None, quick=False):
+    """The loss is the step plus `shift`. It saves every 15 steps, and is best at step 20."""
+
+    def after_step(state):
+        toy.runner.log({"memory": 100 + state.step})
+        if then and state.step == until:
+            then()
+
+    settings = wandb.Settings(x_transaction_log_flush_interval=0.01 if quick else 15)
+    toy = Toy(
+        folder,
+        policies.log_metrics(ft.every(steps=1)),
+        policies.keep_latest(ft.every(steps=15), n=9),
+        policies.evaluate(ft.every(steps=20)),
+        policies.keep_top_k(SCORE, k=1),
+        policies.stop_after(steps=until + bool(then)),
+        evaluate=lambda: {"acc@1": 0.75 if toy.weight == 20 else 0.5},
+        trackers=[WandB("tests", settings=settings), MLflow("tests", tracking_uri=uri)],
+        config=config,
+        sync_every=10,
+        on_signal="continue",
+    )
+    return toy.run(99, losses={n: n + shift for n in range(99)}, after_step=after_step)
+
+
+class WandBFiles:
+    """All that `wandb sync` would send from a run's folder."""
+
+    def __init__(self, folder):
+        self.ids, self.exits, self.config, self.summary = set(), [], {}, {}
+        self.curves, self.axes = defaultdict(list), {}
+        for path in sorted(Path(folder).glob("wandb/offline-run-*/*.wandb")):
+            for record in records(path):
+                self.read(record)
+
+    def read(self, record):
+        if record.HasField("run"):
+            self.ids.add(record.run.run_id)
+            self.config |= items(record.run.config.update)
+        if record.HasField("exit"):
+            self.exits.append(record.exit.exit_code)
+        self.axes[record.metric.glob_name] = record.metric.step_metric
+        self.summary |= items(record.summary.update)
+        row = items(record.history.item)
+        for name, value in row.items():
+            self.curves[name].append((row["trainer/global_step"], value))
+
+
+def items(pairs):
+    return {each.key or ".".join(each.nested_key): json.loads(each.value_json) for each in pairs}
+
+
+def mlflow_runs(uri):
+    client = MlflowClient(uri)
+    experiment = client.get_experiment_by_name("tests").experiment_id
+    return client.search_runs([experiment], order_by=["start_time"])
+
+
+def mlflow_curve(uri, run, name):
+    points = MlflowClient(uri).get_metric_history(run.info.run_id, name)
+    return [(each.step, each.value) for each in sorted(points, key=lambda p: (p.timestamp, p.step))]
+
+
+def line(first, last, shift=0):
+    return [(step, step + shift) for step in range(first, last + 1)]
+
+
+def train_until_killed(folder, uri, until, has_sent):
+    def kill():
+        if has_sent:
+            while (until - 3, until - 3) not in WandBFiles(folder).curves["train/loss"]:
+                time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    os.environ.pop("WANDB_SERVICE", None)  # or W&B's process would be the test's, and live on
+    if has_sent:
+        ft.trackers.mlflow._SEND_SECONDS = ft.trackers.mlflow._PATIENCE = 0
+    train(folder, uri, until, then=kill, quick=has_sent)
+
+
+def test_a_run_that_is_killed_and_resumed_is_one_run_with_each_point_once(tmp_path, uri):
+    # First W&B has written nothing, not even up to the checkpoint. Then both have gone beyond it.
+    for until, has_sent in [(33, False), (43, True)]:
+        (process,) = Processes(train_until_killed, 1, tmp_path, uri, until, has_sent).members
+        process.join(120)
+        process.kill()
+        assert process.exitcode == -signal.SIGKILL
+    assert mlflow_curve(uri, mlflow_runs(uri)[0], "train/loss") == line(1, 40)
+    train(tmp_path, uri, 50)
+
+    files = WandBFiles(tmp_path)
+    assert (len(files.ids), files.exits, files.axes["*"]) == (1, [0], "trainer/global_step")
+    assert files.curves["train/loss"] == line(1, 50)
+    assert sorted(files.curves["memory"]) == line(1, 50, shift=100)
+    assert files.config.items() >= CONFIG.items()
+    assert (files.summary["best/acc@1"], files.summary["best_step/acc@1"]) == (0.75, 20)
+    assert files.summary["stop/reason"] == "finished"
+
+    (run,) = mlflow_runs(uri)
+    assert mlflow_curve(uri, run, "train/loss") == line(1, 50)
+    assert mlflow_curve(uri, run, "acc_at_1") == [(20, 0.75), (40, 0.5), (50, 0.5)]
+    assert run.data.params == {"depth": "2", "optimizer/name": "sgd"}
+    assert (run.data.metrics["best/acc_at_1"], run.data.metrics["best_step/acc_at_1"]) == (0.75, 20)
+    assert (run.info.status, run.info.run_name) == ("FINISHED", tmp_path.name)
+
+
+def fail():
+    raise MemoryError("no room")
+
+
+def test_the_status_follows_each_end_and_a_changed_resume_hides_nothing(tmp_path, uri):
+    train(tmp_path, uri, 15, then=lambda: signal.raise_signal(signal.SIGTERM))
+    assert mlflow_runs(uri)[0].info.status == "KILLED"
+    with pytest.raises(MemoryError):
+        train(tmp_path, uri, 32, then=fail)
+    (run,) = mlflow_runs(uri)
+    assert (run.info.status, run.data.tags["stop/message"]) == ("FAILED", "MemoryError: no room")
+
+    shutil.rmtree(tmp_path / "checkpoints/step-00000030")
+    with pytest.warns(UserWarning):
+        train(tmp_path, uri, 25, shift=0.5, config={**CONFIG, "depth": 3})
+    files, (run,) = WandBFiles(tmp_path), mlflow_runs(uri)
+    both = line(1, 30) + line(21, 25, shift=0.5)
+    assert (files.curves["train/loss"], mlflow_curve(uri, run, "train/loss")) == (both, both)
+    assert (files.exits, files.config["depth"]) == ([255, 1, 0], 3)
+    assert (run.data.params["depth"], run.data.tags["changed/depth"]) == ("2", "3")
+
+
+def test_starting_over_makes_a_new_run_and_ends_one_that_was_left_running(tmp_path, uri):
+    with pytest.raises(MemoryError):
+        train(tmp_path, uri, 3, then=fail)
+    MlflowClient(uri).update_run(mlflow_runs(uri)[0].info.run_id, status="RUNNING")
+    with pytest.warns(UserWarning, match="starts at step 0"):
+        train(tmp_path, uri, 3)
+    assert [run.info.status for run in mlflow_runs(uri)] == ["KILLED", "FINISHED"]
+    assert len(WandBFiles(tmp_path).ids) == 2
+
+
+def test_numbers_wait_for_a_store_that_is_down_even_across_a_resume(tmp_path, uri):
+    def go_down(state):
+        if state.step == 2:
+            tracker.client = None
+
+    tracker = MLflow("tests", tracking_uri=uri)
+    chain = policies.log_metrics(ft.every(steps=1)), policies.keep_latest(ft.every(steps=4))
+    with pytest.warns(UserWarning) as caught:
+        Toy(tmp_path, *chain, trackers=[tracker]).run(4, after_step=go_down)
+    assert "kept for later" in str(caught[0].message)
+    Toy(tmp_path, *chain, trackers=[tracker]).run(1)
+    assert [step for step, _ in mlflow_curve(uri, *mlflow_runs(uri), "train/loss")] == [
+        *range(1, 6)
+    ]
+
+
+def test_images_text_histograms_and_odd_numbers_reach_both(tmp_path, uri):
+    trackers = [WandB("tests"), MLflow("tests", tracking_uri=uri, tags={"owner": "us"})]
+    with ft.Runner(ft.chain(), tmp_path, trackers=trackers) as runner:
+        runner.step(runner.start())
+        runner.log({"samples/é": ft.Image(torch.ones(3, 2, 5)), "../note": "<b>bold</b>"})
+        runner.log({"weights": torch.tensor([1.0, 3.0]), "nan": math.nan})
+
+    curves, media = WandBFiles(tmp_path).curves, tmp_path / "wandb/latest-run/files"
+    ((step, path),) = curves["samples/é.path"]
+    assert (step, PIL.Image.open(media / path).size) == (1, (5, 2))
+    assert "&lt;b&gt;bold" in (media / curves["../note.path"][0][1]).read_text()
+    assert sum(curves["weights.values"][0][1]) == 2
+
+    (run,) = mlflow_runs(uri)
+    files = Path(run.info.artifact_uri.removeprefix("file://"))
+    assert PIL.Image.open(next(files.glob("images/samples*+step+1+*.png"))).size == (5, 2)
+    assert next(files.glob("text/*")).read_text() == "<b>bold</b>"
+    assert (run.data.metrics["weights/max"], run.data.tags["owner"]) == (3, "us")
+    assert math.isnan(run.data.metrics["nan"])
+
+
+def test_the_hosts_own_loggers_keep_every_point(tmp_path, uri, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    accelerator = Accelerator(cpu=True, log_with=["wandb", "mlflow"])
+    accelerator.init_trackers("tests", init_kwargs={"wandb": {"dir": tmp_path}})
+    trackers = [as_tracker(accelerator)]
+    toy = Toy(tmp_path, policies.log_metrics(ft.every(steps=1)), trackers=trackers, sync_every=10)
+    toy.run(20, after_step=lambda state: toy.runner.log({"acc@1": state.step}))
+    accelerator.end_training()
+    (file,) = tmp_path.glob("wandb/latest-run/*.wandb")
+    rows = [items(each.history.item) for each in records(file) if each.HasField("history")]
+    assert [row["acc@1"] for row in rows if "train/loss" in row] == [*range(1, 21)]
+    assert mlflow_curve(uri, *mlflow_runs(uri), "acc_at_1") == line(1, 20)
+
+
+def test_the_rows_in_a_long_file_of_wandb_are_counted_up_to_where_it_is_torn(tmp_path, uri):
+    with wandb.init(dir=tmp_path, reinit="create_new") as run:
+        for text in ("x", "y" * 50_000, "z" * 100_000):
+            run.log({"text": text})
+    file = Path(run.settings.sync_file)
+    assert rows_in(file) == 3
+    os.truncate(file, file.read_bytes().index(b"z" * 100) + 50_000)
+    assert rows_in(file) == 2
+
+
+def test_mlflow_takes_every_name_and_keeps_them_apart():
+    names = ["a@1", "a#1", "a_1", "../a", "..a", "/a", "a//b", "a/./b", "a/b", "a/", ".", "é (%)"]
+    names += ["a" * 300, "a" * 301]
+    for name in names:
+        _validate_metric_name(allowed(name))
+    assert len(set(map(allowed, names))) == len(names)
+    assert allowed("train/loss v1.2-é") == "train/loss v1.2-é"
+
+
+def test_options_that_would_break_the_one_run_are_refused():
+    with pytest.raises(errors.ConfigError, match="takes no id="):
+        WandB(id="mine")
+    with pytest.raises(errors.ConfigError, match="pass config= to the runner"):
+        WandB(config={})
