@@ -1,7 +1,15 @@
 import re
 import runpy
+import signal
+import subprocess
 import sys
+import time
 from pathlib import Path
+
+from safetensors.torch import load_file
+
+import functrain as ft
+from tests.functional.models import assert_equal
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -25,3 +33,41 @@ def test_meta_learning_lowers_the_error_after_one_step(monkeypatch, capsys):
     text = output_of("meta_learning.py", "--steps=300", monkeypatch=monkeypatch, capsys=capsys)
     before, after = map(float, re.findall(r"\d+\.\d+", text))
     assert after < before / 2
+
+
+def test_the_populations_worst_members_become_nudged_copies_of_the_best():
+    policy = runpy.run_path(str(EXAMPLES / "population.py"))["exploit_and_explore"]
+    event = ft.Evaluated({f"accuracy/{member}": member / 12 for member in range(12)})
+    _, (breed,) = ft.reduce(policy, ft.TrainState(), event)
+    assert set(breed.parents[:3]) <= {9, 10, 11}
+    assert breed.parents[3:] == list(range(3, 12))
+    assert [factor != 1 for factor in breed.scale["lr"]] == [True] * 3 + [False] * 9
+
+
+def test_a_population_that_is_killed_ends_as_the_unbroken_one(tmp_path, monkeypatch, capsys):
+    broken, whole = tmp_path / "broken", tmp_path / "whole"
+    command = [sys.executable, EXAMPLES / "population.py", "--epochs=8", f"--folder={broken}"]
+    with subprocess.Popen(command) as job:
+        # Members are first replaced at steps 45 and 90.
+        while job.poll() is None and not list(broken.glob("checkpoints/step-000001??")):
+            time.sleep(0.01)
+        job.kill()
+    assert job.returncode == -signal.SIGKILL
+    last = "checkpoints/step-00000360*"
+    assert not list(broken.glob(last))
+    resumed, unbroken = (
+        output_of(
+            "population.py",
+            "--epochs=8",
+            f"--folder={folder}",
+            monkeypatch=monkeypatch,
+            capsys=capsys,
+        )
+        for folder in (broken, whole)
+    )
+    assert resumed == unbroken
+    for name in ("model.safetensors", "optimizer.safetensors"):
+        assert_equal(*(load_file(*folder.glob(f"{last}/{name}")) for folder in (broken, whole)))
+    accuracies, _, decays = zip(*map(str.split, unbroken.splitlines()[1:]), strict=True)
+    assert float(accuracies[-1].rstrip("%")) > 70  # At the lowest rate it would be near chance.
+    assert len(set(decays)) > 2
