@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 
 from functrain.errors import ConfigError, FormatVersionError
@@ -60,7 +60,9 @@ def one_of(name: str, value: object, choices: Iterable[object]) -> None:
 
 def function(name: str, value: object, example: str) -> None:
     if not callable(value):
-        raise ConfigError(f"{name} must be {example}, got {value!r}")
+        hint = '. If Hydra built it, give instantiate _convert_="all".'
+        hint = hint if isinstance(value, Mapping) else ""
+        raise ConfigError(f"{name} must be {example}, got {value!r}{hint}")
 
 
 def readable_format(what: str, found: int, newest: int) -> None:

@@ -4,7 +4,7 @@ import io
 import math
 import re
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableSequence
 from typing import Any
 
 import xxhash
@@ -92,7 +92,7 @@ def _plain(value: Any) -> Any:
         value = value.item()
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, MutableSequence | tuple):  # which Hydra's lists are too
         return [_plain(item) for item in value]
     is_json = value is None or type(value) in (bool, int, str)
     return value if is_json or (type(value) is float and math.isfinite(value)) else str(value)
