@@ -13,6 +13,10 @@ from functrain.schedules.formulas import Clamp, Formula, Hold, Join, Product
 def join(*schedules: Callable[[int], float], boundaries: Sequence[int]) -> Formula:
     """Change to the next schedule at each of `boundaries`. Each one starts from its own step 0.
 
+    Args:
+        schedules: The phases, in order. Each is a schedule or a plain function of the step.
+        boundaries: The step at which each phase after the first begins, in rising order.
+
     >>> from functrain.schedules import constant, linear
     >>> both = join(constant(value=2.0), linear(start=1.0, end=0.0, steps=2), boundaries=[2])
     >>> list(map(both, range(5)))
@@ -29,7 +33,7 @@ def join(*schedules: Callable[[int], float], boundaries: Sequence[int]) -> Formu
 
 @recipe
 def product(*schedules: Callable[[int], float]) -> Formula:
-    """The product of these schedules at each step.
+    """The product of `schedules` at each step. A plain function of the step serves as one too.
 
     >>> from functrain.schedules import constant, linear
     >>> list(map(product(constant(value=4.0), linear(start=1.0, end=0.0, steps=2)), range(3)))
@@ -44,7 +48,7 @@ def product(*schedules: Callable[[int], float]) -> Formula:
 def clamp(
     schedule: Callable[[int], float], *, minimum: float | None = None, maximum: float | None = None
 ) -> Formula:
-    """`schedule`, kept within these bounds.
+    """`schedule`, kept from going below `minimum` or above `maximum`. Give either or both.
 
     >>> list(map(clamp(lambda step: 0.5**step, minimum=0.2), range(5)))
     [1.0, 0.5, 0.25, 0.2, 0.2]

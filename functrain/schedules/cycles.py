@@ -32,8 +32,13 @@ def cosine_restarts(
 ) -> Formula:
     """Fall from `peak` towards `end` along half a cosine, and start over.
 
-    Each cycle is `period_growth` times as long as the last, to the nearest step, and its height
-    above `end` is `peak_decay` times the last. After `cycles` of them, it holds `end`.
+    Args:
+        peak: The value at the start of the first cycle.
+        period_steps: The length of the first cycle.
+        end: The value that each cycle falls towards.
+        period_growth: Each cycle is this many times as long as the last, to the nearest step.
+        peak_decay: Each cycle's height above `end` is this many times the last one's.
+        cycles: After this many it holds `end`. By default it goes on for ever.
 
     >>> list(map(cosine_restarts(peak=1.0, period_steps=2, peak_decay=0.5, cycles=2), range(6)))
     [1.0, 0.5, 0.5, 0.25, 0.0, 0.0]
@@ -59,9 +64,15 @@ def cyclic(
     peak_decay: float = 1.0,
     decay_per_step: float = 1.0,
 ) -> Formula:
-    """Triangles from `start` to `peak` and back, for ever. `down_steps` defaults to `up_steps`.
+    """Triangles from `start` to `peak` and back, for ever.
 
-    The height above `start` shrinks by `peak_decay` each cycle and by `decay_per_step` each step.
+    Args:
+        start: The value at the foot of each triangle.
+        peak: The value at the top of the first.
+        up_steps: The length of each rise.
+        down_steps: The length of each fall. By default it is `up_steps`.
+        peak_decay: What each cycle multiplies the height above `start` by.
+        decay_per_step: What each step multiplies that height by.
 
     >>> list(map(cyclic(start=1.0, peak=3.0, up_steps=2, peak_decay=0.5), range(8)))
     [1.0, 2.0, 3.0, 2.0, 1.0, 1.5, 2.0, 1.5]
@@ -88,9 +99,17 @@ def one_cycle(
 ) -> Formula:
     """Rise from `start` to `peak`, then fall to `end`, exactly as torch's `OneCycleLR` does.
 
-    `start` defaults to `peak / 25`, and `end` to `start / 10_000`. Unlike in other schedules, the
-    last update of a phase has that phase's final value: `end` comes at `total_steps - 1`. With
-    `three_phase`, it first returns to `start` as fast as it rose.
+    Unlike in other schedules, the last update of a phase has that phase's final value: `end` comes
+    at `total_steps - 1`.
+
+    Args:
+        peak: The highest value.
+        total_steps: The length of the whole cycle.
+        warmup_fraction: The share of it that is spent rising.
+        start: The first value. By default it is `peak / 25`.
+        end: The last value. By default it is `start / 10_000`.
+        shape: Whether each phase is a "cosine" or "linear".
+        three_phase: Return to `start` as fast as it rose, and only then fall to `end`.
 
     >>> rate = one_cycle(peak=3.0, start=1.0, end=0.0, total_steps=6, warmup_fraction=0.5)
     >>> [round(rate(step), 2) for step in range(7)]

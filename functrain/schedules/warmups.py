@@ -39,6 +39,15 @@ def warmup_linear(
 ) -> Formula:
     """Warm up to `peak`, then fall in a straight line to `end` at `total_steps`.
 
+    Args:
+        peak: The value at the end of the warm-up.
+        warmup_steps: The length of the warm-up.
+        warmup_fraction: That length as a share of `total_steps`. Give this or `warmup_steps`.
+        total_steps: The length of the whole schedule, with the warm-up.
+        start: The value at step 0.
+        end: The value at `total_steps`, and from then on.
+        warmup: The shape of the rise: "linear", "cosine", or "geometric" from a `start` above 0.
+
     >>> list(map(warmup_linear(peak=1.0, warmup_steps=2, total_steps=6), range(8)))
     [0.0, 0.5, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
     """
@@ -60,6 +69,15 @@ def warmup_cosine(
 ) -> Formula:
     """Warm up to `peak`, then fall along half a cosine to `end` at `total_steps`.
 
+    Args:
+        peak: The value at the end of the warm-up.
+        warmup_steps: The length of the warm-up.
+        warmup_fraction: That length as a share of `total_steps`. Give this or `warmup_steps`.
+        total_steps: The length of the whole schedule, with the warm-up.
+        start: The value at step 0.
+        end: The value at `total_steps`, and from then on.
+        warmup: The shape of the rise: "linear", "cosine", or "geometric" from a `start` above 0.
+
     >>> list(map(warmup_cosine(peak=1.0, warmup_steps=2, total_steps=4), range(6)))
     [0.0, 0.5, 1.0, 0.5, 0.0, 0.0]
     """
@@ -79,6 +97,14 @@ def warmup_constant(
     warmup: Warmup = "linear",
 ) -> Formula:
     """Warm up to `peak` and stay there. Only `warmup_fraction` needs `total_steps`.
+
+    Args:
+        peak: The value at the end of the warm-up.
+        warmup_steps: The length of the warm-up.
+        warmup_fraction: That length as a share of `total_steps`. Give this or `warmup_steps`.
+        total_steps: The length of the run.
+        start: The value at step 0.
+        warmup: The shape of the rise: "linear", "cosine", or "geometric" from a `start` above 0.
 
     >>> list(map(warmup_constant(peak=1.0, warmup_fraction=0.2, total_steps=10), range(4)))
     [0.0, 0.5, 1.0, 1.0]
@@ -103,6 +129,17 @@ def warmup_stable_decay(
     """Warm up, stay at `peak`, and fall to `end` over the last `decay_steps` of `total_steps`.
 
     The "sqrt" decay is `1 - sqrt(t)`, which falls fastest at first.
+
+    Args:
+        peak: The value at the end of the warm-up.
+        warmup_steps: The length of the warm-up.
+        warmup_fraction: That length as a share of `total_steps`. Give this or `warmup_steps`.
+        decay_steps: The length of the fall.
+        total_steps: The length of the whole schedule, with the warm-up.
+        start: The value at step 0.
+        end: The value at `total_steps`, and from then on.
+        warmup: The shape of the rise: "linear", "cosine", or "geometric" from a `start` above 0.
+        decay: The shape of the fall: as for `warmup`, or "sqrt".
 
     >>> wsd = warmup_stable_decay(peak=1.0, warmup_steps=2, decay_steps=2, total_steps=6)
     >>> list(map(wsd, range(7)))
@@ -134,6 +171,13 @@ def inverse_sqrt(
 
     The timescale defaults to the warm-up, which gives `peak * sqrt(warmup_steps / step)`.
 
+    Args:
+        peak: The value at the end of the warm-up.
+        warmup_steps: The length of the warm-up.
+        timescale_steps: The larger it is, the slower the fall.
+        start: The value at step 0.
+        warmup: The shape of the rise: "linear", "cosine", or "geometric" from a `start` above 0.
+
     >>> list(map(inverse_sqrt(peak=1.0, warmup_steps=4), (2, 4, 16, 64)))
     [0.5, 1.0, 0.5, 0.25]
     """
@@ -159,6 +203,14 @@ def with_warmup(
     """Warm up to `schedule(0)`, then follow all of `schedule`, delayed by the warm-up.
 
     Only `warmup_fraction` needs `total_steps`. `schedule` is not shortened to fit it.
+
+    Args:
+        schedule: What follows the warm-up. A plain function of the step serves too.
+        warmup_steps: The length of the warm-up.
+        warmup_fraction: That length as a share of `total_steps`. Give this or `warmup_steps`.
+        total_steps: The length of the run.
+        start: The value at step 0.
+        warmup: The shape of the rise: "linear", "cosine", or "geometric" from a `start` above 0.
 
     >>> list(map(with_warmup(lambda step: 0.5**step, warmup_steps=2), range(5)))
     [0.0, 0.5, 1.0, 0.5, 0.25]
