@@ -13,7 +13,7 @@ from functrain import pytree
 from functrain import schedules as schedules
 from functrain.core.counts import Count
 from functrain.core.declaration import Declaration, declaration_of
-from functrain.core.effects import Evaluate, Log, Restore, Save, SetRate
+from functrain.core.effects import EnterStage, Evaluate, Log, Restore, Save, SetRate
 from functrain.core.events import (
     EpochEnded,
     Evaluated,
@@ -23,6 +23,7 @@ from functrain.core.events import (
     RunEnded,
     RunStarted,
     StepEnded,
+    Told,
 )
 from functrain.core.monitor import Monitor
 from functrain.core.reducer import Policy, Transition, chain, declare, reduce
@@ -47,6 +48,7 @@ _LAZY = {
     "export_weights": "checkpoint.weights",
     "find_lr": "training.rate_finder",
     "fit": "training.fit",
+    "fork": "history.forking",
     "gather_samples": "training.evaluation",
     "interruption_point": "distributed.interruption",
     "load_weights": "checkpoint.weights",
@@ -54,6 +56,7 @@ _LAZY = {
     "on_main_rank": "runtime.handlers",
     "plot_schedule": "training.plots",
     "read_state": "checkpoint.lookup",
+    "tell": "journal.mailbox",
     "train_step": "training.step",
     "trainable": "checkpoint.trainable",
 }
@@ -66,6 +69,8 @@ if TYPE_CHECKING:
     from functrain.checkpoint.weights import export_weights, load_weights
     from functrain.data.feed import Feed
     from functrain.distributed.interruption import interruption_point
+    from functrain.history.forking import fork
+    from functrain.journal.mailbox import tell
     from functrain.runtime.handlers import on_main_rank
     from functrain.runtime.runner import Runner
     from functrain.tensors.batches import MicroBatches
@@ -96,6 +101,7 @@ else:
 __all__ = [
     "Count",
     "Declaration",
+    "EnterStage",
     "EpochEnded",
     "Evaluate",
     "Evaluated",
@@ -120,6 +126,7 @@ __all__ = [
     "Slot",
     "StepEnded",
     "Stop",
+    "Told",
     "TrainState",
     "Transition",
     "WeightAverage",
@@ -132,6 +139,7 @@ __all__ = [
     "export_weights",
     "find_lr",
     "fit",
+    "fork",
     "from_json",
     "gather_samples",
     "interruption_point",
@@ -141,6 +149,7 @@ __all__ = [
     "plot_schedule",
     "read_state",
     "reduce",
+    "tell",
     "to_json",
     "train_step",
     "trainable",

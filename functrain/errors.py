@@ -2,6 +2,7 @@
 
 __all__ = [
     "CheckpointError",
+    "CommandError",
     "ConfigError",
     "DamagedCheckpointError",
     "DataError",
@@ -65,6 +66,10 @@ class RunFolderError(FunctrainError):
 
 class RankError(FunctrainError):
     """The ranks disagree, or another rank failed at shared work."""
+
+
+class CommandError(FunctrainError):
+    """A run has refused what it was told, and goes on as before."""
 
 
 class HistoryError(FunctrainError, ValueError):

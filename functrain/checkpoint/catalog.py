@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from attrs import frozen
+from attrs import evolve, frozen
 
 from functrain.checkpoint import manifest as manifests
 from functrain.checkpoint.manifest import FileRecord, Manifest, stays_inside
@@ -142,6 +142,29 @@ class Catalog:
         except (OSError, NotImplementedError):
             return False
         return True
+
+    def copy_from(self, source: "Catalog", manifest: Manifest) -> None:
+        """Commit another run's checkpoint here, sharing its bytes where the file system can."""
+        name = manifest.name
+        self.begin(name)
+        for file, expected in manifest.files.items():
+            with source.storage.local_copy(f"{FOLDER}/{name}/{file}") as path:
+                is_shared = source.storage.renames_folders and self._link(name, file, path)
+                blocks = blocks_of(path)
+                found = record_of(blocks) if is_shared else self.write(name, file, blocks)
+            source.storage.drop_copies()
+            if found != expected:
+                where = f"{source.describe(name)}/{file}"
+                raise DamagedCheckpointError(f"{where} does not match its checksum")
+        self.publish(evolve(manifest, releases=()))
+
+    def _link(self, name: str, file: str, source: Path) -> bool:
+        with suppress(OSError):
+            if self.storage.renames_folders:
+                (link := self.staging_path(name) / file).parent.mkdir(parents=True, exist_ok=True)
+                link.hardlink_to(source.resolve())
+                return True
+        return False
 
     def staging_path(self, name: str) -> Path:
         """Where a host writes its files."""

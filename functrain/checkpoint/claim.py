@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from functrain.checkpoint.lineage import Lineage, Owner
-from functrain.checkpoint.mirror import Mirror
+from functrain.checkpoint.mirror import Mirror, stored_parent
 from functrain.checkpoint.storage import Storage
 from functrain.errors import CheckpointError, FunctrainError, RunFolderError
+from functrain.journal.parent import read_parent
 from functrain.journal.reader import last_resumable, notes_backwards, segment_of
 
 
@@ -48,11 +49,17 @@ class Claim:
 
     def _is_behind(self, lineage: Lineage) -> bool:
         """Whether the storage's run last saved on another machine."""
-        is_related = False
+        segments = set[str | None]()
         for note in notes_backwards(self._folder) if lineage.cuts else ():
             if (segment := segment_of(note)) and segment == lineage.latest:
                 return False
-            is_related |= segment in lineage.cuts
+            segments.add(segment)
+        is_related = not segments.isdisjoint(lineage.cuts)
+        # A fork and its parent share a past, and yet are two runs.
+        ours, theirs = read_parent(self._folder), stored_parent(self._storage)
+        if lineage.cuts and ours and ours.mark not in lineage.cuts:
+            is_related = False
+        is_related &= not theirs or theirs.mark in segments
         if lineage.cuts and not is_related and last_resumable(self._folder):
             raise RunFolderError(
                 f"the storage {self._storage.describe('')} belongs to another run than the journal "

@@ -5,6 +5,8 @@ import itertools
 import os
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
@@ -14,6 +16,8 @@ from functrain.errors import ConfigError, RunFolderError
 
 LOCK_NAME, _LEASE_NAME = ".lock", ".lease"
 _LEASE_SECONDS = 30.0
+# `is_locked` has the lock for an instant, which must not turn a run away.
+_PROBE_SECONDS = 0.25
 _NO_FLOCK = {errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP}
 
 
@@ -59,11 +63,47 @@ def lock(folder: Path) -> BaseFileLock:
         raise unwritable(folder, error) from error
 
 
+@contextmanager
+def turn_in(folder: Path) -> Iterator[None]:
+    """Wait for the lock of a folder that its last holder may delete."""
+    while True:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            held = _flock(folder.absolute()) or _lease(folder.absolute())
+            break
+        except (Timeout, FileNotFoundError):
+            continue
+        except OSError as error:
+            raise unwritable(folder, error) from error
+    try:
+        yield
+    finally:
+        held.release()
+
+
+def is_locked(folder: Path) -> bool | None:
+    """Whether a run has the folder, as far as this machine can see. It writes nothing."""
+    with suppress(OSError):
+        return time.time() - (folder / _LEASE_NAME).stat().st_mtime < _LEASE_SECONDS
+    try:
+        import fcntl
+
+        with (folder / LOCK_NAME).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        return False
+    except (ImportError, OSError):
+        return None
+    return False
+
+
 def _flock(folder: Path) -> BaseFileLock | None:
     # filelock's own fallback is a file that would outlive a run killed on another machine.
     held = FileLock(folder / LOCK_NAME, thread_local=False, fallback_to_soft=False)
     try:
-        held.acquire(blocking=False)
+        held.acquire(timeout=_PROBE_SECONDS)
     except OSError as error:
         if error.errno in _NO_FLOCK:
             return None

@@ -24,9 +24,13 @@ _MOST_SHOWN = 5
 
 
 def load_objects(
-    catalog: Catalog, manifest: Manifest, objects: Mapping[str, Any], seat: Seat
+    catalog: Catalog,
+    manifest: Manifest,
+    objects: Mapping[str, Any],
+    seat: Seat,
+    source: Files | None = None,
 ) -> None:
-    """Load these objects. None is changed unless all are known to fit."""
+    """Load these objects, from `source` if given. None is changed unless all are known to fit."""
     where = catalog.describe(manifest.name)
     # Models are checked first, for the clearest message, and loaded last, in case another fails.
     names = sorted(objects, key=lambda name: not stateful.is_model(name, objects[name]))
@@ -34,7 +38,7 @@ def load_objects(
         if (module := stateful.module_of(value)) is not None:
             reshard(module)
     named = stateful.named_parameters(objects)
-    with Files(catalog, manifest) as files:
+    with source or Files(catalog, manifest) as files:
         saved, matches = {}, {}
         with ExitStack() as undo:
             undo.callback(_follow_replacements, objects, named)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 from attrs import evolve
@@ -14,7 +15,7 @@ from functrain.core import checks
 from functrain.core.events import CheckpointsRemoved
 from functrain.core.monitor import Monitor
 from functrain.core.reducer import advance
-from functrain.core.state import Score, TrainState
+from functrain.core.state import Score, TrainState, step_of
 from functrain.errors import CheckpointError, ConfigError, DamagedCheckpointError
 
 
@@ -23,9 +24,44 @@ def read_state(folder: Location, *, storage_options: Mapping[str, Any] | None = 
     return find(Catalog(folder, storage_options), "latest", None).state
 
 
-def find(catalog: Catalog, which: str, monitor: Monitor | str | None) -> Manifest:
-    """The manifest of the "best" or "latest" checkpoint, or of the one with this name."""
-    checks.text("which", which)
+def at_step(survey: Survey, step: int, *, resumable: bool = False) -> Manifest:
+    """The run's newest checkpoint of this step."""
+
+    def serves(each: Manifest) -> bool:
+        is_own = survey.lineage.leads_through(each.bookmarks)
+        return is_own and (each.kind == "resumable" or not resumable)
+
+    if found := next(filter(serves, survey.at(step)), None):
+        return found
+    if damaged := [text for name, text in survey.unreadable.items() if step_of(name) == step]:
+        raise DamagedCheckpointError(damaged[0])
+    steps = sorted({each.state.step for each in survey.everyones() if serves(each)})
+    what = "checkpoint that can be resumed" if resumable else "checkpoint"
+    only_weights = " That step has weights only, which load_weights takes." * bool(survey.at(step))
+    raise CheckpointError(
+        f"{survey.catalog.describe()} has no {what} at step {step}. "
+        + (f"It has one at: {', '.join(map(str, steps))}." if steps else "It has none at all.")
+        + only_weights * resumable
+    )
+
+
+def last_steps(catalog: Catalog, count: int) -> list[int]:
+    """The last `count` steps that have a checkpoint of the run's."""
+    steps = sorted({each.state.step for each in Survey(catalog).own()})
+    if len(steps) < count:
+        raise CheckpointError(
+            f"{catalog.describe()} has checkpoints of {checks.counted(len(steps), 'step')}, and "
+            f"not of {count}: {steps}. keep_latest(trigger, n={count}) keeps that many."
+        )
+    return steps[-count:]
+
+
+def find(catalog: Catalog, which: str | int, monitor: Monitor | str | None) -> Manifest:
+    """The manifest of the "best" or "latest" checkpoint, or of the one with this name or step."""
+    if isinstance(which, Integral):
+        return at_step(Survey(catalog), checks.whole("a step", which, minimum=0))
+    if not isinstance(which, str) or not which:
+        raise ConfigError(f'which must be "best", "latest", a step or a name, got {which!r:.80}')
     if which not in ("best", "latest"):
         return _named(catalog, which)
     survey = Survey(catalog)

@@ -16,13 +16,15 @@ from pathlib import Path
 import xxhash
 
 from functrain.checkpoint.catalog import SET_ASIDE, read_up_to
-from functrain.checkpoint.storage import Storage
+from functrain.checkpoint.storage import LocalStorage, Storage
 from functrain.core.disk import unused
 from functrain.journal.format import FILE_NAME as JOURNAL
+from functrain.journal.parent import FILE_NAME as PARENT
+from functrain.journal.parent import Parent, read_parent
 from functrain.journal.reader import notes_backwards, whole_lines_end
 
 _FOLDER = "run-logs"
-_CURVES = "tensorboard/events.out.tfevents.*.functrain"
+CURVES = "tensorboard/events.out.tfevents.*.functrain"
 _PIECE = re.compile(
     r"(journal\.jsonl|tensorboard/events\.out\.tfevents\.\d+\.functrain)@(\d+)-(\d+)-([0-9a-f]+)"
 )
@@ -41,9 +43,11 @@ class Mirror:
 
     def send(self) -> None:
         if self._stored is None:
+            if parent := read_parent(self._folder):
+                self._storage.replace(PARENT, parent.to_bytes())
             self._stored = {match[0] for match in self._listed()}
         wanted: set[str] = set()
-        for path in (self._folder / JOURNAL, *self._folder.glob(_CURVES)):
+        for path in (self._folder / JOURNAL, *self._folder.glob(CURVES)):
             wanted.update(self._send_file(path, self._stored))
         for name in self._stored - wanted:
             self._storage.delete(f"{_FOLDER}/{name}")
@@ -70,11 +74,13 @@ class Mirror:
         # A kill can leave two versions of a piece, of which the longer is the later.
         for match in sorted(self._listed(), key=lambda match: (int(match[2]), -int(match[3]))):
             pieces[match[1]].append(match)
+        if parent := stored_parent(self._storage):
+            LocalStorage(self._folder).replace(PARENT, parent.to_bytes())
         if JOURNAL not in pieces:
             return
         # The journal last, since it tells the next start whether this was done.
         names = sorted(pieces, key=lambda name: (name == JOURNAL, name))
-        for path in self._folder.glob(_CURVES):
+        for path in self._folder.glob(CURVES):
             relative = path.relative_to(self._folder).as_posix()
             # Those before the copy's first are from before the run began to keep one.
             if relative not in pieces and relative > names[0]:
@@ -113,6 +119,12 @@ class Mirror:
         # TensorBoard reads any file with "tfevents" in its name.
         name = path.name.replace("events.out.tfevents", "undone")
         path.rename(folder / unused(name, (each.name for each in folder.iterdir())))
+
+
+def stored_parent(storage: Storage) -> Parent | None:
+    with suppress(FileNotFoundError, NotADirectoryError), storage.open(PARENT) as file:
+        return Parent.from_bytes(read_up_to(file, _PIECE_BYTES), storage.describe(PARENT))
+    return None
 
 
 def _goes_on_from(journal: bytes, folder: Path) -> bool:

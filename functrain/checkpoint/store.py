@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from attrs import frozen
-from torch.optim.lr_scheduler import LRScheduler
 
 from functrain.checkpoint import objects as stateful
 from functrain.checkpoint import resume, tree
@@ -28,18 +27,16 @@ from functrain.checkpoint.loading import (
     read_state_dict,
     warn_of_lost_differences,
 )
-from functrain.checkpoint.lookup import find
 from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.record import Record
 from functrain.checkpoint.resume import Verify
 from functrain.checkpoint.verifying import on_main_verifying
-from functrain.core.disk import Kind, check_restorable, free_name, unused
-from functrain.core.effects import Restore
+from functrain.core.disk import Disk, Kind, free_name, unused
 from functrain.core.state import TrainState
 from functrain.distributed.agreement import check_same_state
 from functrain.distributed.ranks import Ranks
 from functrain.distributed.sharding import is_sharded
-from functrain.errors import CheckpointError, DamagedCheckpointError
+from functrain.errors import CheckpointError
 from functrain.tensors import random_streams
 
 T = TypeVar("T")
@@ -94,7 +91,6 @@ class Store:
         self._folder, self.claim = folder, Claim(catalog.storage, folder)
         write_payload = self._write_payload if payload else None
         self._committer = Committer(catalog, self.claim, io_ranks, write_payload)
-        self._checked: tuple[Restore, Manifest] | None = None
         self._streams: Any = None
         self.elsewhere: dict[str, set[str]] = {}
         self.background = Background()
@@ -102,20 +98,25 @@ class Store:
         self.run_id = ""
         self.writing: Draft | None = None
 
-    def resume(self, loaded: Record | None) -> Resumed | None:
+    def resume(
+        self, loaded: Record | None, prepare: Callable[[TrainState], None]
+    ) -> Resumed | None:
         """Load what the run resumes from, if anything, except for its random streams.
 
-        `loaded` is the record in the checkpoint that a host has loaded.
+        `loaded` is the record in the checkpoint that a host has loaded. `prepare` is given the
+        state before anything is loaded.
         """
         if (
             self._payload
             and len(set(steps := self._ranks.gather(loaded and loaded.state.step))) > 1
         ):
             raise CheckpointError(f"the ranks resumed from different steps: {steps}")
-        self.elsewhere = keys_elsewhere(self.objects, self._ranks)
-        chosen, self.claim.segment = self._on_main(
+        chosen, self.claim.segment = self.on_main(
             lambda verify: (self._choose(loaded, verify), self.claim.segment)
         )
+        if start := chosen or loaded:
+            prepare(start.state)
+        self.elsewhere = keys_elsewhere(self.objects, self._ranks)
         chosen = chosen and stateful.with_cursor_renamed(chosen, self.objects)
         self.run_id = loaded.run if loaded else self.claim.segment
         if not all(self._ranks.on_each(lambda: self._ranks.is_main or self.claim.is_visible())):
@@ -146,7 +147,7 @@ class Store:
         # The record does not say how many ranks saved it, so no change is assumed.
         return Resumed(name, loaded.state, loaded.bookmarks, self._ranks.size)
 
-    def _on_main(self, work: Callable[[Verify], T]) -> T:
+    def on_main(self, work: Callable[[Verify], T]) -> T:
         return on_main_verifying(work, self.catalog, self._ranks, self._io_ranks)
 
     def _choose(self, loaded: Record | None, verify: Verify) -> Manifest | None:
@@ -167,6 +168,11 @@ class Store:
         return chosen
 
     @property
+    def disk(self) -> Disk:
+        """Known on the main rank only."""
+        return self._committer.keeper.disk
+
+    @property
     def lineage(self) -> Lineage:
         """Known on the main rank only."""
         return self._committer.keeper.lineage
@@ -174,30 +180,29 @@ class Store:
     def _load_all(self, manifest: Manifest) -> None:
         check_names(manifest, self.objects, self.catalog.describe(manifest.name))
         present = {name: each for name, each in self.objects.items() if name in manifest.objects}
-        self._load(manifest, present)
+        self.load(manifest, present)
         streams = read_state_dict(self.catalog, manifest, manifest.random or {})
         # Ranks that the saved run did not have keep the streams that they started with.
         self._streams = streams[self._ranks.rank] if self._ranks.rank < len(streams) else None
 
-    def _load(self, manifest: Manifest, objects: Mapping[str, Any]) -> None:
+    def load(self, manifest: Manifest, objects: Mapping[str, Any]) -> None:
         rank = self._ranks.rank if manifest.ranks == self._ranks.size else None
         if rank is None:
             warn_of_lost_differences(manifest, objects)
         load_objects(self.catalog, manifest, objects, Seat(rank, self.elsewhere))
 
-    def restore_streams(self) -> None:
+    def restore_streams(self, *, finally_: bool = False) -> None:
         if self._streams is not None:
             random_streams.restore(self._streams)
+        self._streams = None if finally_ else self._streams
 
     def missing(self, state: TrainState) -> list[str]:
         """The checkpoints that `state` holds and the storage lacks."""
-        disk = self._committer.keeper.disk
-        return self._ranks.on_main(lambda: sorted(state.checkpoints.difference(disk.kinds)))
+        return self._ranks.on_main(lambda: sorted(state.checkpoints.difference(self.disk.kinds)))
 
     def newest_resumable(self) -> str | None:
         """Known on the main rank only."""
-        resumable = self._committer.keeper.disk.resumable
-        return resumable[0] if resumable else None
+        return self.disk.resumable[0] if self.disk.resumable else None
 
     def save(
         self, state: TrainState, name: str, kind: Kind, bookmarks: Callable[[], Mapping[str, Any]]
@@ -271,61 +276,6 @@ class Store:
         draft = Draft(unused(name, self.catalog.names()), "dump", state, snapshot, {}, None)
         self._commit(draft, Ranks())
 
-    def can_restore(self, effect: Restore) -> bool:
-        """Verify what `restore` would load. A checkpoint that is lost or damaged is given up."""
-        self.background.wait()
-        manifest = self._on_main(lambda verify: self._verified_or_given_up(effect, verify))
-        self._checked = (effect, manifest) if manifest else None
-        return manifest is not None
-
-    def _verified_or_given_up(self, effect: Restore, verify: Verify) -> Manifest | None:
-        name, disk = effect.checkpoint, self._committer.keeper.disk
-        try:
-            return self._verified(effect, self.catalog.manifest(name), verify)
-        except DamagedCheckpointError as error:
-            message, catalog = f"cannot restore {name}: {error}.", self.catalog
-            if catalog.files(name):
-                message += f" It is now in {catalog.storage.describe(catalog.set_aside(name))}."
-            warnings.warn(message, stacklevel=2)
-            disk.keep_only(disk.kinds.keys() - {name})
-            return None
-
-    def _verified(self, effect: Restore, manifest: Manifest, verify: Verify) -> Manifest:
-        where = self.catalog.describe(effect.checkpoint)
-        is_held = effect.checkpoint in self._committer.keeper.disk.kinds and manifest.kind != "dump"
-        is_ours = manifest.name == effect.checkpoint and self.lineage.saved(manifest.bookmarks)
-        if is_held and not is_ours:
-            raise DamagedCheckpointError(f"{where} is not the checkpoint that this run saved")
-        check_restorable(effect, manifest.kind, where)
-        needed = manifest.files_for(self._restored(effect, manifest), streams=False)
-        verify(manifest, needed)
-        return manifest
-
-    def _restored(self, effect: Restore, manifest: Manifest) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in self.objects.items()
-            if name in manifest.objects and _is_restored(effect, value, manifest.objects[name])
-        }
-
-    def restore(self, effect: Restore) -> None:
-        """Load a checkpoint's tensors into the live objects."""
-        self.background.wait()
-        checked, self._checked = self._checked, None
-        if checked and checked[0] == effect:
-            manifest = checked[1]
-        else:
-            name = effect.checkpoint
-            manifest = self._on_main(
-                lambda verify: self._verified(effect, find(self.catalog, name, None), verify)
-            )
-        objects = self._restored(effect, manifest)
-        self._ranks.all_do(lambda: self._load(manifest, objects), at_once=self._io_ranks)
-        self.catalog.storage.drop_copies()
-        if payload := self._payload:
-            folder = self.catalog.path(effect.checkpoint)
-            self._ranks.all_do(lambda: payload.restore(folder, effect.weights_only))
-
     def remove_all_but(self, keep: frozenset[str], announce: Callable[[list[str]], None]) -> None:
         """`announce` must note the names durably, so that a kill leaves none behind."""
 
@@ -338,11 +288,3 @@ class Store:
 
         self.background.wait()
         self._ranks.on_main(remove)
-
-
-def _is_restored(effect: Restore, value: Any, layout: Mapping[str, Any]) -> bool:
-    if effect.weights_only or layout["weights"]:
-        return bool(layout["weights"])
-    # A rollback moves tensors only. Schedulers, feeds and other counters go forward.
-    has_tensors = bool(layout["tensors"]) and not isinstance(value, LRScheduler | stateful.Cursor)
-    return has_tensors or stateful.is_optimizer(value)

@@ -1,7 +1,7 @@
 """Getting weights out of a run, without a runner."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from attrs import evolve
 from torch import nn
 
 from functrain.checkpoint import tensor_file
+from functrain.checkpoint.averaging import MeanFiles, Source
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.joining import (
     Layout,
@@ -25,7 +26,6 @@ from functrain.checkpoint.loading import load_objects
 from functrain.checkpoint.lookup import find
 from functrain.checkpoint.manifest import Manifest, files_of, layout_for, variants
 from functrain.checkpoint.objects import check_objects
-from functrain.checkpoint.saved import Files
 from functrain.checkpoint.storage import LocalStorage, Location
 from functrain.checkpoint.trainable import BASE, Trainable
 from functrain.core import checks
@@ -37,7 +37,7 @@ from functrain.errors import CheckpointError, ConfigError
 def load_weights(
     folder: Location,
     model: Any,
-    which: str = "best",
+    which: str | int | Sequence[str | int] = "best",
     *,
     monitor: Monitor | str | None = None,
     name: str = "model",
@@ -46,10 +46,13 @@ def load_weights(
 ) -> TrainState:
     """Verify a checkpoint's weights, load them into `model`, and return its state.
 
-    `which` is "best", "latest" or a checkpoint's name. `monitor` chooses between several bests,
-    and `name` is the key that the weights had in the runner's objects. If they do not fit,
-    `model` is left as it was. A run that saved `ft.trainable(model)` needs the whole model here,
-    with the base that it was trained on.
+    `folder` is the run's folder, or its storage with any `storage_options`. `which` is "best",
+    "latest", a step or a checkpoint's name. A list of those gives their mean, with the latest one's
+    state and counters. `monitor` chooses between several bests, and `name` is the key that the
+    weights had in the runner's objects.
+
+    If they do not fit, `model` is left as it was. A run that saved `ft.trainable(model)` needs the
+    whole model here, with the base that it was trained on.
 
     A pipeline's stages load into the whole model, or each into its own. Where ranks had different
     parameters under one name, each gets its own if there are as many ranks now, and otherwise
@@ -57,17 +60,19 @@ def load_weights(
     """
     catalog = Catalog(folder, storage_options)
     check_objects({"model": model})
-    manifest, layout = _verified(catalog, which, monitor, name, rank, model)
+    sources = _all_verified(catalog, which, monitor, name, rank, model)
+    manifest, layout = sources[-1]
     if isinstance(model, nn.Module) and BASE in entries(layout):
         model = Trainable(model, remembers=False)
-    load_objects(catalog, evolve(manifest, objects={"model": layout}), {"model": model}, Seat())
+    only = evolve(manifest, objects={"model": layout})
+    load_objects(catalog, only, {"model": model}, Seat(), MeanFiles(catalog, sources))
     return manifest.state
 
 
 def export_weights(
     folder: Location,
     path: Location,
-    which: str = "best",
+    which: str | int | Sequence[str | int] = "best",
     *,
     monitor: Monitor | str | None = None,
     name: str = "model",
@@ -76,7 +81,8 @@ def export_weights(
 ) -> TrainState:
     """Write the weights that `load_weights` would load as one safetensors file, joining shards.
 
-    Of `ft.trainable(model)` that is what it stored, without the base, under the model's own keys.
+    `path` is the file to write, and the other arguments are the same. Of `ft.trainable(model)` it
+    has what was stored, without the base, under the model's own keys.
     """
     target = Path(path).expanduser()
     if (target.parent / "manifest.json").exists() and target.parent.name.startswith("step-"):
@@ -84,8 +90,9 @@ def export_weights(
             f"{target} is inside a checkpoint, which must not change. Choose another."
         )
     catalog = Catalog(folder, storage_options)
-    manifest, layout = _verified(catalog, which, monitor, name, rank, None)
-    with Files(catalog, manifest) as files:
+    sources = _all_verified(catalog, which, monitor, name, rank, None)
+    manifest, layout = sources[-1]
+    with MeanFiles(catalog, sources) as files:
         tensors = {key: stored.new() for key, stored in files.tensors(layout).items()}
     storage, partial = LocalStorage(target.parent), f".{target.name}.{os.getpid()}.partial"
     try:
@@ -100,15 +107,27 @@ def export_weights(
     return manifest.state
 
 
-def _verified(
+def _all_verified(
     catalog: Catalog,
-    which: str,
+    which: Any,
     monitor: Monitor | str | None,
     name: str,
     rank: int | None,
     model: Any,
-) -> tuple[Manifest, Mapping[str, Any]]:
-    manifest = find(catalog, which, monitor)
+) -> list[Source]:
+    """Oldest first, so that the order in which they were given changes no bit."""
+    is_list = isinstance(which, Iterable) and not isinstance(which, str)
+    manifests = [find(catalog, each, monitor) for each in (which if is_list else [which])]
+    if len({each.name for each in manifests}) < max(len(manifests), 1):
+        names = [each.name for each in manifests]
+        raise ConfigError(f"a mean needs one or more checkpoints, each once, and got {names}")
+    manifests.sort(key=lambda each: (each.state.step, each.sequence))
+    return [_verified(catalog, each, name, rank, model) for each in manifests]
+
+
+def _verified(
+    catalog: Catalog, manifest: Manifest, name: str, rank: int | None, model: Any
+) -> Source:
     weights = [key for key, layout in manifest.objects.items() if layout["weights"]]
     if "run" in manifest.bookmarks and name not in manifest.objects:
         raise CheckpointError(

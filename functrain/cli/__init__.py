@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from functrain.cli import replay, runs
+from functrain.cli import compare, replay, runs, steering
 from functrain.cli.terminal import complain
 from functrain.errors import FunctrainError
 from functrain.version import __version__
@@ -15,14 +15,16 @@ __all__ = ["main"]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status: 0, 1 for damage, or 2 for any other error."""
+    """Run a command, and return its status: 0, 1 for damage or no answer, or 2 for an error."""
     parser = argparse.ArgumentParser(
-        prog="functrain", description="Look into training runs, and replay policies over them."
+        prog="functrain", description="Look into training runs, steer them, and replay policies."
     )
     parser.add_argument("--version", action="version", version=f"functrain {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     replay.add_command(commands)
     runs.add_commands(commands)
+    compare.add_command(commands)
+    steering.add_commands(commands)
     options = parser.parse_args(arguments)
     try:
         with warnings.catch_warnings():

@@ -1,18 +1,16 @@
 """The picture that `functrain replay --plot` draws."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 
 from functrain.cli.terminal import printable
 from functrain.errors import ConfigError
 from functrain.history import Recording, Replay
+from functrain.history.pictures import thinned
 from functrain.training.plots import literal, new_figure, save_figure
-
-_MOST_POINTS = 4000
 
 
 def check_plot(path: str) -> None:
-    """Fail before the replay, if matplotlib is missing."""
+    """Fail before any long work, if matplotlib is missing."""
     try:
         new_figure()
     except ImportError as error:
@@ -22,7 +20,7 @@ def check_plot(path: str) -> None:
 def plot_replay(path: str, recording: Recording, name: str, results: Mapping[str, Replay]) -> None:
     """The curve, with a line at each stop, a ring at each best, and a dot at each checkpoint."""
     steps, values = recording.curve(name)
-    shown = list(_outline(values))
+    shown = list(thinned(values))
     figure = new_figure(8.0, 4.0)
     axes = figure.add_subplot()
     positions = [recording.label(steps[index]) for index in shown]
@@ -49,12 +47,3 @@ def plot_replay(path: str, recording: Recording, name: str, results: Mapping[str
     if axes.get_legend_handles_labels()[0]:
         figure.legend(loc="outside right upper", fontsize="small")
     save_figure(figure, path)
-
-
-def _outline(values: Sequence[float]) -> Iterator[int]:
-    """The points to draw. A long curve keeps the lowest and highest of each stretch."""
-    stretch = math.ceil(len(values) / _MOST_POINTS)
-    for start in range(0, len(values), stretch):
-        indices = range(start, min(start + stretch, len(values)))
-        finite = [index for index in indices if math.isfinite(values[index])] or [start]
-        yield from sorted({choose(finite, key=values.__getitem__) for choose in (min, max)})

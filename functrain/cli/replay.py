@@ -133,7 +133,7 @@ def _top_steps(recording: Recording, result: Replay, name: str) -> list[float]:
 def _introduce(recording: Recording, *monitors: Monitor) -> None:
     say(f"{recording.path} ends at {recording.unit} {recording.label(recording.last_step)}.")
     for monitor in monitors:
-        steps, values = recording.curve(monitor.name)
+        steps, values = recording._scores(monitor.name)
         best = "none is finite"
         for index in leaders(monitor, values, len(values), 1):
             best = f"{values[index]:.6g} at {recording.unit} {recording.label(steps[index])}"

@@ -1,19 +1,22 @@
 """`functrain show`, `verify` and `export`. They take no lock and never write in the run."""
 
 import argparse
+from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from functrain.checkpoint.catalog import Catalog, Listing
 from functrain.checkpoint.lineage import Lineage
+from functrain.checkpoint.lookup import last_steps
 from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.storage import is_url
 from functrain.checkpoint.survey import Survey
 from functrain.cli.terminal import complain, say, size, table
-from functrain.core.checks import counted
+from functrain.core.checks import counted, whole
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError, DamagedCheckpointError, HistoryError, RunFolderError
+from functrain.history.glance import Glance, glance
 from functrain.history.readers.journal import JournalRecording
 from functrain.journal.format import FILE_NAME as JOURNAL
 
@@ -29,10 +32,16 @@ def add_commands(commands: Any) -> None:
     add("verify", _verify, "check every checksum, and exit with 1 on damage")
     export = add("export", _export, "write a checkpoint's weights as one safetensors file")
     export.add_argument("out", metavar="OUT.safetensors", help="the file to write")
-    export.add_argument("--which", default="best", help="best (default), latest, or a name")
+    option = export.add_mutually_exclusive_group().add_argument
+    option("--which", default="best", help="best (default), latest, a step, a name, or 40,50,60")
+    option("--average-last", metavar="N", type=int, help="the mean of the last N checkpoints")
     export.add_argument("--monitor", metavar="NAME", help="whose best, if the run has several")
     export.add_argument("--name", default="model", help="the key in the runner's objects")
     export.add_argument("--rank", type=int, help="whose weights, if the ranks' cannot be joined")
+
+
+def step_or_name(text: str) -> int | str:
+    return int(text) if text.isascii() and text.isdecimal() else text
 
 
 def _open(run: str) -> tuple[Catalog, Listing, JournalRecording | None]:
@@ -61,9 +70,16 @@ def _show(options: argparse.Namespace) -> int:
     catalog, listing, journal = _open(options.run)
     final = journal.final_state if journal else None
     state = final or _newest_state(catalog)
-    rows = [("Status", _status(final or (None if journal else state), has_journal=bool(journal)))]
+    now = glance(catalog) if journal or state else None
+    rows = [("Status", _status(final or (None if journal else state), now if journal else None))]
+    if now and now.parent:
+        rows.append(("Fork of", f"{now.parent.folder} at step {now.parent.step}"))
+    if now and now.state.stage:
+        rows.append(("Stage", now.state.stage))
     if journal and not final:
         rows.append(("Progress", f"step {journal.last_step}"))
+    if now and now.idle is not None and now.status != "forked":
+        rows.append(("Last step", f"{_span(now.idle)} ago"))
     if state:
         rows.append(("Progress" if final else "Last saved", _progress(state)))
         for name, score in sorted(state.best.items()):
@@ -90,12 +106,28 @@ def _point_to_storage(journal: JournalRecording | None) -> None:
         say(f"The run keeps its checkpoints in storage={storage!r}. Give that path or URL.")
 
 
-def _status(state: TrainState | None, *, has_journal: bool) -> str:
+def _status(state: TrainState | None, now: Glance | None) -> str:
     if state and state.stopped:
         return f"{state.stopped.reason}: {state.stopped.message}"
-    if not has_journal:
+    if now is None:
         return "not stopped when it was last saved"
-    return "ended by its loop, with no stop from a policy" if state else "running, or killed"
+    return {
+        "ended": "ended by its loop, with no stop from a policy",
+        "killed": "killed: it did not end, and no process has it",
+        "forked": "forked, and not yet started",
+        "silent": "killed, or busy on another machine whose lock this one cannot see",
+    }.get(now.status, now.status)
+
+
+def _span(seconds: float) -> str:
+    """In the largest unit of which there are two.
+
+    >>> _span(1), _span(119), _span(7300), _span(1e6)
+    ('1 second', '119 seconds', '2 hours', '11 days')
+    """
+    units = {"day": 86400, "hour": 3600, "minute": 60}
+    unit = next((name for name, length in units.items() if seconds >= 2 * length), "second")
+    return counted(int(seconds / units.get(unit, 1)), unit)
 
 
 def _progress(state: TrainState) -> str:
@@ -179,16 +211,21 @@ def _missing(catalog: Catalog, listing: Listing, journal: JournalRecording | Non
 def _export(options: argparse.Namespace) -> int:
     if not options.out.endswith(".safetensors"):
         raise ConfigError(f"the file to write must end in .safetensors, got {options.out!r}")
+    which: Sequence[int | str] = [step_or_name(each.strip()) for each in options.which.split(",")]
+    if options.average_last is not None:
+        which = last_steps(Catalog(options.run), whole("--average-last", options.average_last))
     from functrain.checkpoint.weights import export_weights  # imports torch
 
     state = export_weights(
         options.run,
         options.out,
-        options.which,
+        which,
         monitor=options.monitor,
         name=options.name,
         rank=options.rank,
     )
     written = Path(options.out).expanduser().stat().st_size
-    say(f"Wrote the weights of step {state.step} to {options.out} ({size(written)}).")
+    mean = f"the mean of {', '.join(map(str, which))}"
+    what = mean if len(which) > 1 else f"the weights of step {state.step}"
+    say(f"Wrote {what} to {options.out} ({size(written)}).")
     return 0

@@ -1,13 +1,20 @@
 """The pure core. Rarer events and effects, and the toolkit for writing policies, are here."""
 
 from functrain.core.effects import (
+    EndStage,
     LogStatistics,
     RemoveCheckpoints,
     RestoreBest,
     StepObject,
     Trace,
 )
-from functrain.core.events import CheckpointsRemoved, TrialEvaluated
+from functrain.core.events import (
+    CheckpointsRemoved,
+    Forked,
+    StageEnded,
+    StageStarted,
+    TrialEvaluated,
+)
 from functrain.core.state import ScheduleState
 from functrain.core.toolkit import (
     Patience,
@@ -23,11 +30,15 @@ from functrain.core.triggers import Trigger
 
 __all__ = [
     "CheckpointsRemoved",
+    "EndStage",
+    "Forked",
     "LogStatistics",
     "Patience",
     "RemoveCheckpoints",
     "RestoreBest",
     "ScheduleState",
+    "StageEnded",
+    "StageStarted",
     "Stall",
     "StepObject",
     "Trace",

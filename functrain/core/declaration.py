@@ -1,7 +1,7 @@
 """What a policy may say about itself, so that nothing has to know its class."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from attrs import Factory, field, frozen
@@ -13,7 +13,7 @@ from functrain.core.monitor import Monitor, check_monitor
 from functrain.core.state import COUNTERS, TrainState, check_unit
 from functrain.core.triggers import Condition, amounts_in, check_trigger, earliest
 from functrain.core.values import EMPTY, frozen_map
-from functrain.errors import ConfigError
+from functrain.errors import ConfigError, MonitorError
 
 
 def _listed(items: Iterable[Any]) -> tuple[Any, ...]:
@@ -44,6 +44,8 @@ class Declaration:
             A run whose first step lacks one fails, and `check_laws` supplies them.
         evaluates: True if it decides when the run is evaluated, so that a host's own schedule
             gives way. None if it may ask for evaluations besides those.
+        evaluations: The names of the evaluations that it asks for. A runner without one of them
+            fails at the start.
     """
 
     events: tuple[type, ...] | None = field(default=None, converter=_listed_or_all)
@@ -56,6 +58,7 @@ class Declaration:
     limits: Mapping[str, float] = field(default=EMPTY, converter=frozen_map)
     counts: tuple[str, ...] = field(default=(), converter=_listed)
     evaluates: bool | None = False
+    evaluations: tuple[str, ...] = field(default=(), converter=_listed)
 
     def __attrs_post_init__(self) -> None:
         for kind in self.events or ():
@@ -63,8 +66,8 @@ class Declaration:
                 raise ConfigError(f"events must be classes of events, not {kind!r:.80}")
         for trigger in self.triggers:
             check_trigger(trigger)
-        for name in (*self.memory, *self.manages):
-            checks.text("a name in memory or manages", name)
+        for name in (*self.memory, *self.manages, *self.evaluations):
+            checks.text("a name in memory, manages or evaluations", name)
         for monitor in self.monitors:
             check_monitor(monitor)
         is_deaf = self.events is not None and not issubclass(Evaluated, self.events)
@@ -109,4 +112,22 @@ def joined(parts: Sequence[Declaration]) -> Declaration:
         limits=earliest(*(part.limits for part in parts)),
         counts=[name for part in parts for name in part.counts],
         evaluates=True if True in verdicts else None if None in verdicts else False,
+        evaluations=sorted({name for part in parts for name in part.evaluations}),
     )
+
+
+def check_evaluations(policy: object, names: Collection[str], argument: str) -> None:
+    """`names` are those of the evaluations that `argument` offers, if it has several."""
+    declared = declaration_of(policy)
+    for name in declared.evaluations:
+        if name not in names:
+            raise ConfigError(
+                f"a policy asks for the evaluation {name!r}, and {argument} has none by that name. "
+                f"{checks.alternatives(name, names)} Give a dict with {name!r} among its keys."
+            )
+    for monitor in declared.monitors if names else ():
+        if not any(map(monitor.hears, names)):
+            raise MonitorError(
+                f"no evaluation can have the metric {monitor.name!r}, since each one's metrics "
+                f"are under its name. Begin it with one of {[f'{name}/' for name in names]}."
+            )

@@ -12,18 +12,21 @@ Each of those is *settled* before the next begins:
 3. The evaluation runs and is reduced.
 4. All requests to save become one checkpoint of the settled state, unless the run diverged.
 5. The best weights are restored, and then checkpoints are removed, if that was asked.
+6. If a stage is over, `StageEnded` and `StageStarted` are settled in the same way.
 """
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Protocol
 
 from functrain.core.audience import Audience
+from functrain.core.commands import obey, refusal
 from functrain.core.counts import still_awaited
 from functrain.core.declaration import declaration_of
 from functrain.core.disk import Kind
 from functrain.core.effects import (
     Effect,
+    EndStage,
+    EnterStage,
     Evaluate,
     RemoveCheckpoints,
     Restore,
@@ -37,51 +40,23 @@ from functrain.core.events import (
     Evaluated,
     Event,
     Failed,
+    Forked,
     Interrupted,
     Measured,
     RunEnded,
     RunStarted,
+    StageEnded,
+    StageStarted,
     StepEnded,
+    Told,
 )
 from functrain.core.reducer import Policy, advance, apply
 from functrain.core.state import TrainState, after_step, replace, step_name
+from functrain.core.world import World
 from functrain.errors import ConfigError, EffectError
 
-_DEFERRED = (Evaluate, Save, RestoreBest, RemoveCheckpoints)
+_DEFERRED = (Evaluate, Save, RestoreBest, RemoveCheckpoints, EndStage)
 _KEEP_IT = "Keep what each call returns, as in `state = runner.step(state, metrics)`."
-
-
-class World(Protocol):
-    """Whatever carries out effects: a real run, a simulation or a recording."""
-
-    #: The metrics that have arrived, and that policies have not yet seen.
-    ready: deque[Measured]
-    #: A request to stop that has arrived.
-    interruption: Interrupted | None
-
-    def fetch(self) -> None:
-        """Make the metrics of all steps so far `ready`."""
-
-    def record(self, event: Event, state: TrainState, effects: Sequence[Effect]) -> None:
-        """Note that `event` was reduced, with this result."""
-
-    def perform(self, effect: Effect, state: TrainState) -> None:
-        """Carry out any effect that the methods below do not cover, or raise."""
-
-    def evaluate(self, request: Evaluate, state: TrainState) -> Event | None:
-        """Return the result, or the event that cut it short, or None if there is neither."""
-
-    def can_restore(self, effect: Restore) -> bool:
-        """False if this held checkpoint turns out to be lost or damaged."""
-
-    def save(self, state: TrainState, name: str, kind: Kind) -> None:
-        """Commit a checkpoint, then delete those that `Disk.commit` names."""
-
-    def remove(self, keep: frozenset[str]) -> None:
-        """Delete all the run's checkpoints except these and dumps."""
-
-    def warn(self, message: str) -> None:
-        """Tell the user of something that did not go as a policy or a loop asked."""
 
 
 class Driver:
@@ -97,11 +72,14 @@ class Driver:
         # The states that the loop was given at this step, and that later ones have replaced.
         self._replaced: deque[TrainState] = deque(maxlen=16)
 
-    def start(self, missing: Sequence[str] = ()) -> TrainState:
+    def start(self, missing: Sequence[str] = (), *, is_new_fork: bool = False) -> TrainState:
         """Begin or resume. `missing` are checkpoints that the state holds and the disk lacks."""
         if missing:
-            self._world.warn(f"the run no longer has the checkpoints {missing}")
+            if not is_new_fork:  # whose parent had deleted them in the usual way
+                self._world.warn(f"the run no longer has the checkpoints {missing}")
             self.settle(CheckpointsRemoved(missing))
+        if is_new_fork:
+            self.settle(Forked())
         self.settle(RunStarted())
         return self.state
 
@@ -131,6 +109,8 @@ class Driver:
             return self.state
         if isinstance(event, Evaluated) and self._rollbacks > rollbacks:
             self._world.warn("ignoring an evaluation of weights since rolled back")
+        elif isinstance(event, Told) and (reason := refusal(self.state, event)):
+            self._world.warn(f"{event} is refused: {reason}")
         elif self.state.healthy or not isinstance(event, EpochEnded):
             # A loop that breaks on a signal reports the epoch's end, though most of it is to come.
             self.settle(event)
@@ -185,7 +165,11 @@ class Driver:
             policies = self._audience.of_step(state, event)
         else:
             state, policies = advance(state, event), self._audience[type(event)]
+            policies = [*policies, obey] if type(event) is Told else policies
         state, effects = apply(policies, state, event)
+        if state.stages and not isinstance(event, StepEnded | Measured):
+            # Wherever in the chain a rate is set, it must reach the groups that a stage adds.
+            effects = tuple(sorted(effects, key=lambda each: type(each) is not EnterStage))
         for effect in effects:
             if type(effect) is not SetRate and self._is_lost(effect, requests):
                 # Policies are pure, so their answer can be dropped and asked for again.
@@ -210,6 +194,10 @@ class Driver:
             self._answer(waiting, before, is_dump=isinstance(event, Failed))
             if self.state.healthy:
                 self._wind_up(waiting)
+            for bound in (StageEnded(), StageStarted()) if EndStage() in waiting else ():
+                if self.state.stopped or world.is_cut_off():
+                    break
+                self.settle(bound)
         elif state.held is not before.held and requests is None:
             _refuse_unsaved(state)
         return None
@@ -237,18 +225,18 @@ class Driver:
             world.fetch()
             while world.ready:
                 self.settle(world.ready.popleft(), requests)
-        for request in (Evaluate(trial=True), Evaluate()):
-            if request in requests and self.state.healthy:
-                answer = world.evaluate(request, self.state)
-                later: list[Effect] = []
-                if answer is not None:
-                    self.settle(answer, later)
-                if request in later or Evaluate(trial=True) in later:
-                    world.warn(
-                        f"a policy answers {type(answer).__name__} with Evaluate, and gets no "
-                        "second evaluation. To have one, ask for it on an event of your own."
-                    )
-                requests += later
+        done: list[Evaluate] = []
+        while self.state.healthy and (request := _next_evaluation(requests, done)):
+            done.append(request)
+            later: list[Effect] = []
+            if (answer := world.evaluate(request, self.state)) is not None:
+                self.settle(answer, later)
+            if any(type(each) is Evaluate and _is_covered(each, done) for each in later):
+                world.warn(
+                    f"a policy answers {type(answer).__name__} with Evaluate, and gets no "
+                    "second evaluation. To have one, ask for it on an event of your own."
+                )
+            requests += later
         if saves := [request for request in requests if isinstance(request, Save)]:
             weights_only = all(save.weights_only for save in saves)
             self._save(before, "dump" if is_dump else "weights" if weights_only else "resumable")
@@ -290,10 +278,20 @@ class Driver:
             self._wind_up([each for each in later if isinstance(each, RestoreBest)])
 
 
+def _next_evaluation(requests: Sequence[Effect], done: Sequence[Evaluate]) -> Evaluate | None:
+    """Trials come first, and then it goes by name, so that the chain's order changes nothing."""
+    wanted = (each for each in requests if type(each) is Evaluate and not _is_covered(each, done))
+    return min(wanted, key=lambda each: (not each.trial, each.name or ""), default=None)
+
+
+def _is_covered(request: Evaluate, done: Sequence[Evaluate]) -> bool:
+    return any(each.trial <= request.trial and each.name in (None, request.name) for each in done)
+
+
 def _survives(effect: Effect, reason: str, event: Event) -> bool:
     """Whether a request is carried out in a run that diverged, failed or was interrupted."""
     if not isinstance(effect, Save):
-        return False
+        return isinstance(effect, EndStage)  # which a resume takes up
     # An interruption asks for a save whatever came before it, and a divergence speaks for itself.
     return reason != "diverged" or isinstance(event, Failed | Interrupted)
 

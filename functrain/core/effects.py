@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from attrs import field, frozen
 
-from functrain.core.values import FrozenMap, share_nan
+from functrain.core.values import FrozenMap, repr_omitting, share_nan
 
 Effect: TypeAlias = object
 
@@ -32,11 +32,18 @@ class SetRate:
     optimizer: str | None = None
 
 
-@frozen
+@frozen(repr=False)
 class Evaluate:
-    """Evaluate the current weights. The answer is `Evaluated`, or `TrialEvaluated`."""
+    """Evaluate the current weights. The answer is `Evaluated`, or `TrialEvaluated` for a `trial`.
+
+    `name` chooses one of the runner's evaluations. Without one, all of them run as one.
+    """
 
     trial: bool = False
+    name: str | None = field(default=None, kw_only=True)
+
+    def __repr__(self) -> str:
+        return repr_omitting(self, "name")
 
 
 @frozen
@@ -99,6 +106,22 @@ class Trace:
     line: str
 
 
+@frozen
+class EnterStage:
+    """The stage called `name` begins. Give the runner a handler for this, to change the model.
+
+    A resume has it again for each stage reached so far, before any tensor is loaded.
+    """
+
+    name: str
+
+
+@frozen
+class EndStage:
+    """Once this event has settled, dispatch `StageEnded` and then `StageStarted`."""
+
+
+# These cannot have a handler.
 BUILT_IN = frozenset(
     [
         SetRate,
@@ -111,5 +134,6 @@ BUILT_IN = frozenset(
         LogStatistics,
         StepObject,
         Trace,
+        EndStage,
     ]
 )

@@ -5,7 +5,9 @@ from typing import TypeAlias
 
 from attrs import field, frozen
 
-from functrain.core.values import EMPTY, as_metrics, frozen_map, repr_omitting
+from functrain.core import checks
+from functrain.core.values import EMPTY, FrozenMap, as_metrics, frozen_map, repr_omitting
+from functrain.errors import ConfigError
 
 Event: TypeAlias = object
 
@@ -13,6 +15,7 @@ Event: TypeAlias = object
 SKIPPED = "skipped"
 # A stack of models counts here the members that have diverged, and that its means leave out.
 DIVERGED = "diverged_members"
+COMMANDS = ("save", "evaluate", "pause", "finish", "scale-rate")
 
 
 def _names(names: Iterable[str]) -> tuple[str, ...]:
@@ -44,34 +47,70 @@ class StepEnded:
         return repr_omitting(self, "counts")
 
 
-@frozen(slots=False)  # made every step, and quicker to build this way
+@frozen(slots=False, init=False, repr=False)
 class Measured:
-    """The training metrics of update number `step`, and the rate it was made with.
+    """The training metrics of update number `step`, and the rate `lr` that it was made with.
 
-    It follows that update's `StepEnded`, possibly by several steps.
+    It follows that update's `StepEnded`, possibly by several steps. With several optimizers `lr` is
+    the first one's, and `rates` has each one's under its name.
     """
 
     step: int
     metrics: Mapping[str, float] = field(converter=as_metrics)
     lr: float | None = None
+    rates: Mapping[str, float] = field(default=EMPTY, converter=as_metrics, kw_only=True)
+
+    def __init__(
+        self,
+        step: int,
+        metrics: Mapping[str, float],
+        lr: float | None = None,
+        *,
+        rates: Mapping[str, float] = EMPTY,
+    ) -> None:
+        fields = self.__dict__
+        fields["step"], fields["metrics"], fields["lr"] = step, as_metrics(metrics), lr
+        fields["rates"] = rates if rates is EMPTY else as_metrics(rates)
+
+    def __repr__(self) -> str:
+        return repr_omitting(self, "rates")
 
 
-@frozen
-class Evaluated:
-    """The current weights were evaluated.
+@frozen(repr=False)
+class _Scores:
+    metrics: Mapping[str, float] = field(converter=as_metrics)
+    name: str | None = field(default=None, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if self.name is not None:
+            prefix = checks.text("an evaluation's name", self.name) + "/"
+            if not all(key.startswith(prefix) for key in self.metrics):
+                nested = FrozenMap({prefix + key: each for key, each in self.metrics.items()})
+                object.__setattr__(self, "metrics", nested)
+
+    def __repr__(self) -> str:
+        return repr_omitting(self, "name")
+
+
+@frozen(repr=False)
+class Evaluated(_Scores):
+    """The current weights were evaluated, with these `metrics`.
+
+    An evaluation with a `name` has its metrics under that name, and only their monitors hear it.
 
     >>> Evaluated({"val": {"loss": 1, "solved": True}})
     Evaluated(metrics={'val/loss': 1.0, 'val/solved': 1.0})
+    >>> Evaluated({"score": 7}, name="bench").metrics
+    {'bench/score': 7.0}
     """
 
-    metrics: Mapping[str, float] = field(converter=as_metrics)
 
+@frozen(repr=False)
+class TrialEvaluated(_Scores):
+    """An evaluation ran only to check names. Nothing is ranked, counted or logged.
 
-@frozen
-class TrialEvaluated:
-    """An evaluation ran only to check names. Nothing is ranked, counted or logged."""
-
-    metrics: Mapping[str, float] = field(converter=as_metrics)
+    `metrics` and `name` are as in `Evaluated`.
+    """
 
 
 @frozen
@@ -112,6 +151,37 @@ class CheckpointsRemoved:
 
     names: tuple[str, ...] = field(converter=_names)
     lost: bool = field(default=False, kw_only=True, repr=False)
+
+
+@frozen
+class StageEnded:
+    """The current stage is over. Its own policy gets this as `RunEnded`."""
+
+
+@frozen
+class StageStarted:
+    """The next stage begins. Its own policy gets this as `RunStarted`."""
+
+
+@frozen
+class Told:
+    """Someone gave the run this `command`, as with `tell`. "scale-rate" has a `value`."""
+
+    command: str
+    value: float | None = None
+
+    def __attrs_post_init__(self) -> None:
+        checks.one_of("a command", self.command, COMMANDS)
+        if self.command == "scale-rate":
+            factor = checks.number("the factor of scale-rate", self.value, above=0)
+            object.__setattr__(self, "value", factor)
+        elif self.value is not None:
+            raise ConfigError(f"{self.command} takes no value, got {self.value!r:.80}")
+
+
+@frozen
+class Forked:
+    """The run is a fork that starts from its parent's checkpoint. `RunStarted` comes next."""
 
 
 def class_name(kind: type) -> str:

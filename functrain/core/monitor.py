@@ -14,7 +14,9 @@ from functrain.errors import ConfigError, MonitorError
 class Monitor:
     """A metric's exact name, or a named function of the metrics, with an explicit mode.
 
-    A function may return None to skip an evaluation. Its `__name__` is the monitor's name.
+    `metric` is the name or the function, and `mode` says whether "min" or "max" is better. A
+    function may return None to skip an evaluation, and its `__name__` is the monitor's name. Of
+    evaluations with names, a monitor hears only the one that its metrics are under.
 
     >>> def gap(metrics):
     ...     return metrics["val/loss"] - metrics["fit/loss"]
@@ -40,6 +42,10 @@ class Monitor:
         """The key of this monitor in `state.best` and `state.top_k`."""
         return self.metric if isinstance(self.metric, str) else self.metric.__name__
 
+    def hears(self, evaluation: str) -> bool:
+        """Whether the evaluation with this name may have this monitor's metric."""
+        return not isinstance(self.metric, str) or self.metric.startswith(evaluation + "/")
+
     def read(self, metrics: Mapping[str, float]) -> float | None:
         """This monitor's value in an evaluation."""
         try:
@@ -56,6 +62,30 @@ class Monitor:
     def beats(self, value: float, other: float, margin: float = 0.0) -> bool:
         """Whether `value` is better than `other` by more than `margin`."""
         return value > other + margin if self.mode == "max" else value < other - margin
+
+
+class _Watched(dict[str, float]):
+    was_read = False
+
+    def __getitem__(self, name: str) -> float:
+        value, self.was_read = super().__getitem__(name), True
+        return value
+
+
+def read_named(monitor: Monitor, metrics: Mapping[str, float], name: str | None) -> float | None:
+    """The monitor's value in the evaluation with this name, or None if it wants another's."""
+    if name is not None and not monitor.hears(name):
+        return None
+    if name is not None and not isinstance(monitor.metric, str):
+        watched = _Watched(metrics)
+        try:
+            monitor.metric(watched)
+        except KeyError as error:
+            # One that needs two evaluations would never be heard, and so gets its error.
+            group, slash, _ = str(error.args[0] if error.args else "").partition("/")
+            if slash and group != name and not watched.was_read:
+                return None
+    return monitor.read(metrics)
 
 
 def check_monitor(monitor: object) -> None:

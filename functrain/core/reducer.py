@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType
 from typing import TypeAlias
 
-from attrs import evolve, frozen
+from attrs import astuple, evolve, frozen
 
 from functrain.core import checks
 from functrain.core.declaration import Declaration, declaration_of, joined
@@ -20,15 +20,20 @@ from functrain.core.events import (
     Evaluated,
     Event,
     Failed,
+    Forked,
     Interrupted,
     RunStarted,
     StepEnded,
+    Told,
 )
-from functrain.core.state import ScheduleState, Score, TrainState, after_step, replace
+from functrain.core.state import ScheduleState, Score, Stop, TrainState, after_step, replace
+from functrain.core.values import assoc
 from functrain.errors import ConfigError
 
 Transition: TypeAlias = tuple[TrainState, Sequence[Effect]]
 Policy: TypeAlias = Callable[[TrainState, Event], Transition]
+
+_FINISHED, _TOLD_TO_FINISH = "told/finish", Stop("finished", "told to finish")
 
 
 def reduce(
@@ -40,7 +45,9 @@ def reduce(
     >>> state.step, state.batch, effects
     (1, 1, ())
     """
-    return apply((policy,), advance(state, event), event)
+    from functrain.core.commands import obey  # which is written with this module
+
+    return apply((policy, obey) if type(event) is Told else (policy,), advance(state, event), event)
 
 
 def advance(state: TrainState, event: Event) -> TrainState:
@@ -50,10 +57,21 @@ def advance(state: TrainState, event: Event) -> TrainState:
             return after_step(state, event)
         case EpochEnded():
             return replace(state, epoch=state.epoch + 1, batch=0)
-        case Evaluated():
+        case Evaluated(name=name):
+            if name is not None:
+                named = assoc(state.evaluated, name, state.evaluated.get(name, 0) + 1)
+                state = replace(state, evaluated=named)
             return replace(state, evaluations=state.evaluations + 1)
         case RunStarted():
-            return replace(state, stopped=None, schedule=ScheduleState(scale=state.schedule.scale))
+            stopped = _TOLD_TO_FINISH if _FINISHED in state.slots else None
+            schedule = ScheduleState(scale=state.schedule.scale)
+            return replace(state, stopped=stopped, schedule=schedule)
+        case Told("finish"):
+            return state.with_slot(_FINISHED, True).stop(*astuple(_TOLD_TO_FINISH))
+        case Told("pause"):
+            return state.stop("interrupted", "told to pause")
+        case Forked() if _FINISHED in state.slots:
+            return evolve(state, slots={k: v for k, v in state.slots.items() if k != _FINISHED})
         case Interrupted():
             return state.stop("interrupted", f"interrupted by {event.cause}")
         case Failed():

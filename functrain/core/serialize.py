@@ -77,6 +77,8 @@ def _build(fields: dict[str, Any], required: set[str]) -> TrainState:
         checks.whole(counter, fields[counter], minimum=0)
     for name, total in fields.get("counts", {}).items():
         checks.whole(f"the count {name!r}", total, minimum=0)
+    for name in fields.get("stages", ()):
+        checks.text("a stage's name", name)
     checks.number("elapsed", fields["elapsed"])
     records: dict[str, Any] = {
         "best": {name: Score(**score) for name, score in fields["best"].items()},
@@ -96,7 +98,7 @@ def encode(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [encode(item) for item in value]
     if attrs.has(type(value)):
-        return encode(attrs.asdict(value, recurse=False))
+        return encode(attrs.asdict(value, recurse=False, filter=lambda each, _: bool(each.eq)))
     return value
 
 

@@ -1,6 +1,6 @@
 """The training state: an immutable record of plain values, with no configuration in it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from attrs import field, frozen
@@ -27,6 +27,10 @@ def _frozen_tables(tables: Mapping[str, Iterable[Any]]) -> Mapping[str, tuple[An
     return FrozenMap({name: tuple(rows) for name, rows in tables.items()})
 
 
+def _frozen_names(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(names)
+
+
 def _frozen_slots(slots: Mapping[str, Any]) -> Mapping[str, Any]:
     return FrozenMap({name: freeze(value, f"slot {name!r}") for name, value in slots.items()})
 
@@ -46,6 +50,8 @@ class Score:
     evaluation: int
     mode: Mode
     checkpoint: str | None = None
+    # Its number among those that its monitor has heard in this stage. It is not stored.
+    _heard: int | None = field(default=None, eq=False, repr=False, kw_only=True)
 
 
 @frozen(slots=False)  # made every step, and quicker to build this way
@@ -80,7 +86,9 @@ class TrainState:
 
     `step` counts optimizer updates, `epoch` completed epochs, `batch` the steps of this epoch,
     `evaluations` scored evaluations, `elapsed` seconds, and `saves` checkpoints at this step.
-    `counts` has the total of each `Count` that the steps have reported.
+    `counts` has the total of each `Count` that the steps have reported, and `evaluated` how many
+    evaluations had each name. `stages` are those reached so far. Only a stage's own policy sees an
+    `origin`, which is how far the run had come as the stage began.
 
     >>> state = TrainState().with_slot("patience", {"bad": [1, 2]})
     >>> state.slot("patience")
@@ -102,6 +110,14 @@ class TrainState:
     stopped: Stop | None = None
     slots: Mapping[str, Any] = field(default=EMPTY, converter=_frozen_slots)
     counts: Mapping[str, int] = field(default=EMPTY, converter=frozen_map)
+    evaluated: Mapping[str, int] = field(default=EMPTY, converter=frozen_map)
+    stages: tuple[str, ...] = field(default=(), converter=_frozen_names)
+    origin: Mapping[str, float] = field(default=EMPTY, converter=frozen_map)
+
+    @property
+    def stage(self) -> str | None:
+        """The name of the current stage, or None in a run without stages."""
+        return self.stages[-1] if self.stages else None
 
     @property
     def lr(self) -> float | None:
@@ -129,14 +145,16 @@ class TrainState:
     def progress(self, unit: str) -> float:
         """How far the run has come in "steps", "epochs", "evaluations", "seconds" or a count.
 
-        A count is 0 until a step has reported it.
+        Inside a stage it counts from the stage's start. A count is 0 until a step has reported it.
         """
+        amount: float = 0
         if unit in self.counts:
-            return self.counts[unit]
-        if check_unit("unit", unit) not in COUNTERS:
-            return 0
-        amount: float = getattr(self, COUNTERS[unit])
-        return amount
+            amount = self.counts[unit]
+        elif unit in COUNTERS:
+            amount = getattr(self, COUNTERS[unit])
+        else:
+            check_unit("unit", unit)
+        return amount - self.origin.get(unit, 0) if self.origin else amount
 
     def best_saved(self, monitor: "Monitor | str") -> Score | None:
         """The best score of a monitor, or under its name, whose weights are in a checkpoint."""
@@ -166,6 +184,20 @@ class TrainState:
         if self.stopped is not None:
             stop = max(stop, self.stopped, key=_precedence)
         return replace(self, stopped=stop)
+
+
+def as_origin(state: TrainState) -> dict[str, float]:
+    """For a stage that begins now."""
+    counters = {unit: getattr(state, name) for unit, name in COUNTERS.items()}
+    named = {f"evaluations/{name}": count for name, count in state.evaluated.items()}
+    return {**named, **state.counts, **counters}
+
+
+def evaluations_heard(state: TrainState, hears: Callable[[str], bool]) -> int:
+    """The evaluations of this stage or run, less those with a name that `hears` refuses."""
+    unheard = (name for name in state.evaluated if not hears(name))
+    others = sum(state.evaluated[n] - state.origin.get(f"evaluations/{n}", 0) for n in unheard)
+    return int(state.progress("evaluations") - others)
 
 
 def check_unit(what: str, unit: str) -> str:

@@ -8,9 +8,16 @@ from attrs import evolve, field, frozen
 from functrain.core import checks
 from functrain.core.effects import Save, SetRate
 from functrain.core.events import Evaluated, Event, RunStarted, TrialEvaluated
-from functrain.core.monitor import Monitor, check_monitor
+from functrain.core.monitor import Monitor, check_monitor, read_named
 from functrain.core.reducer import Transition
-from functrain.core.state import ScheduleState, Score, TrainState, replace, step_name
+from functrain.core.state import (
+    ScheduleState,
+    Score,
+    TrainState,
+    evaluations_heard,
+    replace,
+    step_name,
+)
 from functrain.core.values import assoc
 from functrain.errors import ConfigError, MonitorError
 
@@ -36,10 +43,14 @@ def observe(monitor: Monitor, state: TrainState, event: Event) -> tuple[TrainSta
             f"this run ranks {monitor.name!r} with mode={best.mode!r}, but a monitor has "
             f"mode={monitor.mode!r}. Change it back, or start a fresh run."
         )
-    value = None if isinstance(event, RunStarted) else monitor.read(event.metrics)
+    if isinstance(event, RunStarted):
+        return state, None
+    value = read_named(monitor, event.metrics, event.name)
     if value is None or not isinstance(event, Evaluated):
         return state, None
-    score = Score(value, state.step, state.epoch, event.metrics, state.evaluations, monitor.mode)
+    heard = evaluations_heard(state, monitor.hears if event.name is None else event.name.__eq__)
+    place = state.step, state.epoch, event.metrics, state.evaluations
+    score = Score(value, *place, monitor.mode, heard=heard)
     if math.isfinite(value) and (best is None or monitor.beats(value, best.value)):
         state = replace(state, best=assoc(state.best, monitor.name, score))
     return state, score
@@ -148,7 +159,8 @@ class Patience:
         improves = reference is None or self.monitor.beats(score.value, reference, margin)
         if improves and math.isfinite(score.value):
             return evolve(stall, reference=score.value, bad=0)
-        return evolve(stall, bad=0 if score.evaluation <= self.grace_evaluations else stall.bad + 1)
+        is_early = (score._heard or score.evaluation) <= self.grace_evaluations
+        return evolve(stall, bad=0 if is_early else stall.bad + 1)
 
 
 def set_rate(
@@ -188,11 +200,17 @@ def scale_rate(state: TrainState, factor: float, *, floor: float = 0.0) -> Trans
     value = max(old.targeted.values()) if old.value is None else old.value
     lowest = min(old.scale, floor / value) if value else old.scale if floor else 0.0
     scale = max(old.scale * checks.number("factor", factor, minimum=0), lowest)
-    rates = [] if old.value is None else [SetRate(old.value * scale)]
-    for target, value in sorted(old.targeted.items()):
+    return with_schedule(state, evolve(old, scale=scale))
+
+
+def with_schedule(state: TrainState, schedule: ScheduleState) -> Transition:
+    """Put `schedule` into the state, and set every rate in it."""
+    scale = schedule.scale
+    rates = [] if schedule.value is None else [SetRate(schedule.value * scale)]
+    for target, value in sorted(schedule.targeted.items()):
         optimizer, _, group = target.rpartition(":")
         rates.append(SetRate(value * scale, "lr", int(group) if group else None, optimizer or None))
-    return replace(state, schedule=evolve(old, scale=scale)), tuple(rates)
+    return replace(state, schedule=schedule), tuple(rates)
 
 
 def rate_target(group: int | None, optimizer: str | None) -> str:

@@ -100,7 +100,8 @@ class Every(Trigger):
         if not isinstance(event, counted_by(self.unit)):
             return False
         if self.unit == "seconds" and isinstance(event, StepEnded):
-            return self.periods(state.elapsed) > self.periods(state.elapsed - event.seconds)
+            now = state.progress("seconds")
+            return self.periods(now) > self.periods(now - event.seconds)
         return reached(state, event, self.unit) % self.period < _stride(event, self.unit)
 
     def periods(self, seconds: float) -> float:

@@ -97,8 +97,8 @@ def record_fields(kind: object) -> dict[str, str] | None:
     return None if names is None else dict(zip(names, names, strict=True))
 
 
-def repr_omitting(record: Any, name: str) -> str:
-    """An attrs record's repr, without this field if it has its default.
+def repr_omitting(record: Any, *names: str) -> str:
+    """An attrs record's repr, without those of these fields that have their defaults.
 
     Journals know a policy by its repr, so a new field must not show in those that do not use it.
     """
@@ -106,7 +106,7 @@ def repr_omitting(record: Any, name: str) -> str:
     shown = (
         f"{each.name}={value!r}"
         for each, value in values
-        if each.name != name or value != each.default
+        if each.name not in names or value != each.default
     )
     return f"{type(record).__name__}({', '.join(shown)})"
 

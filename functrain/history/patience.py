@@ -45,7 +45,7 @@ def compare_patience(
         for each in patiences
     }
     recording = as_recording(source)
-    steps, values = recording.curve(monitor.name)
+    steps, values = recording._scores(monitor.name)
 
     def evaluate(driver: Driver, index: int) -> None:
         state = driver.state

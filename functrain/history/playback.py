@@ -11,6 +11,7 @@ from functrain.core.events import (
     Evaluated,
     Event,
     Failed,
+    Forked,
     Interrupted,
     Measured,
     RunEnded,
@@ -71,7 +72,7 @@ class Playback:
 
     def trains_on(self) -> bool:
         """Whether the recorded run takes another step before it ends."""
-        ends = (event for event in self._upcoming() if isinstance(event, (*_STEPS, RunEnded)))
+        ends = (each for each in self._upcoming() if isinstance(each, (*_STEPS, RunEnded, Forked)))
         return isinstance(next(ends, None), _STEPS)
 
     def cut(self, step: int) -> None:
@@ -119,8 +120,13 @@ class Playback:
         event = self._peek()
         if isinstance(event, Failed):
             raise BrokenOff
-        answers = (TrialEvaluated if request.trial else Evaluated, Interrupted)
-        return self.take() if isinstance(event, answers) else None
+        name = getattr(event, "name", None)
+        is_answer = isinstance(event, TrialEvaluated if request.trial else Evaluated)
+        is_answer &= name == request.name or None in (name, request.name)
+        return self.take() if is_answer or isinstance(event, Interrupted) else None
+
+    def is_cut_off(self) -> bool:
+        return isinstance(self._peek(), RunStarted | Forked | CheckpointsRemoved)
 
     def save(self, state: TrainState, name: str, kind: Kind) -> None:
         if self._final and self._final.saves < state.saves and isinstance(self._peek(), Failed):

@@ -16,6 +16,7 @@ from functrain.core.events import (
     CheckpointsRemoved,
     Evaluated,
     Event,
+    Forked,
     Measured,
     RunEnded,
     RunStarted,
@@ -35,7 +36,7 @@ Source = Recording | str | os.PathLike[str]
 
 # These stops happened to the recorded run, whatever its policy.
 _ACCIDENTS = ("interrupted", "failed")
-_AS_RECORDED = (Measured, RunStarted, CheckpointsRemoved)
+_AS_RECORDED = (Measured, RunStarted, CheckpointsRemoved, Forked)
 
 
 @frozen
@@ -182,7 +183,8 @@ class _Requests:
             is_answer = self._asked_at == state.step
             self._is_waiting &= not is_answer
             self._unasked += not is_answer
-        if Evaluate() in effects and self._asked_at != state.step:
+        asks = any(type(each) is Evaluate and not each.trial for each in effects)
+        if asks and self._asked_at != state.step:
             self._unanswered += self._is_waiting
             self._asked_at, self._is_waiting = state.step, True
 

@@ -1,13 +1,17 @@
 """What every reader returns: a recorded run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from attrs import frozen
 
 from functrain.core.events import Event
 from functrain.core.state import TrainState
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 @frozen
@@ -24,7 +28,8 @@ class Recording(ABC):
     `path` is what was read, and `start` the state before the first event. `notes` has a sentence
     for each thing that was left out or taken in a certain way, and grows as the events are read.
     `unit` is "step", or "epoch" for a file that has no steps. `final_state` is the state that the
-    run ended in, or None if it was killed, is live, or is another tool's.
+    run ended in, or None if it was killed, is live, or is another tool's. `config` is the one that
+    the runner was last given, and is empty for another tool's log.
     """
 
     def __init__(self, path: Path, unit: str = "step") -> None:
@@ -33,6 +38,7 @@ class Recording(ABC):
         self.start = TrainState()
         self.final_state: TrainState | None = None
         self.notes: list[str] = []
+        self.config: dict[str, Any] = {}
 
     @abstractmethod
     def events(self, monitors: Sequence[str] = ()) -> Iterator[Event]:
@@ -44,7 +50,34 @@ class Recording(ABC):
 
     @abstractmethod
     def curve(self, name: str) -> tuple[Sequence[int], Sequence[float]]:
-        """The `state.step` and the value of each evaluation that has this metric."""
+        """The `state.step` and the value of each point of the metric with this `name`.
+
+        In a run folder, evaluations are searched first, and then training metrics and rates. If
+        both have the name, "train/" before it asks for the training one.
+        """
+
+    def _scores(self, name: str) -> tuple[Sequence[int], Sequence[float]]:
+        """The same, but only if a monitor could have heard it."""
+        return self.curve(name)
+
+    @abstractmethod
+    def _points(self) -> Iterator[tuple[int, Mapping[str, float]]]:
+        """Metrics under the names that `curve` takes. A step may come more than once."""
+
+    def to_frame(self) -> "DataFrame":
+        """A pandas table with a row for each step with a metric, and a column for each curve."""
+        try:
+            import pandas as pd
+        except ImportError as error:
+            raise ImportError(
+                "to_frame needs pandas, which is functrain's `pandas` extra. In a clone of "
+                'functrain, run: pip install ".[pandas]"'
+            ) from error
+        rows: dict[int, dict[str, float]] = {}
+        for step, values in self._points():
+            rows.setdefault(step, {}).update(values)
+        index = pd.Index([self.label(step) for step in rows], name=self.unit)
+        return pd.DataFrame(list(rows.values()), index=index, dtype=float).sort_index()
 
     @property
     @abstractmethod

@@ -55,9 +55,14 @@ BUILT_IN_EVENTS: Mapping[str, type] = {
         events.Failed,
         events.RunEnded,
         events.CheckpointsRemoved,
+        events.StageEnded,
+        events.StageStarted,
+        events.Told,
+        events.Forked,
     )
 }
 
+_OPTIONAL = ("name", "rates")
 _to_line = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _quoted = json.encoder.encode_basestring_ascii
 
@@ -89,14 +94,15 @@ def event_line(event: Any) -> str:
             return f'{STEP},"seconds":{event.seconds!r}}}'
         counts = ",".join([f"{_quoted(name)}:{value}" for name, value in event.counts.items()])
         return f'{STEP},"seconds":{event.seconds!r},"counts":{{{counts}}}}}'
-    if kind is Measured and type(event.lr) is float and type(event.step) is int:
+    if kind is Measured and type(event.lr) is float and type(event.step) is int and not event.rates:
         # Half of all lines. By hand it takes a quarter of the time, if no value needs tagging.
         pairs = ",".join([f"{_quoted(name)}:{value!r}" for name, value in event.metrics.items()])
         if math.isfinite(sum(event.metrics.values(), event.lr)):
             return f'{MEASURED},"step":{event.step},"metrics":{{{pairs}}},"lr":{event.lr!r}}}'
     name, names = event_name(event), record_fields(kind)
     if name in BUILT_IN_EVENTS:
-        return _checked({"event": name, **encode(event)})
+        used = {k: each for k, each in encode(event).items() if each or k not in _OPTIONAL}
+        return _checked({"event": name, **used})
     if names is not None:
         with suppress(StateError, RecursionError):
             fields = freeze({key: getattr(event, each) for key, each in names.items()}, name)

@@ -3,11 +3,14 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 from functrain.core import checks
-from functrain.errors import RunFolderError
+from functrain.core.serialize import from_plain
+from functrain.core.state import TrainState
+from functrain.errors import RunFolderError, StateError
 from functrain.journal.format import FILE_NAME, FORMAT, LONGEST_LINE, NOTE
 
 _BLOCK = 1 << 16
@@ -41,6 +44,27 @@ def last_resumable(folder: Path) -> str | None:
         if isinstance(name, str):
             return name
     return None
+
+
+def final_state(folder: Path) -> TrainState | None:
+    """The state that the run ended in, or None if it is alive or was killed."""
+    line = next(filter(bytes.strip, _lines_backwards(folder)), b"")
+    note = _parse(line, folder) if line.startswith(_NOTE) else {}
+    with suppress(StateError):
+        return from_plain(note["state"]) if _is_note(note) and note["record"] == "end" else None
+    return None
+
+
+def last_step(folder: Path) -> int:
+    """How far the run has come. Metrics name their step, so this reads only a few lines."""
+    later = 0
+    for line in _lines_backwards(folder):
+        fields = _parse(line, folder)
+        known = fields if fields.get("event") == "Measured" else fields.get("state")
+        if isinstance(known, dict) and type(step := known.get("step")) is int:
+            return step + later
+        later += fields.get("event") == "StepEnded"
+    return later
 
 
 def segment_of(note: Mapping[str, Any]) -> str | None:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from functrain.core.events import Event, Measured, StepEnded
+from functrain.core.events import Event, Measured, StepEnded, Told
 from functrain.errors import ResumeWarning
 from functrain.journal.format import event_name
 
@@ -19,6 +19,9 @@ _NOT_THE_LOOPS = {
     "Failed",
     "RunEnded",
     "CheckpointsRemoved",
+    "StageEnded",
+    "StageStarted",
+    "Told",
 }
 _CAUSES = {
     "rate": (
@@ -63,7 +66,7 @@ class Repetition:
             self._warn_of_lost_events()
         elif event_name(event) in self._owed:
             self._owed.remove(event_name(event))
-        return True
+        return not isinstance(event, Told)  # the steps that follow a command are new ones
 
     def _warn_of_lost_events(self) -> None:
         lost, self._owed = sorted(set(self._owed) - _NOT_THE_LOOPS), []

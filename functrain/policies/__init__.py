@@ -13,6 +13,7 @@ from functrain.policies.evaluation import check_monitors, evaluate
 from functrain.policies.guards import recover, stop_on_nonfinite
 from functrain.policies.logs import log_metrics, log_statistics, trace
 from functrain.policies.rates import follow_schedule, reduce_on_plateau, step_scheduler
+from functrain.policies.staging import stages
 from functrain.policies.stopping import early_stop, stop_after
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "request",
     "restore_best",
     "save_on_error",
+    "stages",
     "step_scheduler",
     "stop_after",
     "stop_on_nonfinite",

@@ -49,8 +49,10 @@ class Request:
 
     @property
     def declaration(self) -> Declaration:
-        evaluates = None if isinstance(self.effect, Evaluate) else False
-        return Declaration(events=(), triggers=[self.trigger], evaluates=evaluates)
+        declared = Declaration(events=(), triggers=[self.trigger])
+        if not isinstance(self.effect, Evaluate):
+            return declared
+        return evolve(declared, evaluates=None, evaluations=filter(None, [self.effect.name]))
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         return state, (self.effect,) if self.trigger(state, event) else ()

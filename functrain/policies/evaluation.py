@@ -1,7 +1,10 @@
 """Policies that ask for evaluations."""
 
+from functools import cached_property
+
 from attrs import evolve, frozen
 
+from functrain.core import checks
 from functrain.core.declaration import Declaration
 from functrain.core.effects import Evaluate
 from functrain.core.events import EpochEnded, Evaluated, Event, RunEnded, RunStarted, StepEnded
@@ -9,6 +12,7 @@ from functrain.core.reducer import Policy, Transition
 from functrain.core.slots import Slot
 from functrain.core.state import TrainState
 from functrain.core.triggers import Condition, check_trigger, may_fire_on
+from functrain.core.values import repr_omitting
 from functrain.errors import ConfigError
 
 
@@ -19,48 +23,67 @@ class _Last:
     owed: bool = False
 
 
-_LAST = Slot("evaluate", _Last())
 _EVENTS = (RunStarted, EpochEnded, Evaluated, RunEnded)
 
 
-@frozen
+@frozen(repr=False)
 class EvaluateOn:
     trigger: Condition
+    name: str | None = None
+
+    @cached_property
+    def _slot(self) -> Slot[_Last]:
+        return Slot("evaluate" if self.name is None else f"evaluate/{self.name}", _Last())
 
     @property
     def declaration(self) -> Declaration:
         return Declaration(
-            events=_EVENTS, triggers=[self.trigger], memory=[_LAST.name], evaluates=True
+            events=_EVENTS,
+            triggers=[self.trigger],
+            memory=[self._slot.name],
+            evaluates=True,
+            evaluations=[] if self.name is None else [self.name],
         )
+
+    def _is_answer(self, event: Evaluated) -> bool:
+        if self.name is None:
+            return event.name is None
+        return any(key.startswith(self.name + "/") for key in event.metrics)
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         if isinstance(event, Evaluated):
-            return _LAST.set(state, _Last(state.step, mid_epoch=state.batch > 0)), ()
+            if self._is_answer(event):
+                state = self._slot.set(state, _Last(state.step, mid_epoch=state.batch > 0))
+            return state, ()
         is_due = self.trigger(state, event)
         if not is_due and not isinstance(event, _EVENTS):
             return state, ()
-        last = _LAST.get(state)
+        last = self._slot.get(state)
         if isinstance(event, EpochEnded) and last.mid_epoch and last.step == state.step:
             # These weights have a score. A second one would count twice against patience.
-            return _LAST.set(state, evolve(last, mid_epoch=False)), ()
+            return self._slot.set(state, evolve(last, mid_epoch=False)), ()
         if (
             is_due
             or (isinstance(event, RunStarted) and last.owed)
             or (isinstance(event, RunEnded) and state.healthy and state.step > last.step)
         ):
-            return _LAST.set(state, evolve(last, owed=True)), (Evaluate(),)
+            return self._slot.set(state, evolve(last, owed=True)), (Evaluate(name=self.name),)
         return state, ()
 
+    def __repr__(self) -> str:
+        return repr_omitting(self, "name")
 
-def evaluate(trigger: Condition) -> Policy:
+
+def evaluate(trigger: Condition, *, name: str | None = None) -> Policy:
     """Evaluate on `trigger`, and at a normal end if steps were taken since the last evaluation.
 
-    An evaluation that a signal cut short runs again on resume.
+    If the runner's `evaluate` is a dict, `name` chooses one of its evaluations, and otherwise all
+    of them run as one. An evaluation that a signal cut short runs again on resume.
     """
     check_trigger(trigger)
     if all(may_fire_on(trigger, kind) is False for kind in (StepEnded, EpochEnded)):
         raise ConfigError(f"{trigger} waits for an evaluation, so it cannot bring one about")
-    return EvaluateOn(trigger)
+    return EvaluateOn(trigger, None if name is None else checks.text("name", name))
 
 
 @frozen

@@ -10,7 +10,7 @@ from functrain.core import checks
 from functrain.core.checks import counted
 from functrain.core.declaration import Declaration
 from functrain.core.effects import Log, Restore, Save
-from functrain.core.events import DIVERGED, SKIPPED, Event, Measured, RunStarted
+from functrain.core.events import DIVERGED, SKIPPED, Event, Measured, RunStarted, StageStarted
 from functrain.core.reducer import Policy, Transition
 from functrain.core.state import TrainState, step_of
 from functrain.core.toolkit import scale_rate
@@ -111,7 +111,7 @@ class Recover:
 
     @property
     def declaration(self) -> Declaration:
-        events, triggers = (RunStarted, Measured), [self.trigger]
+        events, triggers = (RunStarted, StageStarted, Measured), [self.trigger]
         return Declaration(events=events, triggers=triggers, memory=[self._slot], manages=[_GUARD])
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
@@ -120,6 +120,10 @@ class Recover:
         if memory["gave_up"]:
             is_heard = isinstance(event, RunStarted | Measured)
             return state.stop("diverged", memory["gave_up"]) if is_heard else state, ()
+        if isinstance(event, StageStarted):
+            # The model may have changed its shape, and the loss its level.
+            state = state.with_slot(self._slot, _FRESH)
+            return state.hold(self._slot, state.next_checkpoint), (Save(),)
         if (isinstance(event, RunStarted) and not held) or self.trigger(state, event):
             # The steps that vouch for the last checkpoint may be measured only after this event.
             waiting = [name for name in held[1:] if step_of(name) < state.step][-1:]
@@ -185,7 +189,8 @@ def recover(
     It saves at the start and on `trigger`. A spike is `threshold` standard deviations above the
     running mean of about `window` steps, once that many were seen. Each rollback multiplies the
     rate by `rate_factor`. After `max_tries` rollbacks with no new good checkpoint between them,
-    the next fault stops the run as "diverged". Use it instead of `stop_on_nonfinite`.
+    the next fault stops the run as "diverged". Use it instead of `stop_on_nonfinite`. It starts
+    anew with each stage, so it never rolls back into an earlier one.
     """
     check_trigger(trigger)
     return Recover(

@@ -12,7 +12,7 @@ from functrain.core.events import SKIPPED, Evaluated, Event, Measured, RunEnded,
 from functrain.core.reducer import Policy, Transition
 from functrain.core.state import TrainState, replace
 from functrain.core.triggers import Condition, check_trigger
-from functrain.core.values import EMPTY, NAN, FrozenMap, assoc, fill
+from functrain.core.values import EMPTY, NAN, FrozenMap, assoc, fill, freeze
 from functrain.errors import ConfigError, MetricError
 from functrain.policies.combinators import request
 
@@ -48,12 +48,13 @@ class LogMetrics:
                 total, count = sums.get(name, (0.0, 0))
                 total += metrics[name]
                 fill(sums, name, (total if total == total else NAN, count + 1))
+            rate = _all_rates(event) if event.rates else event.lr
             if event.step not in due:
                 slots = FrozenMap(state.slots)  # as `_remember` does, with fewer calls a step
-                fill(slots, self._memory, (due, sums, event.lr))
+                fill(slots, self._memory, (due, sums, rate))
                 return replace(state, slots=slots), ()
             later = tuple(step for step in due if step > event.step)
-            return self._emit(state, event.step, later, sums, event.lr)
+            return self._emit(state, event.step, later, sums, rate)
         if isinstance(event, Evaluated):
             self._refuse_shared_names(event, sums)
             scores = Log(state.step, event.metrics)
@@ -80,11 +81,12 @@ class LogMetrics:
         return state.with_slot(self._totals, {n: known[n] for n in map(str, due) if n in known})
 
     def _emit(
-        self, state: TrainState, step: int, due: Any, sums: Mapping[str, Any], rate: float | None
+        self, state: TrainState, step: int, due: Any, sums: Mapping[str, Any], rate: Any
     ) -> Transition:
         means = {name: total / count for name, (total, count) in sorted(sums.items()) if count}
-        if rate is not None:
-            means.setdefault("lr", rate)
+        for name, value in rate.items() if isinstance(rate, Mapping) else [("lr", rate)]:
+            if value is not None:
+                means.setdefault(name, value)
         state = self._remember(state, due, FrozenMap(dict.fromkeys(sums, (0.0, 0))), None)
         values = {self._tag(name, sums): mean for name, mean in means.items()}
         totals = (
@@ -108,6 +110,11 @@ class LogMetrics:
                 )
 
 
+def _all_rates(event: Measured) -> Any:
+    named = {f"lr/{name}": each for name, each in event.rates.items()}
+    return freeze({"lr": event.lr, **named}, "the rates")
+
+
 def _is_final(state: TrainState) -> bool:
     # An interrupted run goes on later, and its curve must be that of an unbroken run.
     return state.stopped is None or state.stopped.reason != "interrupted"
@@ -118,6 +125,7 @@ def log_metrics(trigger: Condition, *, prefix: str = "train/") -> Policy:
 
     Those names get `prefix`, and skipped updates count only towards "skipped". Each `Count` is
     logged as its total, as in "counts/tokens". Every evaluation is logged too, under its own names.
+    With several optimizers each one's rate is logged as well, as in "train/lr/critic".
     """
     check_trigger(trigger)
     if not isinstance(prefix, str):

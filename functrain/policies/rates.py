@@ -11,7 +11,7 @@ from functrain.core import checks
 from functrain.core.counts import reached
 from functrain.core.declaration import Declaration
 from functrain.core.effects import SetRate, StepObject
-from functrain.core.events import Event, RunStarted, StepEnded
+from functrain.core.events import Event, RunStarted, StageStarted, StepEnded
 from functrain.core.monitor import Monitor
 from functrain.core.reducer import Policy, Transition
 from functrain.core.slots import Slot
@@ -41,15 +41,16 @@ class FollowSchedule:
     @property
     def declaration(self) -> Declaration:
         job = f"{self.setting} {rate_target(self.group, self.optimizer)}".removesuffix(" :")
-        events = dict.fromkeys([RunStarted, StepEnded, counted_by(self.by)])
+        events = dict.fromkeys([RunStarted, StageStarted, StepEnded, counted_by(self.by)])
         return Declaration(events=events, manages=[job], counts=[self.by])
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         if type(event) is not StepEnded and not isinstance(
-            event, (StepEnded, RunStarted, counted_by(self.by))
+            event, (StepEnded, RunStarted, StageStarted, counted_by(self.by))
         ):
             return state, ()
-        position = state.step if self.by == "steps" else reached(state, event, self.by)
+        is_plain = self.by == "steps" and not state.origin
+        position = state.step if is_plain else reached(state, event, self.by)
         value = float(self.schedule(position))
         if self.setting == "lr" and 0 <= value < math.inf:
             return set_rate(state, value, group=self.group, optimizer=self.optimizer)
@@ -74,7 +75,8 @@ def follow_schedule(
     """Before each update, set the rate to `schedule(state.step)` times `state.schedule.scale`.
 
     `by` is the unit that the schedule's lengths are in, such as "tokens" or another `Count`. The
-    schedule is then given `state.progress(by)`, which is what came before the update.
+    schedule is then given `state.progress(by)`, which is what came before the update. Inside a
+    stage, the schedule begins with the stage.
 
     `setting` may be any number in a parameter group, or "beta1" or "beta2". `group` and
     `optimizer` (a key of the runner's objects) narrow it, and then override a wider schedule.

@@ -13,7 +13,7 @@ from functrain.core.events import EpochEnded, Event, RunStarted, StepEnded
 from functrain.core.monitor import Monitor
 from functrain.core.reducer import Policy, Transition
 from functrain.core.slots import Slot
-from functrain.core.state import TrainState
+from functrain.core.state import TrainState, evaluations_heard
 from functrain.core.toolkit import SCORE_EVENTS, Patience, Stall, observe
 from functrain.core.triggers import checked_amounts, every
 from functrain.core.values import EMPTY, frozen_map, repr_omitting
@@ -112,7 +112,7 @@ class EarlyStop:
         if best and self.target is not None and not monitor.beats(self.target, best.value):
             return state.stop("target", f"{monitor.name} reached the target of {self.target:g}")
         bad = self._slot.get(state).bad
-        past_grace = state.evaluations > self.progress.grace_evaluations
+        past_grace = evaluations_heard(state, monitor.hears) > self.progress.grace_evaluations
         if self.patience is not None and bad >= self.patience and past_grace:
             message = f"{monitor.name} did not improve in {counted(bad, 'evaluation')}"
             return state.stop("early_stop", message)

@@ -1,6 +1,5 @@
 """How a resumed program differs from the one that saved, and what the live check may expect."""
 
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,19 +14,11 @@ from functrain.core.reducer import Policy, describe, members, reduce
 from functrain.errors import ConfigError, ResumeWarning
 from functrain.journal.reader import events_after, notes_backwards
 from functrain.journal.repetition import Repetition
-from functrain.trackers.values import flat_config
+from functrain.trackers.settings import stable, stable_config
 
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-_SET = re.compile(r"\{([^{}]*)\}")
 _MOST_SHOWN = 8
 # Relative. A GPU sums in no fixed order, and half precision magnifies that within a few steps.
 _CPU_TOLERANCE, _GPU_TOLERANCE = 1e-4, 5e-3
-
-
-def stable(text: str) -> str:
-    """`text` without what differs from one process to the next: addresses, and a set's order."""
-    in_order = _SET.sub(lambda set_: "{" + ", ".join(sorted(set_[1].split(", "))) + "}", text)
-    return _ADDRESS.sub("", in_order)
 
 
 def compare(
@@ -72,10 +63,7 @@ def compare(
 def _config_changes(then: Any, now: Mapping[str, Any]) -> list[str]:
     if not then or not now or not isinstance(then, Mapping):
         return []  # a script that gives no config makes no claim
-    old, new = (
-        {key: stable(each) if isinstance(each, str) else each for key, each in flat.items()}
-        for flat in (flat_config(then), flat_config(now))
-    )
+    old, new = stable_config(then), stable_config(now)
 
     def shown(config: Mapping[str, Any], key: str) -> str:
         return f"{config[key]!r:.80}" if key in config else "absent"

@@ -1,8 +1,8 @@
-"""What the ranks must agree on before it becomes an event: metrics, counts, time and signals."""
+"""What the ranks agree on before it is an event: metrics, counts, time, signals and commands."""
 
 import signal
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -15,14 +15,17 @@ from functrain.distributed.means import Sums, add_sums, as_means, as_sums, mean_
 from functrain.distributed.ranks import Ranks
 from functrain.distributed.totals import Totals
 from functrain.errors import MetricError, RankError
+from functrain.journal.mailbox import Letter, Mailbox
 from functrain.runtime.signals import Signals
 from functrain.tensors.fillers import last_batch_was_filler
 from functrain.tensors.meter import Meter, Row
 
 _DEFAULT_SYNC_EVERY = 10
 _SIGNAL_SECONDS = 2.0
+_LOOK_SECONDS = 0.2
+_RATE = "\0rate "  # begins no name of a user's
 
-_Poll = tuple[float, int | None]  # a step's seconds, and a signal
+_Poll = tuple[float, int | None, list[Letter]]  # a step's seconds, a signal, and commands
 
 
 class _Window(NamedTuple):
@@ -32,16 +35,17 @@ class _Window(NamedTuple):
     seconds: float
     signal: int | None
     save_failed: bool
+    letters: list[Letter]
 
 
 def _merge_windows(left: _Window, right: _Window) -> _Window:
-    """The rates and the clock are the first rank's."""
+    """The rates, the clock and the commands are the first rank's."""
     rows, ours, theirs = None, left.rows, right.rows
     if ours is not None and theirs is not None and _steps(ours) == _steps(theirs):
         pairs = zip(ours, theirs, strict=True)
         rows = [(step, add_sums(sums, other[1]), rate) for (step, sums, rate), other in pairs]
     failed = left.save_failed or right.save_failed
-    return _Window(rows, left.seconds, left.signal or right.signal, failed)
+    return _Window(rows, left.seconds, left.signal or right.signal, failed, left.letters)
 
 
 def _steps(rows: list[Row]) -> list[int]:
@@ -49,7 +53,20 @@ def _steps(rows: list[Row]) -> list[int]:
 
 
 def _slowest_and_first(left: _Poll, right: _Poll) -> _Poll:
-    return max(left[0], right[0]), left[1] or right[1]
+    return max(left[0], right[0]), left[1] or right[1], left[2]
+
+
+def _with_rates(metrics: Mapping[str, Any], rates: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Several optimizers' rates travel among the metrics, since they may be on a device too."""
+    named = {_RATE + name: each for name, each in rates.items() if each is not None}
+    return {**metrics, **named}, next(iter(rates.values()))
+
+
+def _measured_with_rates(step: int, values: Mapping[str, Any], rate: Any) -> Measured:
+    metrics = dict(values)
+    names = [name for name in metrics if str(name).startswith(_RATE)]
+    rates = {name.removeprefix(_RATE): metrics.pop(name) for name in names}
+    return Measured(step, metrics, rate, rates=rates)
 
 
 class Lockstep:
@@ -62,11 +79,16 @@ class Lockstep:
         signals: Signals,
         saving: Background,
         sync_every: int | None,
+        mailbox: Mailbox | None,
     ) -> None:
         self._ranks, self._signals, self._saving = ranks, signals, saving
         self._sync_every, self._is_single = sync_every, ranks.size == 1
         self._polls_signals = sync_every is None and ranks.size > 1
         self._meter = Meter()
+        self._measured: Callable[[int, Mapping[str, Any], Any], Measured] = Measured
+        #: The commands that all ranks know of. Only the main rank has the `mailbox`.
+        self.letters: deque[Letter] = deque()
+        self._mailbox, self._next_look = mailbox, 0.0
         self.ready: deque[Measured] = deque()
         self.signal: int | None = None
         self.interruption: Interrupted | None = None
@@ -91,10 +113,15 @@ class Lockstep:
         counts = None
         if self._looks_for_counts:
             metrics, counts = self._take_counts(metrics)
+        if type(rate) is dict:
+            metrics, rate, self._measured = *_with_rates(metrics, rate), _measured_with_rates
         try:
             if self._sync_every == 1 and self._is_single:
-                self.ready.append(Measured(step, metrics, None if rate is None else float(rate)))
+                rate = None if rate is None else float(rate)
+                self.ready.append(self._measured(step, metrics, rate))
                 then, self.clock = self.clock, perf_counter()
+                if self.clock >= self._next_look:
+                    self.letters += self.look()
                 seconds = int((self.clock - then) * 1e6) / 1e6
                 return StepEnded(seconds, counts=counts) if counts else StepEnded(seconds)
             self._meter.add(step, metrics, rate)
@@ -114,6 +141,7 @@ class Lockstep:
         if self._is_single:
             now = perf_counter()
             seconds, self.clock = seconds + now - self.clock, now
+            self.letters += self.look()
         seconds = int(seconds * 1e6) / 1e6  # whole microseconds are short to write
         return StepEnded(seconds, counts=counts) if counts else StepEnded(seconds)
 
@@ -136,6 +164,13 @@ class Lockstep:
             ) from None
         self._looks_for_counts = True
 
+    def look(self) -> list[Letter]:
+        """Any new commands, for which it goes to the disk five times a second at most."""
+        if self._mailbox is None or (now := perf_counter()) < self._next_look:
+            return []
+        self._next_look = now + _LOOK_SECONDS
+        return self._mailbox.take()
+
     def fetch(self) -> None:
         if self._meter.waiting:
             self.sync()
@@ -144,13 +179,14 @@ class Lockstep:
         """One transfer and one collective, for metrics, clock, signals and background failures."""
         since, save_failed = perf_counter() - self.clock, self._saving.error is not None
         rows = [(step, as_sums(metrics), rate) for step, metrics, rate in self._meter.take_rows()]
-        mine = _Window(rows, since, self._signals.received, save_failed)
+        mine = _Window(rows, since, self._signals.received, save_failed, self.look())
         window: _Window = self._ranks.combine(mine, _merge_windows)
         if window.save_failed:
             self._saving.wait()
         if window.rows is None:
             raise RankError("the ranks have taken different steps. Call runner.step on every rank.")
-        self.ready.extend(Measured(step, as_means(sums), rate) for step, sums, rate in window.rows)
+        self.ready.extend(self._measured(n, as_means(sums), rate) for n, sums, rate in window.rows)
+        self.letters += window.letters
         self.clock += since
         self._unreported_seconds += window.seconds
         self._accept(window.signal)
@@ -162,8 +198,10 @@ class Lockstep:
         """
         last_step, last_time = self._last_poll
         self._last_poll = step, perf_counter()
-        mine = (self._last_poll[1] - last_time) / (step - last_step), self._signals.received
-        pace, number = self._ranks.combine(mine, _slowest_and_first)
+        seconds = (self._last_poll[1] - last_time) / (step - last_step)
+        mine = seconds, self._signals.received, self.look()
+        pace, number, letters = self._ranks.combine(mine, _slowest_and_first)
+        self.letters += letters
         self._accept(number)
         self._next_poll = step + max(1, int(_SIGNAL_SECONDS / max(pace, 1e-3)))
 

@@ -7,15 +7,14 @@ from time import perf_counter
 from typing import Any
 
 from functrain.checkpoint import folder as folders
-from functrain.checkpoint import resume
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.objects import Cursor, check_objects, cursors
 from functrain.checkpoint.record import Record
-from functrain.checkpoint.store import Export, Payload, Resumed, Store
+from functrain.checkpoint.restoring import Restorer
+from functrain.checkpoint.store import Export, Payload, Store
 from functrain.checkpoint.vetting import Vetting
 from functrain.core import checks
 from functrain.core.counts import Count
-from functrain.core.declaration import declaration_of
 from functrain.core.driver import Driver
 from functrain.core.effects import Effect
 from functrain.core.events import (
@@ -27,24 +26,26 @@ from functrain.core.events import (
     RunStarted,
     StepEnded,
 )
-from functrain.core.reducer import Policy, check_policy, describe
+from functrain.core.reducer import Policy, check_policy
 from functrain.core.state import TrainState
 from functrain.data.onlooker import ONLOOKER
 from functrain.distributed import progress
 from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError, ConfigError
-from functrain.journal.repetition import Repetition
-from functrain.journal.writer import Journal
-from functrain.runtime import changes, oversights
+from functrain.runtime import oversights
 from functrain.runtime.ending import wind_down
+from functrain.runtime.evaluators import Evaluator, check_evaluators
 from functrain.runtime.handlers import Handler, check_handlers
+from functrain.runtime.logs import Logs
+from functrain.runtime.obeying import obey_letters, refuse_letters
 from functrain.runtime.signals import Signals, exit_for
+from functrain.runtime.stages import Entrances
 from functrain.runtime.watchdog import Watchdog
-from functrain.runtime.world import Evaluator, RunWorld
+from functrain.runtime.world import RunWorld
 from functrain.tensors.fillers import forget_fillers
 from functrain.tensors.optimizers import Optimizers
 from functrain.trackers.broadcast import Broadcast
-from functrain.trackers.protocol import RunInfo, Tracker
+from functrain.trackers.protocol import Tracker
 from functrain.trackers.values import loggable, plain_config
 
 _PROGRESS_SECONDS = 0.2
@@ -61,7 +62,7 @@ class Run:
         folder: str | os.PathLike[str],
         *,
         objects: Mapping[str, Any] | None,
-        evaluate: Evaluator | None,
+        evaluate: Evaluator | Mapping[str, Evaluator] | None,
         handlers: Mapping[type, Handler] | None,
         trackers: Iterable[Tracker] | None,
         config: Any,
@@ -83,8 +84,7 @@ class Run:
     ) -> None:
         check_policy("policy", policy)
         self.folder = folders.local(folder)
-        if evaluate is not None:
-            checks.function("evaluate", evaluate, "a function that returns a dict of metrics")
+        self.evaluators = check_evaluators(evaluate, policy)
         if export is not None:
             checks.function("export", export, "a function (folder, state)")
         if not callable(on_signal):
@@ -94,11 +94,12 @@ class Run:
         self.objects = check_objects({**(hosted or {}), **self._own})
         saves_more = export is not None or payload is not None
         self.vetting = Vetting(self._own, hosted or {}, saves_more=saves_more)
-        self.evaluator, self.on_effect = evaluate, on_effect
+        self.on_effect, self.is_hosted = on_effect, payload is not None
         self.handlers = check_handlers(handlers)
         self._policy, self._payload, self._on_signal = policy, payload, on_signal
-        self._on_change = on_change
-        self._config, self._fresh = plain_config(config), checks.flag("fresh", fresh)
+        self.logs = Logs(self, policy, plain_config(config), on_change)
+        self.entrances = Entrances(self, policy)
+        self._fresh, self.has_storage = checks.flag("fresh", fresh), bool(storage)
         self.sync_every = None if sync_every is None else checks.whole("sync_every", sync_every)
         self._storage, self._storage_options = storage, storage_options
         self._saving: dict[str, Any] = {
@@ -111,12 +112,10 @@ class Run:
         self._watchdog = Watchdog(stall_seconds, self.ranks, self._steps_taken)
         self.trackers = Broadcast(trackers, active=self.ranks.is_main)
         self.optimizers = Optimizers(self.objects)
-        self.journal: Journal | None = None
         self.driver: Driver | None = None
         self.phase = "new"
         self._lock: Any = None
         self._onlooker = ONLOOKER.get()
-        self._repetition: Repetition | None = None
         self._next_progress, self._has_stepped = 0.0, False
 
     def open(self) -> None:
@@ -146,6 +145,7 @@ class Run:
         catalog = Catalog(storage or self.folder, self._storage_options)
         self._root = self.folder.absolute()
         self.store = Store(catalog, self._root, self._own, self.ranks, **self._saving)
+        self.restorer = Restorer(self.store, self.ranks, self._payload, self._saving["io_ranks"])
         self.ranks.on_main(self._take_lock)
 
     def _take_lock(self) -> None:
@@ -160,65 +160,31 @@ class Run:
         """`loaded` is what a host found in the checkpoint that it has loaded."""
         self._require("entered", "call start() once, inside `with Runner(...) as runner:`")
         self.ranks.all_do(self.vetting.check_savable)
-        resumed = self.store.resume(loaded)
+        resumed = self.store.resume(loaded, self.entrances.repeat)
         self.ranks.all_do(self.vetting.note_start)
         state = resumed.state if resumed else TrainState()
         if resumed:
             # A host has loaded its optimizers already, so how they were built cannot be seen.
             built = {} if self._payload else resumed.bookmarks.get("optimizers", {})
             self.optimizers.after_resume(built)
-        self.ranks.on_main(lambda: self._open_logs(state, resumed))
-        if self.evaluator and not self._payload:  # a host may evaluate on its own schedule
+        is_new_fork = self.ranks.on_main(lambda: self.logs.open(self._root, state, resumed))
+        if self.evaluators and not self._payload:  # a host may evaluate on its own schedule
             oversights.warn_if_nothing_evaluates(self._policy)
-        self._world = RunWorld(self, state.step, self._repetition)
+        self._world = RunWorld(self, state.step)
         driver = self.driver = Driver(self._policy, state, self._world)
         self.phase = "running"
         # Before, for anything that RunStarted saves, and after, as an unbroken run had no restart.
         self.store.restore_streams()
-        state = driver.start(self.store.missing(state))
-        self.store.restore_streams()
+        state = driver.start(self.store.missing(state), is_new_fork=is_new_fork)
+        self.store.restore_streams(finally_=True)
         if resumed and self.ranks.is_main and not cursors(self._own).keys() & resumed.objects:
             oversights.warn_if_ranks_changed(state, resumed.ranks, self.ranks.size)
         if self._onlooker is not None:
             self._onlooker.see_start(self._root, state)
         return driver.heed()
 
-    def _open_logs(self, state: TrainState, resumed: Resumed | None) -> None:
-        name, bookmarks = (resumed.name, resumed.bookmarks) if resumed else (None, {})
-        if resumed:
-            is_moved = any(each._has_changed for each in cursors(self._own).values())
-            is_moved |= resumed.ranks != self.ranks.size
-            self._repetition = changes.compare(
-                resumed, self._root, self._config, self._policy, self._on_change, is_moved=is_moved
-            )
-            resume.refuse_to_repeat(self._root, resumed.name, state.step, self._policy)
-        position, policies = bookmarks.get("journal"), describe(self._policy)
-        try:
-            self.journal = Journal(self._root, self.store.claim.segment)
-        except OSError as error:
-            raise folders.unwritable(self.folder, error) from error
-        details = {
-            "resumed_from": name,
-            "ranks": self.ranks.size,
-            "storage": self._storage and self.store.catalog.storage.describe(""),
-            "config": self._config,
-            "policy": policies,
-        }
-        self.journal.start(state, position, details)
-        limits = dict(declaration_of(self._policy).limits)
-        run = RunInfo(self.folder, state, self._config, policies, limits, name)
-        self.trackers.start(run, bookmarks.get("trackers", {}))
-
     def bookmarks(self) -> dict[str, Any]:
-        """For a checkpoint: how far the logs have come, and what run and program this is."""
-        return {
-            "journal": self.journal and self.journal.position(),
-            "trackers": self.trackers.flush(),
-            "optimizers": self.optimizers.as_built(),
-            "lineage": dict(self.store.lineage.cuts),
-            "config": self._config,
-            "policy": [changes.stable(each) for each in describe(self._policy)],
-        }
+        return self.logs.bookmarks()
 
     def driver_at(self, state: TrainState) -> Driver:
         """The driver, going on from the state that the loop gave."""
@@ -245,12 +211,15 @@ class Run:
         if not self._has_stepped:
             self._after_first_step(state)
         world = self._world
-        rate = self.optimizers.applied_rate() if rate is None else rate
+        rate = self.optimizers.applied_rates() if rate is None else rate
         event = world.measure(state.step + 1, {} if metrics is None else metrics, rate)
         latest = world.ready[-1] if world.ready else None
         state = driver.step(event)
         if latest is not None and (state.stopped or world.clock >= self._next_progress):
             self._show_progress(state, latest)
+        if world.letters:
+            obey_letters(self, world, driver)
+            state = driver.state
         if self._onlooker and self._onlooker.see_step(state, self.objects, metrics or {}, rate):
             return driver.dispatch(Interrupted("check_resume"))
         return state
@@ -272,8 +241,8 @@ class Run:
         self._next_progress = perf_counter() + _PROGRESS_SECONDS
         rate = {} if latest.lr is None else {"lr": latest.lr}
         self.trackers.progress(state, {**latest.metrics, **rate})
-        if self.journal is not None:
-            self.journal.flush()
+        if self.logs.journal is not None:
+            self.logs.journal.flush()
         if self.ranks.size == 1 and not self.store.background.busy:
             self.store.background.wait()
         self._world.note_commits()
@@ -300,6 +269,7 @@ class Run:
         state = driver.dispatch(RunEnded())
         self.store.background.wait()
         self._world.sync()
+        refuse_letters(self, self._world, driver)
         oversights.warn_of_idle_averages(self.objects, state)
         self._watchdog.stop()
         self.signals.uninstall()
@@ -325,8 +295,8 @@ class Run:
             self.optimizers.own_rate.stop_watching()
             self._watchdog.stop()
             self.signals.uninstall()
-            if self.journal is not None:
-                self.journal.close()
+            if self.logs.journal is not None:
+                self.logs.journal.close()
             if self._lock is not None:
                 # The folder stays locked for as long as an abandoned background save still writes.
                 self.store.background.when_idle(self._lock.release)

@@ -13,9 +13,9 @@ from functrain.core.events import Event
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
+from functrain.runtime.evaluators import Evaluator
 from functrain.runtime.handlers import Handler
 from functrain.runtime.run import Run
-from functrain.runtime.world import Evaluator
 from functrain.trackers.protocol import Tracker
 
 
@@ -24,8 +24,9 @@ class Runner:
 
     Args:
         objects: What to checkpoint, by name: anything with `state_dict` and `load_state_dict`.
-        evaluate: Returns a dict of metrics, which may be nested, when a policy asks.
-        handlers: For each effect class of your own, a function `(effect, state)`.
+        evaluate: Returns a dict of metrics, which may be nested, when a policy asks. It may also
+            be a dict of such functions, whose metrics go under their names.
+        handlers: For `EnterStage` and each effect class of your own, a function `(effect, state)`.
         trackers: Where logs go. The default is TensorBoard and a progress bar.
         config: Hyperparameters to record, as a dict, a record or an argparse namespace.
         on_change: What a resume does if `config` differs from the saved one: "warn" or "error".
@@ -51,7 +52,7 @@ class Runner:
         folder: str | os.PathLike[str],
         *,
         objects: Mapping[str, Any] | None = None,
-        evaluate: Evaluator | None = None,
+        evaluate: Evaluator | Mapping[str, Evaluator] | None = None,
         handlers: Mapping[type, Handler] | None = None,
         trackers: Iterable[Tracker] | None = None,
         config: Any = None,

@@ -67,8 +67,9 @@ class Watchdog:
         while self._threads:
             self._threads.pop().join(_SCOUT_SECONDS)
         parts, self._backstop, self._sigterms = (self._backstop, self._sigterms), None, None
-        for part in filter(None, parts):
-            part.close()
+        for part in parts:
+            if part is not None:
+                part.close()
 
     def _scout(self) -> None:
         group = self._ranks.group
@@ -92,7 +93,7 @@ class Watchdog:
     def _judge(self) -> None:
         poll, clock = self._pace(_POLL_SECONDS), monotonic()
         quiet = longest = since_sigterm = 0.0
-        patience, sigterms, place = None, 0, None
+        patience, sigterms, place = None, 0, (-2, 0)
         while not self._stopped.wait(poll):
             then, clock = clock, monotonic()
             # A long gap means that the job was suspended, and that time is no stall.

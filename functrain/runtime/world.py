@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ from functrain.core.disk import Kind
 from functrain.core.effects import (
     BUILT_IN,
     Effect,
+    EnterStage,
     Evaluate,
     Log,
     LogStatistics,
@@ -23,15 +24,22 @@ from functrain.core.effects import (
     StepObject,
     Trace,
 )
-from functrain.core.events import Evaluated, Event, Measured, RunStarted, StepEnded, TrialEvaluated
+from functrain.core.events import (
+    Evaluated,
+    Event,
+    Measured,
+    RunStarted,
+    StageEnded,
+    StepEnded,
+    TrialEvaluated,
+)
 from functrain.core.state import TrainState
-from functrain.core.values import as_metrics
 from functrain.distributed import progress
 from functrain.distributed.interruption import EvaluationCutShort, interruptible
 from functrain.distributed.means import Sums, add_sums, as_means, as_sums
 from functrain.distributed.totals import Totals
-from functrain.errors import EffectError, MetricError
-from functrain.journal.repetition import Repetition
+from functrain.errors import EffectError
+from functrain.runtime.evaluators import no_metrics, run_evaluators
 from functrain.runtime.handlers import hand_over
 from functrain.runtime.layouts import find_layout
 from functrain.runtime.lockstep import Lockstep
@@ -43,18 +51,17 @@ from functrain.trackers.values import loggable, printable
 if TYPE_CHECKING:
     from functrain.runtime.run import Run
 
-Evaluator = Callable[[], Mapping[str, Any] | None]
-
 
 class RunWorld(Lockstep):
-    def __init__(self, run: "Run", step: int, repetition: Repetition | None) -> None:
-        super().__init__(step, run.ranks, run.signals, run.store.background, run.sync_every)
-        self._run, self._repetition = run, repetition
+    def __init__(self, run: "Run", step: int) -> None:
+        saving = run.store.background
+        super().__init__(step, run.ranks, run.signals, saving, run.sync_every, run.logs.mailbox)
+        self._run, self._repetition = run, run.logs.repetition
         has_stages = run.ranks.any(any(run.store.elsewhere.values()))
         layout = find_layout({**run.objects, **run.store.objects}, run.ranks, has_stages=has_stages)
         self._data_totals = Totals(layout.data) if layout.data else None
         self._is_pipeline = layout.is_pipeline
-        self._store, self._journal, self._optimizers = run.store, run.journal, run.optimizers
+        self._store, self._journal, self._optimizers = run.store, run.logs.journal, run.optimizers
         self._throughput = Throughput(TrainState(step))
         self._event: Event = None
         # Set once an exception has parted this rank from the others.
@@ -71,6 +78,9 @@ class RunWorld(Lockstep):
                 self._journal.flush()  # a user's event may be mutable, so it cannot wait
             if type(event) is RunStarted:
                 self._throughput, self._has_counts = Throughput(state), bool(state.counts)
+            elif type(event) is StageEnded:
+                self._store.restore_streams(finally_=True)  # its successor's handler may draw
+            self._run.logs.update_outline(state)
         if self._repetition is not None and not self._repetition.see(event):
             self._repetition = None
 
@@ -91,12 +101,14 @@ class RunWorld(Lockstep):
 
     def _perform(self, effect: Effect, state: TrainState) -> None:
         run = self._run
-        is_own = type(effect) not in BUILT_IN
+        is_own = type(effect) not in BUILT_IN and type(effect) is not EnterStage
         is_handled = is_own and hand_over(run.handlers, effect, state, run.ranks, self.alone)
         # A user's subclass also does what its base does. The driver sees to those that wait.
         match effect:
             case SetRate():
                 self._optimizers.apply(effect)
+            case EnterStage():
+                run.entrances.enter(effect, state)
             case Restore():
                 self._restore(effect)
             case Log():
@@ -126,11 +138,6 @@ class RunWorld(Lockstep):
         return self._run.objects[effect.name]
 
     def evaluate(self, request: Evaluate, state: TrainState) -> Event:
-        if self._run.evaluator is None:
-            raise EffectError(
-                "a policy asks for an evaluation, but the runner has no evaluator. "
-                "Pass evaluate=, a function that returns a dict of metrics."
-            )
         if self.interruption:
             return self.interruption
         sums: Sums | None
@@ -139,16 +146,18 @@ class RunWorld(Lockstep):
                 self._aside(),
                 interruptible(lambda: bool(self._signals.received), self._ranks, self._is_pipeline),
             ):
-                result = self._run.evaluator()
-                sums = as_sums(as_metrics({} if result is None else result))
+                sums = as_sums(run_evaluators(self._run.evaluators, request.name))
         except EvaluationCutShort:
             sums = None
         if (sums := self._ranks.combine(sums, _add_if_complete)) is None:
             self.sync()
             return self.interruption
         if not sums:
-            raise MetricError("evaluate= returned no metrics. It must return a dict of numbers.")
-        return (TrialEvaluated if request.trial else Evaluated)(as_means(sums))
+            raise no_metrics(request.name)
+        return (TrialEvaluated if request.trial else Evaluated)(as_means(sums), name=request.name)
+
+    def is_cut_off(self) -> bool:
+        return False
 
     def save(self, state: TrainState, name: str, kind: Kind) -> None:
         with self._aside():
@@ -170,14 +179,14 @@ class RunWorld(Lockstep):
         if self.alone:
             return True  # finding out takes a collective
         with self._aside():
-            return self._store.can_restore(effect)
+            return self._run.restorer.can_restore(effect)
 
     def _restore(self, effect: Restore) -> None:
         if effect.weights_only:
             self._ranks.all_do(self._run.vetting.check_has_weights)
         settings = self._optimizers.settings()
         with self._aside():
-            self._store.restore(effect)
+            self._run.restorer.restore(effect)
         if effect.weights_only:
             self._optimizers.after_new_weights()
         else:

@@ -13,7 +13,7 @@ from functrain.distributed.sharding import is_sharded
 from functrain.errors import ConfigError
 from functrain.tensors.digests import digest
 from functrain.tensors.modules import reshard
-from functrain.tensors.torch_private import HIDDEN_SHARD, fsdp_meshes
+from functrain.tensors.torch_private import HIDDEN_SHARD, averaged_by, fsdp_meshes
 
 SHARE_BATCHES = (
     "The results then mix unrelated samples. Give the Feed only the data-parallel ranks, as in "
@@ -70,6 +70,20 @@ def _averaging_group(model: nn.Module) -> Any:
             meshes += fsdp_meshes(module)
     # Experts may be sharded over fewer ranks than the layers around them.
     return group_of(max(meshes, key=lambda mesh: mesh.size())) if meshes else None
+
+
+def refuse_unaveraged(model: nn.Module) -> None:
+    """DDP averages only what trained as it was built, so the ranks would drift apart in silence."""
+    for ddp in model.modules():
+        if isinstance(ddp, nn.parallel.DistributedDataParallel):
+            named = ddp.module.named_parameters()
+            trained = sum(p.requires_grad for n, p in named if n not in ddp.parameters_to_ignore)
+            if trained > averaged_by(ddp) and ddp.process_group.size() > 1:
+                raise ConfigError(
+                    "parameters have been unfrozen since DDP was built, and it would not average "
+                    "their gradients. Wrap the model before you freeze any of it, with "
+                    "find_unused_parameters=True."
+                )
 
 
 def refuse_hidden_shards(model: nn.Module) -> None:

@@ -46,6 +46,18 @@ class Optimizers:
             return self.own_rate.value
         return self._first.param_groups[0].get("lr")
 
+    def applied_rates(self) -> Any:
+        """The same, but with several optimizers a dict of each one's."""
+        if len(self._all) < 2:
+            return self.applied_rate()
+        return {name: each.param_groups[0].get("lr") for name, each in self._all.items()}
+
+    def after_new_stage(self) -> None:
+        """Its handler may have added groups, and the last stage's schedules are gone."""
+        for name, groups in self.settings().items():
+            self._as_built[name] += groups[len(self._as_built[name]) :]
+        self._claimed.clear()
+
     def settings(self) -> dict[str, list[dict[str, Any]]]:
         """A copy of every group's settings."""
         return {

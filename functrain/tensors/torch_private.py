@@ -49,3 +49,8 @@ def fsdp_meshes(module: Any) -> list[Any]:
     state = module._get_fsdp_state()
     groups = vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]  # torch 2.9
     return [group.mesh_info.mesh for group in groups if group is not None]
+
+
+def averaged_by(ddp: Any) -> int:
+    """How many parameters DDP averages the gradients of."""
+    return int(ddp._get_ddp_logging_data()["num_parameter_tensors"])

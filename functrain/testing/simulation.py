@@ -3,17 +3,16 @@
 import warnings
 from collections import deque
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import Any, TypeAlias
 
 from attrs import frozen
 
 from functrain.core import checks
 from functrain.core.anatomy import monitored_names, parts
-from functrain.core.declaration import declaration_of
+from functrain.core.declaration import check_evaluations, declaration_of
 from functrain.core.disk import Disk
 from functrain.core.effects import Effect, Evaluate, Log, RemoveCheckpoints
-from functrain.core.events import EpochEnded, Event, Failed, Measured, RunEnded
+from functrain.core.events import EpochEnded, Evaluated, Event, Failed, Measured, RunEnded
 from functrain.core.reducer import Policy, chain, check_policy
 from functrain.core.serialize import from_json, to_json
 from functrain.core.state import Stop, TrainState, step_of
@@ -60,7 +59,10 @@ class Simulation:
 
     @property
     def rates(self) -> list[float | None]:
-        """The rate that each update was made with, in the first parameter group."""
+        """The rate that each update was made with, in the first parameter group.
+
+        With several optimizers, each `Measured` among the `events` has all their `rates`.
+        """
         return [event.lr for event in self.events if isinstance(event, Measured)]
 
     @property
@@ -92,7 +94,7 @@ class Simulation:
 
 def simulate(
     policy: Policy,
-    scores: Values | None = None,
+    scores: Values | Mapping[str, Values] | None = None,
     *,
     losses: Values | None = None,
     steps: int | None = None,
@@ -106,8 +108,9 @@ def simulate(
     """Run `policy` as a `Runner` would, with these results in place of a model.
 
     Each evaluation takes the next of `scores`: a dict of metrics, or a number for the policy's
-    one monitor. A policy with no `policies.evaluate` is evaluated after every epoch, unless
-    `auto_evaluate` is False. Each step takes the next of `losses`: a number, or a dict, which may
+    one monitor. For evaluations with names, give a dict with such a list for each. A policy with
+    no `policies.evaluate` is evaluated after every epoch, unless `auto_evaluate` is False.
+    Each step takes the next of `losses`: a number, or a dict, which may
     hold a `Count`. `events[n]` is dispatched after step `n`.
 
     It goes on until the policy stops it. If `steps` or `losses` run out first, or `scores` when
@@ -129,7 +132,7 @@ def simulate(
             "epoch ends. Give steps_per_epoch= too."
         )
     seconds = checks.number("seconds_per_step", seconds_per_step, minimum=0)
-    answers = deque(_as_dicts("scores", scores, monitored_names(policy)))
+    answers = _Answers(scores, policy)
     measured = _as_dicts("losses", losses, ["loss"])
     if losses is not None and steps is not None:
         raise ConfigError("give losses= or steps=, not both: each loss is one step")
@@ -137,10 +140,10 @@ def simulate(
     if limit is not None:
         checks.whole("steps", limit, minimum=0)
     extra = _extra_events(events)
-    if checks.flag("auto_evaluate", auto_evaluate) and answers and not _evaluates(policy):
+    if checks.flag("auto_evaluate", auto_evaluate) and answers.are_left and not _evaluates(policy):
         policy = chain(policy, evaluate(every(epochs=1)))
 
-    run = MemoryRun(policy, partial(_next_score, answers), *_beginning(resume), sync_every)
+    run = MemoryRun(policy, answers.next, *_beginning(resume), sync_every)
     driver, taken = run.driver, 0
     driver.start()
     while not (state := driver.state).stopped:
@@ -150,7 +153,7 @@ def simulate(
         if state.batch >= epoch_length:
             driver.dispatch(EpochEnded())
             continue
-        if taken == limit or (limit is None and scores is not None and not answers):
+        if taken == limit or (limit is None and scores is not None and not answers.are_left):
             driver.catch_up()
             break
         if limit is None and taken == _MOST_STEPS:
@@ -168,18 +171,51 @@ def simulate(
     return Simulation(driver.state, run.history, run.restores, run.disk)
 
 
-def _next_score(left: deque[Mapping[str, Any]], request: Evaluate) -> Mapping[str, Any]:
-    if not left:
-        raise ConfigError(
-            "the policy asked for an evaluation, and no score is left for it. Give simulate "
-            "more scores: a normal end has an evaluation too, if steps followed the last one."
-        )
-    # A trial ranks nothing, so it uses up nothing.
-    return left[0] if request.trial else left.popleft()
+class _Answers:
+    """The scores to come, for each evaluation's name, or under None if they have no names."""
+
+    def __init__(self, scores: Values | Mapping[str, Values] | None, policy: Policy) -> None:
+        monitored, asked = monitored_names(policy), declaration_of(policy).evaluations
+        if scores is not None and len(asked) == 1 and not isinstance(scores, Mapping):
+            scores = {asked[0]: scores}
+        self._left: dict[str | None, deque[Mapping[str, Any]]] = {}
+        if isinstance(scores, Mapping) and scores and all(map(_is_named_list, scores.items())):
+            check_evaluations(policy, scores, "scores")
+            for name, values in scores.items():
+                own = [each for each in monitored if each.startswith(f"{name}/")]
+                self._left[name] = deque(_as_dicts(f"scores[{name!r}]", values, own))
+        else:
+            check_evaluations(policy, (), "scores")
+            self._left[None] = deque(_as_dicts("scores", scores, monitored))
+
+    @property
+    def are_left(self) -> bool:
+        return any(self._left.values())
+
+    def next(self, request: Evaluate) -> Mapping[str, Any]:
+        found: dict[str, Any] = {}
+        for name in self._left if request.name is None or None in self._left else [request.name]:
+            if not (left := self._left.get(name)):
+                raise ConfigError(
+                    f"the policy asked for {f'{name!r}' if name else 'an evaluation'}, and no "
+                    "score is left for it. Give simulate more scores: a normal end has an "
+                    "evaluation too, if steps followed the last one."
+                )
+            # A trial ranks nothing, so it uses up nothing.
+            found |= Evaluated(left[0] if request.trial else left.popleft(), name=name).metrics
+        return found
 
 
-def _as_dicts(argument: str, values: Values | None, names: list[str]) -> list[Mapping[str, Any]]:
-    if isinstance(values, Mapping | str) or not isinstance(values, Iterable | None):
+def _is_named_list(item: tuple[object, object]) -> bool:
+    return isinstance(item[0], str) and "/" not in item[0] and _is_list(item[1])
+
+
+def _is_list(values: object) -> bool:
+    return isinstance(values, Iterable) and not isinstance(values, Mapping | str)
+
+
+def _as_dicts(argument: str, values: Any, names: list[str]) -> list[Mapping[str, Any]]:
+    if values is not None and not _is_list(values):
         raise ConfigError(f"{argument} must be a list of numbers or of dicts, got {values!r:.80}")
     items = [] if values is None else list(values)
     if len(names) != 1 and not all(isinstance(item, Mapping) for item in items):

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from functrain.core.counts import amounts, split_counts
 from functrain.core.disk import Disk, check_restorable
 from functrain.core.driver import Driver
-from functrain.core.effects import Effect, Evaluate, Restore, SetRate
+from functrain.core.effects import Effect, EnterStage, Evaluate, Restore, SetRate
 from functrain.core.events import Evaluated, Event, Interrupted, Measured, StepEnded, TrialEvaluated
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
+from functrain.core.values import flatten
 from functrain.errors import CheckpointError
 
 
@@ -42,7 +43,7 @@ class MemoryRun:
         self.interruption: Interrupted | None = None
         self.save, self.warn = disk.save, self.warnings.append
         self._waiting: list[Measured] = []
-        self._optimizers: set[str] = set()
+        self._optimizers: dict[str, dict[bool, float]] = {}
         self._rates: dict[tuple[bool, bool], float] = {}
 
     def step(self, metrics: Mapping[str, Any], seconds: float) -> None:
@@ -50,9 +51,12 @@ class MemoryRun:
         rate = self._rates[max(self._rates)] if self._rates else None
         if len(self._optimizers) > 1:
             rate = None  # only the runner's objects say which optimizer comes first
+        # Beside a schedule for all, one for a single optimizer shows that there are several.
+        has_several = len(self._optimizers) + any(not named for _, named in self._rates) > 1
+        rates = {name: own[max(own)] for name, own in self._optimizers.items() if has_several}
         step = self.driver.state.step + 1
         means, counts = split_counts(metrics)
-        self._waiting.append(Measured(step, means, rate))
+        self._waiting.append(Measured(step, means, rate, rates=rates))
         if step % self._sync_every == 0:
             self.fetch()
         self.driver.step(StepEnded(seconds, counts=amounts(counts)))
@@ -67,8 +71,14 @@ class MemoryRun:
     def perform(self, effect: Effect, state: TrainState) -> None:
         match effect:
             case SetRate(setting="lr", group=None | 0):
-                self._optimizers.update(filter(None, [effect.optimizer]))
+                if effect.optimizer is not None:
+                    own = self._optimizers.setdefault(effect.optimizer, {})
+                    own[effect.group is not None] = effect.value
                 self._rates[effect.group is not None, effect.optimizer is not None] = effect.value
+            case EnterStage() if self._rates:
+                # The last stage's narrow schedules are gone. A rate stays until another is set.
+                self._rates = {(False, False): self._rates[max(self._rates)]}
+                self._optimizers = {}
             case Restore(checkpoint=name):
                 if name not in self.disk.kinds:
                     raise CheckpointError(
@@ -82,7 +92,13 @@ class MemoryRun:
         return True
 
     def evaluate(self, request: Evaluate, state: TrainState) -> Event:
-        return (TrialEvaluated if request.trial else Evaluated)(self.score(request))
+        scores, name = flatten(self.score(request)), request.name
+        own = {key: each for key, each in scores.items() if key.startswith(f"{name}/")}
+        answer = TrialEvaluated if request.trial else Evaluated
+        return answer(own if own and name is not None else scores, name=name)
+
+    def is_cut_off(self) -> bool:
+        return False
 
     def remove(self, keep: frozenset[str]) -> None:
         self.disk.keep_only(keep)

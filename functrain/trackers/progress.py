@@ -72,7 +72,7 @@ class ProgressBar(Tracker):
 
     def _parts(self, state: TrainState) -> list[str]:
         total = f"/{self._limits['steps']}" if "steps" in self._limits else ""
-        parts = [f"step {state.step}{total}"]
+        parts = [f"step {state.step}{total}", *(f"stage {name}" for name in state.stages[-1:])]
         if "epochs" in self._limits:
             parts.append(f"epoch {state.epoch}/{self._limits['epochs']}")
         spent = monotonic() - self._started

@@ -20,7 +20,7 @@ from functrain.distributed.interruption import (
     groups_may_stop_apart,
     signalled_here,
 )
-from functrain.distributed.means import add_sums
+from functrain.distributed.means import Sums, add_sums
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, DataError, MetricError
 from functrain.tensors.batches import Device, autocast_dtype, to_device
@@ -68,7 +68,8 @@ def mean_metrics(
 
     ranks = _visit(model, loader, per_sample_metrics, add, device, precision, sharded, group)
     sums = dict(zip(totals, to_host(list(totals.values())), strict=True))
-    overall = ranks.combine({name: (sums[name], counts[name], None) for name in sums}, add_sums)
+    mine: Sums = {name: (sums[name], counts[name], None) for name in sums}
+    overall = ranks.combine(mine, add_sums)
     return {name: total / n if n else float("nan") for name, (total, n, _) in overall.items()}
 
 

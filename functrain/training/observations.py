@@ -21,9 +21,11 @@ def of_step(batches: Sequence[str], rate: Any, metrics: Mapping[str, Any]) -> Ob
     # Other metrics may be timings.
     means, _ = split_counts(metrics)
     losses = {name: each for name, each in means.items() if "loss" in name.lower()}
+    is_several = isinstance(rate, Mapping)
+    rates = {f"the rate of {k!r}": v for k, v in rate.items()} if is_several else {"the rate": rate}
     return {
         "batch": {"the batch": "".join(batches)},
-        "rate": {"the rate": None if rate is None else float(rate)},
+        "rate": {name: None if each is None else float(each) for name, each in rates.items()},
         "loss": {f"the metric {name!r}": as_float(name, each) for name, each in losses.items()},
     }
 

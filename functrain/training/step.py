@@ -18,7 +18,7 @@ from functrain.distributed.totals import Totals
 from functrain.errors import ConfigError
 from functrain.tensors.batches import MicroBatches, as_count, autocast_dtype, counts_of
 from functrain.tensors.devices import compute_device
-from functrain.tensors.division import Division, refuse_hidden_shards
+from functrain.tensors.division import Division, refuse_hidden_shards, refuse_unaveraged
 from functrain.tensors.fillers import as_micro_batches
 from functrain.tensors.losses import unpack
 from functrain.tensors.sizes import SampleCounter
@@ -120,6 +120,7 @@ class _Step:
     on_gradients: Callable[[nn.Module], object] | None
     ranks: Any
     division: Division
+    trained: int = field(init=False, default=0)
     totals: Totals | None = field(init=False, default=None)
     samples: SampleCounter = field(init=False, factory=SampleCounter)
     scaler: torch.amp.GradScaler | None = field(init=False, default=None)
@@ -138,12 +139,19 @@ class _Step:
         # host, which offloaded gradients need.
         return self.scaler.scale(loss.to(self.optimizers.first_parameter().device))
 
+    def _check_unfrozen(self, parameters: list[torch.Tensor]) -> None:
+        if (trained := sum(each.requires_grad for each in parameters)) != self.trained:
+            refuse_unaveraged(self.model)
+            self.trained = trained
+
     def __call__(self, batch: Any) -> dict[str, Any]:
         if self.division.peers:
             self.division.check_shared(batch)
         parameters = self.optimizers.parameters()
         for parameter in parameters:
             parameter.grad = None
+        if self.ranks is not None:
+            self._check_unfrozen(parameters)
         may_skip = self.skip_nonfinite or self.scaler is not None
         # A NaN in the forward pass gets into BatchNorm's statistics, update or no update.
         kept = [(each, each.clone()) for each in self.model.buffers()] if may_skip else ()

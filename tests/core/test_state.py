@@ -138,7 +138,10 @@ def test_text_that_is_not_a_state_is_refused(text):
         ft.from_json(text)
 
 
-@pytest.mark.parametrize("field", attrs.fields_dict(ft.TrainState))
+ONLY_IF_USED = {"evaluated", "stages", "origin"}
+
+
+@pytest.mark.parametrize("field", sorted(attrs.fields_dict(ft.TrainState).keys() - ONLY_IF_USED))
 def test_a_missing_field_is_refused_and_never_given_its_default(field):
     plain = json.loads(ft.to_json(full_state()))
     del plain[field]

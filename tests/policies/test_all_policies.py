@@ -36,6 +36,13 @@ SAMPLES = {
     "request": p.request(every(steps=7), "mine"),
     "restore_best": p.restore_best(ACCURACY),
     "save_on_error": p.save_on_error(RuntimeError),
+    "stages": p.stages(
+        {
+            "first": ft.chain(p.follow_schedule(RATE, group=2), p.stop_after(steps=6)),
+            "second": ft.chain(p.early_stop(ACCURACY, patience=2), p.restore_best(LOSS)),
+            "third": p.keep_latest(every(steps=5)),
+        }
+    ),
     "step_scheduler": p.step_scheduler(LOSS),
     "stop_after": p.stop_after(steps=22),
     "stop_on_nonfinite": p.stop_on_nonfinite(),

@@ -160,7 +160,7 @@ def test_flipping_a_monitors_mode_on_resume_is_an_error(tmp_path):
         ({"objects": {"Net": nn.Identity(), "net": nn.Identity()}}, "apart from case"),
         ({"objects": {"data": [1]}}, "needs state_dict"),
         ({"objects": nn.Identity()}, "must be a dict"),
-        ({"evaluate": {"loss": 1}}, "evaluate must be"),
+        ({"evaluate": {"loss": 1}}, r"evaluate\[.loss.\] must be"),
         ({"sync_every": 0}, "got 0"),
         ({"trackers": [print]}, "log\\(values, step\\)"),
         ({"handlers": {ft.Save: print}}, "of your own"),

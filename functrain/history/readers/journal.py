@@ -16,7 +16,10 @@ from functrain.core.events import (
     CheckpointsRemoved,
     Evaluated,
     Event,
+    Measured,
     RunStarted,
+    StageEnded,
+    StageStarted,
     StepEnded,
     class_name,
 )
@@ -39,6 +42,9 @@ from functrain.journal.format import (
 )
 
 _MALFORMED = (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError)
+_TRAINING = "train/"
+
+Point = tuple[int, Mapping[str, float]]
 
 
 @define
@@ -69,6 +75,7 @@ class JournalRecording(Recording):
         first, last = self.segments[0], self.segments[-1]
         self.start = self._state(first.line, first.note)
         self.final_state = self._state(*last.end) if last.end else None
+        self.config = config if isinstance(config := last.note.get("config"), dict) else {}
         self._last_step = self._state(last.line, last.note).step + last.steps
         if self.start.step:
             self._note(f"The journal begins at step {self.start.step}, from the run's own state.")
@@ -180,7 +187,9 @@ class JournalRecording(Recording):
                 started = segment
             # Once a segment has started, only its policy removes checkpoints. So will replay's.
             is_asked_for = type(event) is CheckpointsRemoved and not event.lost
-            if event is not None and not (is_asked_for and started == segment):
+            # Its own stages, too, have their boundaries where it puts them.
+            is_made_anew = type(event) in (StageEnded, StageStarted)
+            if event is not None and not (is_made_anew or (is_asked_for and started == segment)):
                 yield event
 
     def count_names(self) -> set[str]:
@@ -188,23 +197,55 @@ class JournalRecording(Recording):
         return {name for step in steps if type(step) is StepEnded for name in step.counts}
 
     def curve(self, name: str) -> tuple[Sequence[int], Sequence[float]]:
-        steps, values = array("q"), array("d")
-        step = self.start.step
+        evaluations = list(self._evaluations())
+        is_score = any(name in metrics for _, metrics in evaluations)
+        points = evaluations if is_score else self._points()
+        return self._picked(name, points, "step or evaluation", name.removeprefix(_TRAINING))
+
+    def _scores(self, name: str) -> tuple[Sequence[int], Sequence[float]]:
+        return self._picked(name, self._evaluations(), "evaluation", name)
+
+    def _picked(
+        self, name: str, points: Iterable[Point], among: str, bare: str
+    ) -> tuple[Sequence[int], Sequence[float]]:
+        found = {each: (array("q"), array("d")) for each in (name, bare)}
         names: set[str] = set()
+        for step, metrics in points:
+            names.update(metrics)
+            for each in found.keys() & metrics.keys():
+                found[each][0].append(step)
+                found[each][1].append(metrics[each])
+        for steps, values in found.values():
+            if steps:
+                return steps, values
+        listing = checks.alternatives(name, names)
+        raise fault(self.path, None, f"no {among} of this run has {name!r}. {listing}")
+
+    def _evaluations(self, *, and_steps: bool = False) -> Iterator[Any]:
+        """Each one's step and metrics, and with `and_steps` each `Measured` between them."""
+        step = self.start.step
         for number, line, _ in self._event_lines():
-            if line.startswith(MEASURED):
+            if line.startswith(MEASURED) and not and_steps:
                 continue
             event = StepEnded if line.startswith(STEP) else self._event(number, line, quiet=True)
             step += event is StepEnded or type(event) is StepEnded
             if type(event) is Evaluated:
-                names.update(event.metrics)
-                if name in event.metrics:
-                    steps.append(step)
-                    values.append(event.metrics[name])
-        if not steps:
-            listing = checks.alternatives(name, names)
-            raise fault(self.path, None, f"no evaluation of this run has {name!r}. {listing}")
-        return steps, values
+                yield step, event.metrics
+            elif type(event) is Measured and and_steps:
+                yield event
+
+    def _points(self) -> Iterator[Point]:
+        scored = {name for _, metrics in self._evaluations() for name in metrics}
+        for each in self._evaluations(and_steps=True):
+            if type(each) is not Measured:
+                yield each
+                continue
+            rates = {f"lr/{name}": rate for name, rate in each.rates.items()}
+            values = {**({} if each.lr is None else {"lr": each.lr}), **rates, **each.metrics}
+            if not scored.isdisjoint(values):
+                values = {_TRAINING * (k in scored) + k: value for k, value in values.items()}
+            if values:
+                yield each.step, values
 
     def _event(self, number: int, line: str, *, quiet: bool = False) -> Event | None:
         if step := PLAIN_STEP.fullmatch(line):  # half of all lines

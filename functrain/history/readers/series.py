@@ -115,6 +115,11 @@ class ForeignLog(Recording):
         series = self._series[self._find(name)]
         return array("q", map(self._step, series.steps)), series.values
 
+    def _points(self) -> Iterator[tuple[int, Mapping[str, float]]]:
+        for position, values in self._rows():
+            if named := {name: value for name, value in values.items() if name}:
+                yield self._step(position), named
+
     def _find(self, wanted: str) -> str:
         """The column that `wanted` means: itself, or the only one that is written like it."""
         names, plain = self._columns, plain_name(wanted)

@@ -1,0 +1,170 @@
+"""`compare`: a row for each run, from a glance at it. Only the curves need whole journals."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from attrs import frozen
+
+from functrain.checkpoint.catalog import FOLDER, Catalog
+from functrain.checkpoint.storage import Location, is_url
+from functrain.core.state import Score
+from functrain.errors import ConfigError, FunctrainError, RunFolderError
+from functrain.history.glance import Glance, glance
+from functrain.history.pictures import plot_runs
+from functrain.history.readers.sources import read
+from functrain.history.recording import Recording
+from functrain.journal.format import FILE_NAME as JOURNAL
+from functrain.trackers.settings import stable, stable_config
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_DEEPEST = 4
+
+
+@frozen
+class RunSummary:
+    """One run among those compared. `name` is as much of its `location` as tells it apart.
+
+    `status` is the reason for its stop, or else "running", "killed", "ended" if its loop ended it,
+    "forked" if it has yet to start, "silent" if it may be alive on another machine, or "unknown"
+    without a journal. `step` and `stage` say how far it is, and `best` has each monitor's best.
+    A fork has the name or location of its `parent`, and the step `forked_at`. `settings` and
+    `policies` have what the runs do not all share, of its config and of its chain.
+    """
+
+    name: str
+    location: str
+    status: str
+    step: int
+    stage: str | None
+    best: Mapping[str, Score]
+    parent: str | None
+    forked_at: int | None
+    settings: Mapping[str, Any]
+    policies: tuple[str, ...]
+
+    def _rank(self, monitor: str) -> float:
+        best = self.best.get(monitor)
+        return math.inf if best is None else best.value if best.mode == "min" else -best.value
+
+
+@frozen
+class Comparison:
+    """What `compare` returns. `runs` has a `RunSummary` for each."""
+
+    runs: tuple[RunSummary, ...]
+
+    def parting(self, metric: str | None = None) -> tuple[int, dict[str, list[float]]] | None:
+        """The first step at which two runs' metrics differ, and both values of those that do.
+
+        It is None if they agree wherever both have a value. `metric` leaves out all the others,
+        such as timings. This reads the journals.
+        """
+        if len(self.runs) != 2:
+            raise ConfigError(f"parting is for two runs, and there are {len(self.runs)}")
+        ours, theirs = (_by_step(read(each.location), metric) for each in self.runs)
+        other = next(theirs, None)
+        for step, values in ours:
+            while other and other[0] < step:
+                other = next(theirs, None)
+            if other and other[0] == step:
+                pairs = {k: [values[k], other[1][k]] for k in values if k in other[1]}
+                if differing := {k: each for k, each in pairs.items() if not _is_same(*each)}:
+                    return step, differing
+        return None
+
+    def plot(
+        self, path: str | os.PathLike[str] | None = None, metric: str | None = None
+    ) -> "Figure":
+        """Draw each run's `metric` over its rate, and save the picture to any `path`.
+
+        By default the metric is the one that most of them rank by, or else "loss".
+        """
+        return plot_runs(self.runs, path, metric)
+
+
+def compare(*runs: Location, storage_options: Mapping[str, Any] | None = None) -> Comparison:
+    """Set runs side by side. It changes nothing, so they may be alive.
+
+    Each of `runs` is a run's folder, a folder with runs somewhere in it, or a storage's URL, for
+    which fsspec is given `storage_options`.
+    """
+    if not runs:
+        raise ConfigError("compare needs a run, or a folder of runs")
+    found: dict[str, Glance] = {}
+    for given in runs:
+        catalog = Catalog(given, storage_options)
+        root = catalog.storage.local_path("") if catalog.storage.renames_folders else None
+        inner = [] if root is None or _is_run(root) else list(_runs_in(root, _DEEPEST))
+        if root and not inner and not _is_run(root):
+            raise RunFolderError(f"{given} is not a run's folder, and has none in it.")
+        if not inner:
+            location = str(root.resolve()) if root else catalog.storage.describe("")[:-1]
+            found[location] = glance(catalog)
+        for folder in inner:
+            try:
+                found[str(folder.resolve())] = glance(Catalog(folder))
+            except (FunctrainError, OSError) as error:  # one must not hide the others
+                warnings.warn(f"leaving out {folder}: {error}", stacklevel=2)
+    return Comparison(tuple(_summaries(found)))
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / JOURNAL).is_file() or any((folder / FOLDER).glob("step-*/manifest.json"))
+
+
+def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
+    for inner in sorted(folder.glob("[!.]*/")) if depth else ():
+        yield from [inner] if _is_run(inner) else _runs_in(inner, depth - 1)
+
+
+def _summaries(found: Mapping[str, Glance]) -> Iterator[RunSummary]:
+    local = [each for each in found if not is_url(each)]
+    top = os.path.commonpath([Path(each).parent for each in local]) if local else ""
+    names = {each: os.path.relpath(each, top) for each in local}
+    configs = {location: stable_config(each.config) for location, each in found.items()}
+    keys = _unshared([config.items() for config in configs.values()], key=itemgetter(0))
+    chains = {location: [*map(stable, each.policy)] for location, each in found.items()}
+    unshared = _unshared(chains.values(), key=str)
+    for location, each in found.items():
+        parent = each.parent.folder if each.parent else None
+        if parent and parent not in found:  # the runs may have been moved together
+            beside = str(Path(location).with_name(Path(parent).name or "-"))
+            parent = beside if beside in found and not Path(parent).exists() else parent
+        yield RunSummary(
+            name=names.get(location, location),
+            location=location,
+            status=each.status,
+            step=each.step,
+            stage=each.state.stage,
+            best=each.state.best,
+            parent=None if parent is None else names.get(parent, parent),
+            forked_at=each.parent.step if each.parent else None,
+            settings={key: value for key, value in configs[location].items() if key in keys},
+            policies=tuple(text for text in chains[location] if text in unshared),
+        )
+
+
+def _unshared(groups: Iterable[Iterable[Any]], key: Any) -> set[str]:
+    sets = [set(group) for group in groups] or [set()]
+    return set(map(key, set.union(*sets) - set.intersection(*sets)))
+
+
+def _by_step(recording: Recording, metric: str | None) -> Iterator[tuple[int, dict[str, float]]]:
+    points: Iterable[tuple[int, Mapping[str, float]]] = recording._points()
+    if metric is not None:
+        curve: Sequence[Sequence[Any]] = recording.curve(metric)
+        points = ((step, {metric: value}) for step, value in zip(*curve, strict=True))
+    for step, group in groupby(points, key=itemgetter(0)):
+        yield step, {name: value for _, values in group for name, value in values.items()}
+
+
+def _is_same(one: float, other: float) -> bool:
+    return one == other or (math.isnan(one) and math.isnan(other))

@@ -1,0 +1,86 @@
+"""What can be told of a run from the end of its journal, its outline and its lock."""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from attrs import frozen
+
+from functrain.checkpoint.catalog import Catalog
+from functrain.checkpoint.folder import is_locked
+from functrain.checkpoint.mirror import stored_parent
+from functrain.checkpoint.survey import Survey
+from functrain.core.serialize import from_plain
+from functrain.core.state import TrainState
+from functrain.errors import RunFolderError, StateError
+from functrain.journal.format import FILE_NAME as JOURNAL
+from functrain.journal.outline import read_outline, this_machine
+from functrain.journal.parent import Parent
+from functrain.journal.reader import final_state, last_step, notes_backwards
+
+# Not every shared file system shows one machine's locks to another.
+_RECENT_SECONDS = 60
+
+
+@frozen
+class Glance:
+    """`state` has the stage and the best scores as they are now, but may be from before `step`.
+
+    `idle` is the seconds since the run last wrote to its journal.
+    """
+
+    status: str
+    step: int
+    state: TrainState
+    config: Mapping[str, Any]
+    policy: tuple[str, ...]
+    parent: Parent | None
+    idle: float | None = None
+
+
+def glance(catalog: Catalog) -> Glance:
+    storage = catalog.storage
+    parent = stored_parent(storage)
+    if storage.renames_folders and storage.local_path(JOURNAL).is_file():
+        return _at_folder(storage.local_path(""), parent)
+    if (newest := next(Survey(catalog).own(), None)) is None:
+        raise RunFolderError(
+            f"{storage.describe('')} has no {JOURNAL} and no checkpoint, so it is not a functrain "
+            "run. Give the folder that the Runner was given."
+        )
+    state = newest.state
+    status = state.stopped.reason if state.stopped else "unknown"
+    return Glance(status, state.step, state, *_program(newest.bookmarks), parent)
+
+
+def _at_folder(folder: Path, parent: Parent | None) -> Glance:
+    is_alive, outline = is_locked(folder), read_outline(folder)
+    # After the lock, so that a run that ends meanwhile is not taken for killed.
+    state, written = final_state(folder), (folder / JOURNAL).stat().st_mtime
+    if state is not None:
+        with suppress(KeyError, StopIteration, TypeError, ValueError):  # a copy has a newer date
+            written = datetime.fromisoformat(next(notes_backwards(folder))["time"]).timestamp()
+    idle = max(0.0, time.time() - written)
+    if state is not None:
+        status = state.stopped.reason if state.stopped else "ended"
+        return Glance(status, state.step, state, *_program(outline), parent, idle)
+    is_elsewhere = is_alive is None or outline.get("machine", this_machine()) != this_machine()
+    if is_alive or (is_elsewhere and idle < _RECENT_SECONDS):
+        status = "running"
+    elif parent and outline.get("segment") == parent.mark:
+        status = "forked"
+    else:
+        status = "silent" if is_elsewhere else "killed"
+    state = TrainState()
+    with suppress(StateError):
+        state = from_plain(outline.get("state"))
+    return Glance(status, last_step(folder), state, *_program(outline), parent, idle)
+
+
+def _program(fields: Mapping[str, Any]) -> tuple[Mapping[str, Any], tuple[str, ...]]:
+    config, policy = fields.get("config"), fields.get("policy")
+    described = tuple(map(str, policy)) if isinstance(policy, list | tuple) else ()
+    return config if isinstance(config, Mapping) else {}, described

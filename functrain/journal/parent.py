@@ -1,0 +1,46 @@
+"""What a fork knows of the run that it came from."""
+
+import json
+from pathlib import Path
+
+from attrs import asdict, frozen
+
+from functrain.errors import RunFolderError
+
+FILE_NAME = "parent.json"
+
+
+@frozen
+class Parent:
+    """The parent's `folder` or URL, and the `checkpoint` and `step` at which the fork began.
+
+    `asked` is the call that made it, and `mark` is in the lineage of this fork alone.
+    """
+
+    folder: str
+    checkpoint: str
+    step: int
+    asked: tuple[str, str] = ("", "")
+    mark: str = ""
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(asdict(self), indent=2).encode() + b"\n"
+
+    @classmethod
+    def from_bytes(cls, data: bytes, where: object) -> "Parent":
+        try:
+            found = json.loads(data)
+            given, at = map(str, found.get("asked", ("", "")))
+            place = str(found["folder"]), str(found["checkpoint"]), int(found["step"])
+            return cls(*place, (given, at), str(found.get("mark", "")))
+        except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+            raise RunFolderError(
+                f"{where} should say what this run was forked from, and cannot be read: "
+                f"{error!r:.200}. Restore it from a copy, or delete it."
+            ) from None
+
+
+def read_parent(folder: Path) -> Parent | None:
+    """None for a run that is no fork."""
+    path = folder / FILE_NAME
+    return Parent.from_bytes(path.read_bytes(), path) if path.is_file() else None

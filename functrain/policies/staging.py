@@ -1,0 +1,181 @@
+"""Stages: runs inside the run.
+
+A stage's policy is shown a *view* of the state, with its own slots, held checkpoints, stop and
+origin in place of the run's. When it stops normally, `EndStage` has the driver dispatch the two
+events of a boundary, which the old stage gets as `RunEnded` and the new one as `RunStarted`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from attrs import astuple, evolve, frozen
+
+from functrain.core import checks
+from functrain.core.declaration import Declaration, declaration_of, joined
+from functrain.core.effects import EndStage, EnterStage, RemoveCheckpoints, Save
+from functrain.core.events import EpochEnded, Event, RunEnded, RunStarted, StageEnded, StageStarted
+from functrain.core.reducer import Policy, Transition, apply, check_policy, describe
+from functrain.core.state import ScheduleState, Stop, TrainState, as_origin, replace
+from functrain.core.toolkit import with_schedule
+from functrain.core.values import EMPTY, FrozenMap, assoc
+from functrain.errors import ConfigError
+
+_ORIGIN, _SLOTS = "stages/origin", "stages/slots"
+# The stop of a stage that another is to follow.
+_STOP = "stages/stop"
+# The rate's scale as those outside made it, and as it was when the stage last changed it.
+_SCALES = "stages/scales"
+_JOB = "stages"
+_NO_REMOVING = (
+    "remove_checkpoints cannot be inside a stage, as it would delete those of the whole run. Put "
+    "it beside stages(...) in the chain."
+)
+
+
+@frozen(repr=False)
+class Stages:
+    names: tuple[str, ...]
+    policies: tuple[Policy, ...]
+
+    @property
+    def declaration(self) -> Declaration:
+        parts = [declaration_of(each) for each in self.policies]
+        inner = joined(parts)
+        # A stage's memory and its end are its own, but the tables of best scores are the run's.
+        own = {"restore_best", *(each for each in inner.memory if "keep_top_k/" not in each)}
+        is_always = all(part.evaluates for part in parts)
+        return Declaration(
+            memory=[_ORIGIN, _SLOTS, _STOP, _SCALES],
+            manages=[_JOB, *(job for job in inner.manages if job not in own)],
+            monitors=inner.monitors,
+            counts=inner.counts,
+            evaluates=None if inner.evaluates and not is_always else inner.evaluates,
+            evaluations=inner.evaluations,
+        )
+
+    def __call__(self, state: TrainState, event: Event) -> Transition:
+        if not state.stages:
+            return self._enter_next(state, event)
+        if isinstance(event, RunStarted):
+            self._check_order(state.stages)
+            state, effects = self._show(state, event)
+            return state, (*map(EnterStage, state.stages), *effects)
+        if isinstance(event, StageEnded):
+            return self._show(state, RunEnded())
+        if isinstance(event, StageStarted):
+            state, rates = with_schedule(state, self._schedule_outside(state))
+            state, (entry, *effects) = self._enter_next(state, RunStarted())
+            return state, (entry, *rates, *effects, Save())
+        if isinstance(event, EpochEnded) and state.step == (origin := state.slot(_ORIGIN))["steps"]:
+            # The stage before took all of that epoch's steps.
+            return state.with_slot(_ORIGIN, {**origin, "epochs": state.epoch}), ()
+        return self._show(state, event)
+
+    def _check_order(self, reached: tuple[str, ...]) -> None:
+        if self.names[: len(reached)] != reached:
+            raise ConfigError(
+                f"this run has been through the stages {list(reached)}, and the policy has "
+                f"{list(self.names)}. Keep their names and their order, and add new ones after "
+                "them. To train anew, pass fresh=True or choose another folder."
+            )
+
+    def _enter_next(self, state: TrainState, event: Event) -> Transition:
+        name, scale = self.names[len(state.stages)], state.schedule.scale
+        state = replace(state, stages=(*state.stages, name))
+        anew = {_ORIGIN: as_origin(state), _SLOTS: {}, _STOP: None, _SCALES: (scale, scale)}
+        state, effects = self._show(evolve(state, slots={**state.slots, **anew}), event)
+        return state, (EnterStage(name), *effects)
+
+    def _view(self, state: TrainState, event: Event) -> TrainState:
+        stopped, own = state.stopped, state.slots[_STOP]
+        if state.healthy and len(state.stages) < len(self.names):
+            stopped = Stop(*own) if own else stopped if isinstance(event, RunEnded) else None
+        prefix = f"{state.stage}/"
+        held = {k.removeprefix(prefix): v for k, v in state.held.items() if k.startswith(prefix)}
+        slots, origin = state.slots[_SLOTS], state.slots[_ORIGIN]
+        return replace(state, slots=slots, origin=origin, held=FrozenMap(held), stopped=stopped)
+
+    def _show(self, state: TrainState, event: Event) -> Transition:
+        """Apply the current stage's policy."""
+        view = self._view(state, event)
+        after, effects = apply([self.policies[len(state.stages) - 1]], view, event)
+        if any(isinstance(effect, RemoveCheckpoints) for effect in effects):
+            raise ConfigError(_NO_REMOVING)
+        before, state = state, state if after is view else _merged(state, view, after)
+        if (stop := after.stopped) and stop != view.stopped:
+            if stop.normal and len(state.stages) < len(self.names):
+                state = state.with_slot(_STOP, astuple(stop))
+            else:
+                state = state.stop(stop.reason, stop.message)
+        is_news = isinstance(event, RunStarted) or not before.slots[_STOP]
+        is_over = state.slots[_STOP] and len(state.stages) < len(self.names)
+        if is_over and is_news and not isinstance(event, RunEnded):
+            return state, (*effects, EndStage())
+        return state, effects
+
+    def _schedule_outside(self, state: TrainState) -> ScheduleState:
+        """The schedule without the rates that the stage set, or its share of the scale."""
+        # Whatever sets a rate sets it on a start too, which shows which are the stage's.
+        blank = replace(self._view(state, RunStarted()), schedule=ScheduleState())
+        own = apply([self.policies[len(state.stages) - 1]], blank, RunStarted())[0].schedule
+        old = state.schedule
+        targeted = {key: each for key, each in old.targeted.items() if key not in own.targeted}
+        value = old.value if own.value is None else None
+        position = 0 if value is None and not targeted else old.position
+        return ScheduleState(position, value, _scale_outside(state), targeted)
+
+    def __repr__(self) -> str:
+        pairs = zip(self.names, self.policies, strict=True)
+        return f"stages({', '.join(f'{name}=[{_listed(each)}]' for name, each in pairs)})"
+
+
+def _listed(policy: Policy) -> str:
+    # A function is known by its name alone, which replay tells from the brackets.
+    return ", ".join(text if text.endswith(")") else f"<{text}>" for text in describe(policy))
+
+
+def _merged(state: TrainState, view: TrainState, after: TrainState) -> TrainState:
+    """The run's state, with the changes that a stage made to its view."""
+    slots: Any = assoc(state.slots, _SLOTS, after.slots)
+    if after.schedule.scale != view.schedule.scale:
+        slots = assoc(slots, _SCALES, (_scale_outside(state), after.schedule.scale))
+    held = state.held
+    if after.held is not view.held:
+        prefix = f"{state.stage}/"
+        others = {key: each for key, each in held.items() if not key.startswith(prefix)}
+        held = FrozenMap(others | {prefix + key: each for key, each in after.held.items()})
+    return replace(after, slots=slots, origin=EMPTY, held=held, stopped=state.stopped)
+
+
+def _scale_outside(state: TrainState) -> float:
+    outside, left = state.slots[_SCALES]
+    return float(outside * (state.schedule.scale / left) if left else outside)
+
+
+def stages(policies: Mapping[str, Policy]) -> Policy:
+    """Run these policies one after another, each as if it had a run of its own.
+
+    `policies` has each stage's name and policy, in order. A stage ends when its policy stops
+    normally, and the last one ends the run. Inside it, schedules, limits and triggers count from
+    its start. Each begins with `EnterStage`, for which the runner may have a handler.
+
+    >>> from functrain import testing
+    >>> from functrain.policies import follow_schedule, stop_after
+    >>> from functrain import chain
+    >>> warm_up = chain(follow_schedule(lambda step: step + 1), stop_after(steps=2))
+    >>> run = testing.simulate(stages({"head": warm_up, "full": warm_up}))
+    >>> run.rates, run.state.stage
+    ([1.0, 2.0, 1.0, 2.0], 'full')
+    """
+    if not isinstance(policies, Mapping) or not policies:
+        raise ConfigError(f"stages takes a dict of names and policies, got {policies!r:.80}")
+    for name, policy in policies.items():
+        if "/" in checks.text("a stage's name", name):
+            raise ConfigError(f"a stage's name cannot have a slash, got {name!r}")
+        check_policy(f"the stage {name!r}", policy)
+        jobs = declaration_of(policy).manages
+        if "remove_checkpoints" in jobs:
+            raise ConfigError(_NO_REMOVING)
+        if _JOB in jobs:
+            raise ConfigError(f"the stage {name!r} has stages of its own. List them all in one.")
+    return Stages(tuple(policies), tuple(policies.values()))

@@ -1,0 +1,46 @@
+"""Carries out `EnterStage`, once for each stage in each process."""
+
+from typing import TYPE_CHECKING
+
+from functrain.checkpoint.objects import module_of
+from functrain.core.effects import EnterStage
+from functrain.core.events import RunStarted
+from functrain.core.reducer import Policy, reduce
+from functrain.core.state import TrainState, replace
+from functrain.errors import ConfigError
+from functrain.runtime.handlers import hand_over
+from functrain.tensors.division import refuse_unaveraged
+
+if TYPE_CHECKING:
+    from functrain.runtime.run import Run
+
+
+class Entrances:
+    def __init__(self, run: "Run", policy: Policy) -> None:
+        self._run, self._policy = run, policy
+        self._entered: set[str] = set()
+
+    def enter(self, effect: EnterStage, state: TrainState) -> None:
+        if effect.name in self._entered:
+            return
+        run = self._run
+        self._entered.add(effect.name)
+        hand_over(run.handlers, effect, state, run.ranks, alone=False)
+        run.optimizers.after_new_stage()
+        for module in map(module_of, run.objects.values()):
+            if module is not None:
+                refuse_unaveraged(module)
+
+    def repeat(self, state: TrainState) -> None:
+        """Bring the objects into the shape that they had in `state`, before its tensors load."""
+        if not state.stages:
+            return
+        # This is also where stages that were renamed or reordered are refused.
+        effects = reduce(self._policy, state, RunStarted())[1]
+        if EnterStage(state.stages[0]) not in effects:
+            raise ConfigError(
+                f"this run has been through the stages {list(state.stages)}, and the policy has "
+                "none. Keep them in policies.stages, and add new ones after them."
+            )
+        for count, name in enumerate(state.stages, 1):
+            self.enter(EnterStage(name), replace(state, stages=state.stages[:count]))
