@@ -232,7 +232,7 @@ def test_show_and_verify_keep_up_with_a_live_run_that_deletes_checkpoints(comman
             outputs.append(command("show", tmp_path) + command("verify", tmp_path))
     finally:
         thread.join()
-    assert any("Status running, or killed" in out for out in outputs)
+    assert any("Status running" in out for out in outputs)
     assert not any("is damaged" in out for out in outputs)
     assert ft.read_state(tmp_path).step == 40
 

@@ -29,7 +29,7 @@ def obey_letters(run: "Run", world: RunWorld, driver: Driver) -> None:
             run.logs.mailbox.answer(
                 identity, {"step": step} if reason is None else {"refused": reason}
             )
-        run.trackers.log({"run/told": f"{told}" + (f": refused, {reason}" if reason else "")}, step)
+        run.log({"run/told": f"{told}" + (f": refused, {reason}" if reason else "")})
 
 
 def refuse_letters(run: "Run", world: RunWorld, driver: Driver) -> None:
