@@ -8,16 +8,16 @@ from typing import Any
 
 from functrain.checkpoint.record import Ledger, Record
 from functrain.core.declaration import declaration_of
-from functrain.core.events import EpochEnded, Evaluated
+from functrain.core.events import SKIPPED, EpochEnded, Evaluated
 from functrain.core.state import TrainState
 from functrain.data.feed import Feed
 from functrain.distributed import progress
 from functrain.errors import CheckpointError, ConfigError, EffectError
 from functrain.integrations._hosted import Hosted, check_names
 from functrain.integrations._metrics import Pending, numbers_in
+from functrain.integrations._payload import HostsPayload
 from functrain.integrations._position import Position
 from functrain.integrations._rates import RateWatch
-from functrain.integrations._watched import Watched
 from functrain.runtime.run import Run
 from functrain.tensors import random_streams
 
@@ -127,26 +127,34 @@ class Embedding(Hosted):
         self.fail(ConfigError("the host started again without finishing"))
         check_names(self._extras, objects)
         self._rate_watch = RateWatch({**objects, **self._extras})
+        # `fresh` must not move a run that its host resumes in the same process.
+        goes_on = self._loaded and self._loaded.get("run") == self._last_record.get("run")
+        options: dict[str, Any] = {**self._options, "fresh": False} if goes_on else self._options
         run = Run(
             self._policy,
-            self._given_folder,
+            self.folder if goes_on else self._given_folder,
             objects=self._extras,
             evaluate=lambda: numbers_in(self.evaluate()),
-            payload=Watched(self),
+            payload=HostsPayload(self, objects),
             hosted=objects,
             on_effect=self._rate_watch.note,
-            **self._options,
+            **options,
         )
         run.open()
         self._hosted_run, self.folder = run, run.folder
 
     def start(
-        self, objects: Mapping[str, Any], *, resumed: bool = False, feed: Feed | None = None
+        self,
+        objects: Mapping[str, Any],
+        *,
+        resumed: bool = False,
+        feed: Feed | None = None,
+        scaler: Any = None,
     ) -> None:
         """Begin, once the host has loaded any checkpoint. `resumed` says that it has trained.
 
         `objects` are the host's models and optimizers, by the names that policies use. A `feed`
-        is checkpointed as `fit` would.
+        is checkpointed as `fit` would. With the host's fp16 `scaler`, steps report `skipped`.
         """
         if self._hosted_run is None or self.is_running:
             self.fail(ConfigError("the host started again without finishing"))
@@ -163,7 +171,7 @@ class Embedding(Hosted):
             self._micro_batches, self._position = Pending(), Position(state, ledger)
             if feed is not None:
                 self._running().carry(feed)
-            self._rate_watch.watch()
+            self._rate_watch.watch(scaler)
             self._heed(self._running().start(record))
             if self._position.evaluation_was_due(self.state) and self._wants_hosts_score:
                 with random_streams.shielded():
@@ -188,7 +196,8 @@ class Embedding(Hosted):
         """
         run, state, rates = self._running(), self.state, self._rate_watch
         self._position.note_batch(state, last=last)
-        updated = rates.stepped if updated is None else updated
+        if updated is None:
+            updated = rates.stepped or rates.skips.scale_has_fallen()
         if self._micro_batches or not updated:
             self._micro_batches.add({} if metrics is None else metrics)
         if not updated:
@@ -197,6 +206,8 @@ class Embedding(Hosted):
         rates.keep_the_policys(overrule=self.overrules_scheduler)
         if self._micro_batches:
             metrics, self._micro_batches = self._micro_batches.result(), Pending()
+        if (skipped := rates.skips.take()) is not None:
+            metrics = {SKIPPED: skipped, **(metrics or {})}
         self._position.note_update(state, evaluation_due=evaluation_due)
         self._heed(run.step(state, metrics, rates.take_applied()))
 

@@ -1,7 +1,11 @@
 """All that the adapter uses of Lightning's private names. A test checks that they exist."""
 
 from collections.abc import Callable, Mapping
+from inspect import signature
+from pathlib import Path
 from typing import Any
+
+from functrain.integrations._overrides import overridden
 
 _LAST_IN_EPOCH = "update_train_epoch_metrics"
 
@@ -67,6 +71,21 @@ def at_the_epochs_end(trainer: Any, then: Callable[[], None] | None) -> None:
 
 def whole_checkpoint(trainer: Any) -> Any:
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+def load(trainer: Any, path: Path, weights_only: bool) -> Any:
+    """A sharding strategy loads the model in here, and any optimizers that it sees in a fit."""
+    strategy = trainer.strategy
+    # Verified against its manifest just now, and it may hold any hyperparameter of the user's.
+    takes_option = "weights_only" in signature(strategy.load_checkpoint).parameters  # from 2.6
+    options = {"weights_only": False} if takes_option else {}
+    with (
+        overridden(strategy, {"_optimizers": []} if weights_only else {}),
+        overridden(
+            trainer.state, {"fn": type(trainer.state.fn).VALIDATING} if weights_only else {}
+        ),
+    ):
+        return strategy.load_checkpoint(path, **options)
 
 
 def set_position(checkpoint: dict[str, Any], record: Mapping[str, Any]) -> None:

@@ -8,6 +8,7 @@ import torch
 
 from functrain.core.effects import Effect, SetRate, StepObject
 from functrain.errors import EffectError
+from functrain.integrations._skips import SkipWatch
 from functrain.tensors.optimizers import is_optimizer
 
 
@@ -21,7 +22,8 @@ class RateWatch:
         self._as_set: list[Any] | None = None
         self.stepped = False
 
-    def watch(self) -> None:
+    def watch(self, scaler: Any) -> None:
+        self.skips = SkipWatch(self._optimizers, scaler)
         for wrapped in self._optimizers:
             # A wrapper, or an object that only looks like an optimizer, has nowhere to keep a hook.
             with suppress(AttributeError):
@@ -32,7 +34,8 @@ class RateWatch:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def _before_update(self, *arguments: object) -> None:
+    def _before_update(self, optimizer: Any, *arguments: object) -> None:
+        self.skips.before_update(optimizer)
         rate = self._groups()[0].get("lr")
         self._applied, self.stepped = rate.clone() if torch.is_tensor(rate) else rate, True
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from accelerate.utils import save_fsdp_model
+
 _METHODS = {
     "epoch": "_run_epoch",
     "step": "training_step",
@@ -20,12 +22,26 @@ def wrapped(trainer: Any, **wrappers: Callable[..., Any]) -> dict[str, Any]:
     }
 
 
+def wrap_attempts(trainer: Any, wrapper: Callable[..., Any]) -> None:
+    """For good, since `train` has looked this method up before any callback hears of it."""
+    trainer._inner_training_loop = partial(wrapper, trainer._inner_training_loop)
+
+
+def note_batch_size(trainer: Any) -> None:
+    """A resumed state has the size of its checkpoint, even if that no longer fits."""
+    trainer.state.train_batch_size = trainer._train_batch_size
+
+
 def save(trainer: Any, folder: str, weights_only: bool) -> None:
     trainer.save_model(folder, _internal_call=True)
     if not weights_only:
         trainer._save_optimizer_and_scheduler(folder)
         trainer._save_scaler(folder)
         trainer._save_rng_state(folder)
+    elif trainer.is_fsdp_enabled:
+        # What the Trainer loads under FSDP it writes only beside the optimizer.
+        accelerator, plugin = trainer.accelerator, trainer.accelerator.state.fsdp_plugin
+        save_fsdp_model(plugin, accelerator, trainer.model, folder, adapter_only=True)
 
 
 def load(trainer: Any, folder: str, weights_only: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from functrain.checkpoint.objects import Cursor, check_objects
 from functrain.core import checks
-from functrain.core.events import SKIPPED, Event
+from functrain.core.events import Event
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
 from functrain.distributed.ranks import Ranks
@@ -96,14 +96,12 @@ class Runner(runner.Runner):
             raise ConfigError("call start() once, inside `with Runner(...) as runner:`")
         if not host.will_resume and (path := Ranks.of().on_main(host.latest_checkpoint)):
             self._accelerator.load_state(path)
-        host.start(self._hosted, feed=self._feed)
+        host.start(self._hosted, feed=self._feed, scaler=self._accelerator.scaler)
         return host.state
 
     def step(self, state: TrainState, metrics: Mapping[str, Any] | None = None) -> TrainState:
         """Report a batch. An update's metrics are the means over its batches."""
         accelerator, self._host.state = self._accelerator, state
-        if accelerator.sync_gradients and accelerator.scaler is not None:
-            metrics = {SKIPPED: float(accelerator.optimizer_step_was_skipped), **(metrics or {})}
         self._host.step(metrics, updated=accelerator.sync_gradients)
         return self._host.state
 

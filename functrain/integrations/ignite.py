@@ -10,6 +10,7 @@ import torch
 from functrain.checkpoint.objects import check_objects, holds_weights, is_optimizer
 from functrain.core import checks
 from functrain.core.reducer import Policy
+from functrain.distributed.sharding import is_sharded
 from functrain.errors import ConfigError, EffectError, MetricError
 from functrain.integrations import Embedding
 from functrain.integrations._extras import requires
@@ -111,7 +112,12 @@ class PolicyHandler(Embedding):
             # Last, so that an epoch's checkpoint has what the user's handlers pass to evaluated().
             engine.remove_event_handler(self.end_epoch, Events.EPOCH_COMPLETED)
             engine.add_event_handler(Events.EPOCH_COMPLETED, self.end_epoch)
-        self.start(self._objects, resumed=state.iteration > 0)
+        for name, each in self._objects.items():
+            _refuse_shards(name, each)
+        # create_supervised_trainer(scaler=True) keeps its own in the engine's state.
+        known = (*self._objects.values(), getattr(state, "scaler", None))
+        scaler = next((each for each in known if isinstance(each, torch.amp.GradScaler)), None)
+        self.start(self._objects, resumed=state.iteration > 0, scaler=scaler)
 
     def _on_iteration(self, engine: Engine) -> None:
         length = engine.state.epoch_length
@@ -152,6 +158,15 @@ class PolicyHandler(Embedding):
 
     def _weights(self) -> dict[str, Any]:
         return {name: each for name, each in self._objects.items() if holds_weights(name, each)}
+
+
+def _refuse_shards(name: str, value: Any) -> None:
+    parameters = value.parameters() if isinstance(value, torch.nn.Module) else ()
+    if any(map(is_sharded, parameters)):
+        raise ConfigError(
+            f"{name!r} is sharded, as by FSDP2 or tensor parallelism, and Ignite's Checkpoint "
+            "would keep only the first rank's part of it. Train it with functrain.Runner."
+        )
 
 
 def _as_metrics(output: Any) -> Mapping[str, Any] | None:

@@ -1,23 +1,26 @@
 """Policies inside Lightning's `Trainer`, and Lightning's loggers as trackers."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from functrain.core.counts import Count
 from functrain.distributed import progress
 from functrain.errors import ConfigError, EffectError
 from functrain.integrations import Embedding
-from functrain.integrations._extras import requires
-
-with requires("lightning", "lightning"):
-    from lightning.pytorch import Callback, LightningModule, Trainer
-    from lightning.pytorch.callbacks import Checkpoint
-    from lightning.pytorch.plugins.io import AsyncCheckpointIO
-
 from functrain.integrations import _lightning_private as private
+from functrain.integrations._extras import requires
 from functrain.trackers.lightning_logger import as_tracker
+from functrain.trackers.lightning_packages import classes
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+else:
+    with requires("lightning", "lightning"):
+        Callback = type("Callback", classes("pytorch.Callback"), {})
 
 __all__ = ["PolicyCallback", "as_tracker"]
 
@@ -62,15 +65,16 @@ class PolicyCallback(Embedding, Callback):
         if sum(isinstance(each, PolicyCallback) for each in callbacks) > 1:
             raise ConfigError("a Trainer takes one PolicyCallback. Join the policies with chain.")
         # Like Lightning's own checkpoints, ours must see what the other callbacks did to the model.
+        savers = classes("pytorch.callbacks.Checkpoint")
         trainer.callbacks = sorted(  # type: ignore[attr-defined]
-            callbacks, key=lambda each: (isinstance(each, Checkpoint), each is self)
+            callbacks, key=lambda each: (isinstance(each, savers), each is self)
         )
         if trainer.min_epochs or trainer.min_steps:
             raise ConfigError(
                 "with min_epochs or min_steps, Lightning would train on after the policy has "
                 "stopped. Leave them out, and use early_stop(..., grace_evaluations=)."
             )
-        if isinstance(trainer.strategy.checkpoint_io, AsyncCheckpointIO):
+        if isinstance(trainer.strategy.checkpoint_io, classes("pytorch.plugins.AsyncCheckpointIO")):
             raise ConfigError(
                 "AsyncCheckpointIO returns before a checkpoint is written, so an older one could "
                 "be deleted too early. Leave that plugin out."
@@ -87,7 +91,8 @@ class PolicyCallback(Embedding, Callback):
             f"optimizer_{index}" if index else "optimizer": optimizer
             for index, optimizer in enumerate(trainer.optimizers)
         }
-        self.start({"model": pl_module, **optimizers}, resumed=trainer.global_step > 0)
+        objects = {"model": pl_module, **optimizers}
+        self.start(objects, resumed=trainer.global_step > 0, scaler=trainer.scaler)
         # To Lightning, an epoch that a stop cut short is over.
         if trainer.current_epoch > self.state.epoch:
             self.end_epoch()
@@ -177,8 +182,7 @@ class PolicyCallback(Embedding, Callback):
 
     def restore(self, folder: Path, weights_only: bool) -> None:
         strategy, module = self._trainer.strategy, self._trainer.lightning_module
-        # Verified against its manifest just now, and it may hold any hyperparameter of the user's.
-        checkpoint = strategy.load_checkpoint(folder / self.checkpoint_file, weights_only=False)
+        checkpoint = private.load(self._trainer, folder / self.checkpoint_file, weights_only)
         if not weights_only and _LIVE_WEIGHTS in checkpoint:
             checkpoint["state_dict"] = checkpoint[_LIVE_WEIGHTS]
         module.on_load_checkpoint(checkpoint)

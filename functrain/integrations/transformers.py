@@ -18,14 +18,12 @@ from typing import Any
 from functrain.checkpoint.catalog import FOLDER
 from functrain.core import checks
 from functrain.core.counts import Count, add_up, split_counts
-from functrain.core.events import SKIPPED
 from functrain.core.reducer import Policy
 from functrain.core.state import step_of
 from functrain.distributed import progress
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, EffectError, MetricError
 from functrain.integrations import Embedding
-from functrain.integrations import _transformers_private as private
 from functrain.integrations._extras import requires
 from functrain.integrations._overrides import overridden
 
@@ -35,6 +33,9 @@ with requires("transformers", "transformers", "accelerate"):
     from transformers.trainer import TRAINER_STATE_NAME
     from transformers.trainer_callback import ExportableState
     from transformers.trainer_utils import has_length
+
+from functrain.integrations import _transformers_private as private
+from functrain.integrations._attempts import Attempts
 
 __all__ = ["PolicyCallback"]
 
@@ -83,9 +84,15 @@ class PolicyCallback(Embedding, TrainerCallback):
             checks.function("counts", counts, "a function from a batch to a dict of Counts")
         self._count = counts
 
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.auto_find_batch_size:
+            Attempts(_calling_trainer(state)[0], self)
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer, self._ignored_keys = _calling_trainer(state)
         _check(trainer)
+        if args.auto_find_batch_size:
+            private.note_batch_size(trainer)
         self.fail(ConfigError("the Trainer started again without finishing"))
         self._trainer, self._loss, self._epoch_waits = trainer, 0.0, False
         self._has_begun_an_epoch = False
@@ -103,17 +110,14 @@ class PolicyCallback(Embedding, TrainerCallback):
         self._overrides.enter_context(overridden(trainer, methods))
         try:
             objects = {"model": trainer.model, "optimizer": trainer.optimizer}
-            self.start(objects, resumed=state.global_step > 0)
+            self.start(objects, resumed=state.global_step > 0, scaler=trainer.accelerator.scaler)
         except BaseException:
             self.after_close()
             raise
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        accelerator = self._trainer.accelerator
         metrics: dict[str, Any] = {"loss": self._loss, **add_up(self._counted)}
         self._loss, self._counted = 0.0, []
-        if accelerator.scaler is not None:
-            metrics[SKIPPED] = float(accelerator.optimizer_step_was_skipped)
         self._ran_out = has_length(kwargs["train_dataloader"]) and float(state.epoch).is_integer()
         by_epoch = args.eval_strategy == "epoch" and args.eval_delay <= state.epoch
         is_due = control.should_evaluate or (self._ran_out and by_epoch)

@@ -2,32 +2,32 @@
 
 from typing import Any
 
-from lightning.fabric.loggers.logger import Logger
-from lightning.fabric.loggers.tensorboard import TensorBoardLogger
-
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
 from functrain.trackers import RunInfo, Tracker
+from functrain.trackers.lightning_packages import classes
 from functrain.trackers.outlet import Outlet, picture
 
 
-def as_tracker(logger: Logger) -> Tracker:
+def as_tracker(logger: Any) -> Tracker:
     """Any Lightning or Fabric logger as a tracker, for a `Runner` or for any host.
+
+    `logger` may come from `lightning` or from `pytorch_lightning`.
 
     >>> from lightning.pytorch.loggers import CSVLogger
     >>> trackers = [as_tracker(CSVLogger("logs"))]
     """
-    if not isinstance(logger, Logger):
+    if not isinstance(logger, classes("fabric.loggers.Logger")):
         raise ConfigError(f"as_tracker takes a Lightning logger, got {logger!r:.80}")
     return LightningLogger(logger)
 
 
 class LightningLogger(Outlet):
-    def __init__(self, logger: Logger) -> None:
-        self._logger: Any = logger
+    def __init__(self, logger: Any) -> None:
+        self._logger = logger
 
     def start(self, run: RunInfo) -> None:
-        is_tensorboard = isinstance(self._logger, TensorBoardLogger)
+        is_tensorboard = isinstance(self._logger, classes("fabric.loggers.TensorBoardLogger"))
         self._open(run, self._logger, self._logger.experiment if is_tensorboard else None)
 
     def _numbers(self, values: dict[str, float], step: int) -> None:

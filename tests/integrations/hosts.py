@@ -18,6 +18,7 @@ import torch.distributed as dist
 import transformers
 from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
@@ -61,6 +62,7 @@ class Job:
     nan_gradient_at: int | None = None
     resume: bool | str = True
     counts: dict = field(default_factory=dict)  # of each batch
+    scaler: torch.amp.GradScaler | None = None
     options: dict = field(default_factory=dict)
     host_options: dict = field(default_factory=dict)
 
@@ -89,6 +91,9 @@ class Job:
             self.model.weight.data.fill_(torch.nan)
         if len(self.rates) == self.signal_at and rank() == world_size() - 1:
             signal.raise_signal(signal.SIGTERM)
+
+    def module(self, job):
+        return Module(job)
 
     def checkpoint(self, embedding):
         if isinstance(self.resume, str):
@@ -178,15 +183,17 @@ def lightning_trainer(callback, job):
         "enable_model_summary": False,
         **job.host_options,
     }
+    if job.scaler:
+        options["plugins"] = [MixedPrecision("16-mixed", "cpu", job.scaler)]
     if world_size() > 1:
         strategy = DDPStrategy(cluster_environment=LightningEnvironment())
-        options |= {"devices": world_size(), "strategy": strategy}
+        options = {"devices": world_size(), "strategy": strategy} | options
     return lightning.Trainer(callbacks=[callback, *options.pop("callbacks", ())], **options)
 
 
-def in_lightning(policy, folder, job, module=Module):
+def in_lightning(policy, folder, job, module=None):
     job.embedding = callback = ft_lightning.PolicyCallback(policy, folder, **job.options)
-    job.trainer = lightning_trainer(callback, job)
+    job.trainer, module = lightning_trainer(callback, job), module or job.module
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning")
         job.trainer.fit(
@@ -196,6 +203,12 @@ def in_lightning(policy, folder, job, module=Module):
             ckpt_path=job.checkpoint(callback),
         )
     return callback.state
+
+
+def give_scaler(accelerator, job):
+    """Accelerate makes one only for a GPU."""
+    if job.scaler:
+        accelerator.scaler = job.scaler
 
 
 def transformers_trainer(callback, folder, job):
@@ -217,9 +230,10 @@ def transformers_trainer(callback, folder, job):
         train_dataset=samples(),
         eval_dataset=samples(1),
         compute_metrics=lambda predictions: {"score": job.score(), "per_class": [1, 2]},
-        optimizers=(job.optimizer(), None),
+        optimizers=(None if "ACCELERATE_USE_FSDP" in os.environ else job.optimizer(), None),
         callbacks=callbacks,
     )
+    give_scaler(trainer.accelerator, job)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 
@@ -233,15 +247,16 @@ def in_transformers(policy, folder, job):
 
 
 def in_ignite(policy, folder, job):
-    optimizer = job.optimizer()
+    optimizer, scaler = job.optimizer(), job.scaler or torch.amp.GradScaler("cpu", enabled=False)
 
     def update(engine, batch):
         job.model.train()
         loss = job.model(**batch)["loss"]
-        loss.backward()
+        scaler.scale(loss).backward()
         position = (engine.state.iteration - 1) % BATCHES + 1
         if position % ACCUMULATE == 0 or position == BATCHES:
-            optimizer.step()
+            scaler.step(optimizer)
+            scaler.update()
             optimizer.zero_grad()
         return {"loss": loss.item(), **job.counts} if job.counts else loss.item()
 
@@ -253,6 +268,7 @@ def in_ignite(policy, folder, job):
 
     options = dict(job.options)
     job.trainer = Engine(update)
+    job.trainer.state.scaler = scaler
     job.embedding = handler = ft_ignite.PolicyHandler(
         policy,
         folder,
@@ -269,6 +285,7 @@ def in_ignite(policy, folder, job):
 
 def in_accelerate(policy, folder, job):
     accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=ACCUMULATE)
+    give_scaler(accelerator, job)
     model, optimizer, loader = accelerator.prepare(
         job.model, job.optimizer(), DataLoader(samples())
     )
@@ -281,6 +298,7 @@ def in_accelerate(policy, folder, job):
         evaluate=lambda: {SCORE.name: job.score()},
         **options,
     ) as runner:
+        job.embedding = runner
         if isinstance(job.resume, str):
             accelerator.load_state(job.resume)
         state = runner.start()

@@ -143,7 +143,7 @@ def test_a_missing_host_gives_the_install_command():
     hosts = ["lightning", "transformers", "ignite", "accelerate", "fitlog"]
     script = f"""
 import importlib, sys
-sys.modules.update(dict.fromkeys({hosts}))
+sys.modules.update(dict.fromkeys([*{hosts}, "pytorch_lightning"]))
 import functrain.integrations
 for host in {hosts}:
     try:

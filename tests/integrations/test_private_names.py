@@ -11,7 +11,7 @@ import functrain.integrations
 
 FOLDER = Path(functrain.integrations.__file__).parent
 HOSTS = {
-    "lightning": ("lightning.pytorch", ["trainer", "loops"]),
+    "lightning": ("lightning.pytorch", ["trainer", "loops", "strategies"]),
     "transformers": ("transformers", ["trainer.py"]),
     "accelerate": ("accelerate", ["accelerator.py"]),
 }
