@@ -63,7 +63,7 @@ class Logs:
         limits = dict(declaration_of(self._policy).limits)
         forked_from = parent.folder if parent else None
         info = RunInfo(run.folder, state, self._config, policies, limits, name, None, forked_from)
-        run.trackers.start(info, bookmarks.get("trackers", {}))
+        run.trackers.start(info, bookmarks.get("trackers", {}), is_parents=is_new_fork)
         return is_new_fork
 
     def update_outline(self, state: TrainState) -> None:

@@ -17,9 +17,6 @@ from functrain.trackers.progress import ProgressBar
 from functrain.trackers.protocol import RunInfo, Tracker
 from functrain.trackers.tensorboard import TensorBoard
 
-# Among the bookmarks, the fork in which they were made. No class can have this name.
-_FORK = "functrain.fork"
-
 
 class Broadcast:
     """Silent unless `active`, which is true on the main rank. None means the default trackers."""
@@ -40,15 +37,12 @@ class Broadcast:
                 self._trackers[name] = tracker
         self._warned: set[tuple[str, str]] = set()
         self._in_order = InOrder(self._log)
-        self._fork: str | None = None
         #: To be called with each step whose metrics have arrived.
         self.measured = self._in_order.measured
 
-    def start(self, run: RunInfo, bookmarks: Mapping[str, Any]) -> None:
+    def start(self, run: RunInfo, bookmarks: Mapping[str, Any], is_parents: bool = False) -> None:
+        """`is_parents` says that a fork's parent made the bookmarks."""
         self.measured(run.state.step)
-        self._fork, is_parents = bookmarks.get(_FORK), False
-        if run.forked_from:
-            self._fork, is_parents = run.forked_from, self._fork != run.forked_from
         for name in list(self._trackers):
             mark: Any = {"parent_bookmark" if is_parents else "bookmark": bookmarks.get(name)}
             self._tell(name, "start", evolve(run, **mark))
@@ -71,8 +65,7 @@ class Broadcast:
     def flush(self) -> dict[str, Any]:
         """Each tracker's bookmark."""
         self._in_order.release()
-        bookmarks = {name: self._tell(name, "flush") for name in self._trackers}
-        return {**bookmarks, _FORK: self._fork} if self._fork else bookmarks
+        return {name: self._tell(name, "flush") for name in self._trackers}
 
     def close(self, state: TrainState, summary: str) -> None:
         self._in_order.release()

@@ -23,6 +23,7 @@ from functrain.integrations.accelerate import as_tracker
 from functrain.trackers import MLflow, WandB
 from functrain.trackers.mlflow import allowed
 from functrain.trackers.wandb_private import records, rows_in
+from tests.integrations.conftest import separate_hosts  # noqa: F401 (it applies to each test)
 from tests.ranks import Processes
 from tests.toy import Toy
 
@@ -171,6 +172,48 @@ def test_the_status_follows_each_end_and_a_changed_resume_hides_nothing(tmp_path
     assert (files.curves["train/loss"], mlflow_curve(uri, run, "train/loss")) == (both, both)
     assert (files.exits, files.config["depth"]) == ([255, 1, 0], 3)
     assert (run.data.params["depth"], run.data.tags["changed/depth"]) == ("2", "3")
+
+
+def test_a_fork_is_a_new_run_that_names_its_parent_and_resumes_as_itself(tmp_path, uri):
+    trunk, branch, twig = (tmp_path / name for name in ("trunk", "branch", "twig"))
+    train(trunk, uri, 30)
+    # The first start ends before it has a checkpoint of its own.
+    with pytest.raises(MemoryError):
+        train(ft.fork(trunk, branch, at=15), uri, 18, shift=0.5, then=fail)
+    for until in (20, 25):
+        train(ft.fork(trunk, branch, at=15), uri, until, shift=0.5)
+    train(ft.fork(branch, twig), uri, 27)
+
+    runs, files = mlflow_runs(uri), [WandBFiles(each) for each in (trunk, branch, twig)]
+    curves = [line(1, 30), line(16, 25, shift=0.5), line(26, 27)]
+    assert [mlflow_curve(uri, run, "train/loss") for run in runs] == curves
+    assert [each.curves["train/loss"] for each in files] == curves
+    assert [len(each.ids) for each in files] == [1, 1, 1]
+    assert len(set.union(*(each.ids for each in files))) == 3
+    for child, parent, step in [(1, trunk, 15), (2, branch, 25)]:
+        (run_id,), tags = files[child - 1].ids, runs[child].data.tags
+        named = {"folder": str(parent), "step": step, "run_id": run_id}
+        assert files[child].config["forked_from"] == named
+        assert (tags["forked_from/folder"], tags["forked_from/step"]) == (str(parent), str(step))
+        assert tags["mlflow.parentRunId"] == runs[child - 1].info.run_id
+
+
+@pytest.mark.parametrize("host", ["lightning", "transformers", "ignite", "accelerate"])
+def test_a_hosts_resume_continues_the_run(host, tmp_path, uri):
+    from tests.integrations.hosts import HOSTS, Job
+
+    for steps in (4, 7):
+        policy = ft.chain(
+            policies.log_metrics(ft.every(steps=1)),
+            policies.keep_latest(ft.every(steps=2)),
+            policies.stop_after(steps=steps),
+        )
+        trackers = [WandB("tests"), MLflow("tests", tracking_uri=uri)]
+        HOSTS[host](policy, tmp_path, Job(options={"trackers": trackers, "sync_every": 10}))
+    files, (run,) = WandBFiles(tmp_path), mlflow_runs(uri)
+    assert (len(files.ids), run.info.status) == (1, "FINISHED")
+    for curve in (files.curves["train/loss"], mlflow_curve(uri, run, "train/loss")):
+        assert [step for step, _ in curve] == [*range(1, 8)]
 
 
 def test_starting_over_makes_a_new_run_and_ends_one_that_was_left_running(tmp_path, uri):
