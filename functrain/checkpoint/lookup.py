@@ -20,7 +20,10 @@ from functrain.errors import CheckpointError, ConfigError, DamagedCheckpointErro
 
 
 def read_state(folder: Location, *, storage_options: Mapping[str, Any] | None = None) -> TrainState:
-    """The state in the newest checkpoint of the run at this path or URL."""
+    """The state in the newest checkpoint of the run in `folder`.
+
+    That may be a storage's URL, for which fsspec is given `storage_options`.
+    """
     return find(Catalog(folder, storage_options), "latest", None).state
 
 

@@ -20,7 +20,7 @@ BASE = "functrain.base"
 
 
 def trainable(model: nn.Module) -> "Trainable":
-    """Goes in a runner's `objects` in place of the model, and leaves its frozen weights out.
+    """Goes in a runner's `objects` in place of `model`, and leaves its frozen weights out.
 
     It stores the buffers, and each parameter that trains or has changed since this call. Of the
     rest it stores a fingerprint, and loading onto another base is an error. Call it on every rank,

@@ -81,8 +81,9 @@ def export_weights(
 ) -> TrainState:
     """Write the weights that `load_weights` would load as one safetensors file, joining shards.
 
-    `path` is the file to write, and the other arguments are the same. Of `ft.trainable(model)` it
-    has what was stored, without the base, under the model's own keys.
+    `path` is the file to write. `folder`, `which`, `monitor`, `name`, `rank` and `storage_options`
+    choose the weights, as they do there. Of `ft.trainable(model)` it has what was stored, without
+    the base, under the model's own keys.
     """
     target = Path(path).expanduser()
     if (target.parent / "manifest.json").exists() and target.parent.name.startswith("step-"):

@@ -82,7 +82,7 @@ class Declaration:
         checks.one_of("evaluates", self.evaluates, (True, False, None))
 
     def needs(self, state: TrainState, event: Event) -> bool:
-        """Whether the policy has to see `event`."""
+        """Whether the policy has to see `event`, given the `state` with its counters moved."""
         if self.events is None or isinstance(event, self.events):
             return True
         return any(trigger(state, event) for trigger in self.triggers)

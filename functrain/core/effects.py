@@ -20,7 +20,7 @@ def _nan_as_text(value: float | None) -> object:
 
 @frozen(slots=False)  # made every step, and quicker to build this way
 class SetRate:
-    """Set the learning rate, or another `setting`, for the next update.
+    """Set the learning rate, or another `setting`, to `value` for the next update.
 
     With no `group`, the first parameter group takes the value and the others keep their ratio to
     it. With no `optimizer` name, the groups of all optimizers count.
@@ -48,14 +48,22 @@ class Evaluate:
 
 @frozen
 class Save:
-    """Write the checkpoint `state.next_checkpoint`, once the event has settled."""
+    """Write the checkpoint `state.next_checkpoint`, once the event has settled.
+
+    With `weights_only` it leaves out the optimizer and the like, and so cannot be resumed from.
+    """
 
     weights_only: bool = False
 
 
 @frozen
 class Restore:
-    """Load a checkpoint's tensors. Counters, data position and tables go on as they are."""
+    """Load a checkpoint's tensors. Counters, data position and tables go on as they are.
+
+    Args:
+        checkpoint: The name of a checkpoint that the state holds.
+        weights_only: Load the weights, and leave the optimizer and the other objects as they are.
+    """
 
     checkpoint: str
     weights_only: bool = False
@@ -63,21 +71,24 @@ class Restore:
 
 @frozen
 class RestoreBest:
-    """Load the best saved weights under this monitor's name, after any evaluation and save."""
+    """Load the best saved weights under the name `monitor`, after any evaluation and save."""
 
     monitor: str
 
 
 @frozen
 class RemoveCheckpoints:
-    """Delete the run's checkpoints, after any save and restore."""
+    """Delete the run's checkpoints, after any save and restore.
+
+    With `keep_best`, each monitor's best one stays.
+    """
 
     keep_best: bool = False
 
 
 @frozen
 class Log:
-    """Hand numbers or text to the trackers, at `step` on their curves."""
+    """Hand `values`, a dict of numbers, text or pictures, to the trackers, at `step`."""
 
     step: int
     values: Mapping[str, Any] = field(converter=_frozen_values)
@@ -85,7 +96,10 @@ class Log:
 
 @frozen
 class LogStatistics:
-    """Log statistics of the parameters and gradients of the object called `name`."""
+    """Log statistics of the parameters and gradients of the object called `name`.
+
+    With `histograms`, log those too.
+    """
 
     name: str = "model"
     histograms: bool = False
@@ -93,7 +107,10 @@ class LogStatistics:
 
 @frozen
 class StepObject:
-    """Call `.step()`, or `.step(value)`, on the object called `name`."""
+    """Call `.step()`, or `.step(value)`, on the object called `name`.
+
+    It is called with no argument if `value` is None.
+    """
 
     name: str
     value: float | None = field(default=None, eq=_nan_as_text)
@@ -101,7 +118,7 @@ class StepObject:
 
 @frozen
 class Trace:
-    """Print a line for debugging, on every rank."""
+    """Print `line` for debugging, on every rank."""
 
     line: str
 

@@ -49,7 +49,7 @@ class StepEnded:
 
 @frozen(slots=False, init=False, repr=False)
 class Measured:
-    """The training metrics of update number `step`, and the rate `lr` that it was made with.
+    """The training `metrics` of update number `step`, and the rate `lr` that it was made with.
 
     It follows that update's `StepEnded`, possibly by several steps. With several optimizers `lr` is
     the first one's, and `rates` has each one's under its name.
@@ -120,20 +120,24 @@ class EpochEnded:
 
 @frozen
 class Interrupted:
-    """The run was asked to stop, by the signal of this name or another cause."""
+    """The run was asked to stop, and `cause` is the signal's name or another reason."""
 
     cause: str = "request"
 
 
 @frozen
 class Failed:
-    """An exception ended the run. `kinds` are the full names of its class and its bases."""
+    """An exception ended the run.
+
+    `message` has its class and text, and `kinds` the full names of its class and its bases.
+    """
 
     message: str = ""
     kinds: tuple[str, ...] = field(default=(), converter=_names)
 
     @classmethod
     def from_exception(cls, error: BaseException) -> "Failed":
+        """The event for the exception `error`."""
         return cls(f"{type(error).__name__}: {error}", map(class_name, type(error).__mro__[:-1]))
 
 
@@ -144,7 +148,7 @@ class RunEnded:
 
 @frozen
 class CheckpointsRemoved:
-    """These checkpoints are gone, so the state must stop naming them.
+    """The checkpoints in `names` are gone, so the state must stop naming them.
 
     `lost` says that one was found to be damaged or missing as it was about to be restored.
     """

@@ -43,11 +43,11 @@ class Monitor:
         return self.metric if isinstance(self.metric, str) else self.metric.__name__
 
     def hears(self, evaluation: str) -> bool:
-        """Whether the evaluation with this name may have this monitor's metric."""
+        """Whether the evaluation called `evaluation` may have this monitor's metric."""
         return not isinstance(self.metric, str) or self.metric.startswith(evaluation + "/")
 
     def read(self, metrics: Mapping[str, float]) -> float | None:
-        """This monitor's value in an evaluation."""
+        """This monitor's value among the `metrics` of an evaluation."""
         try:
             value = metrics[self.metric] if isinstance(self.metric, str) else self.metric(metrics)
         except KeyError as error:

@@ -39,7 +39,7 @@ _FINISHED, _TOLD_TO_FINISH = "told/finish", Stop("finished", "told to finish")
 def reduce(
     policy: Policy, state: TrainState, event: Event
 ) -> tuple[TrainState, tuple[Effect, ...]]:
-    """Advance the counters for `event`, then apply `policy`.
+    """Advance the counters of `state` for `event`, then apply `policy`.
 
     >>> state, effects = reduce(chain(), TrainState(), StepEnded())
     >>> state.step, state.batch, effects
@@ -137,7 +137,7 @@ class Chain:
 
 
 def chain(*policies: Policy) -> Policy:
-    """One policy that applies these in turn and joins their effects. Chains nest."""
+    """One policy that applies these `policies` in turn and joins their effects. Chains nest."""
     found: list[Policy] = []
     for policy in policies:
         check_policy("each argument of chain", policy)
@@ -197,7 +197,7 @@ class Declared:
 
 
 def declare(policy: Policy, declaration: Declaration) -> Policy:
-    """`policy` with this declaration. It is shown only the events that the declaration needs.
+    """`policy` with this `declaration`. It is shown only the events that the declaration needs.
 
     >>> def count(state, event):
     ...     return state.with_slot("epochs", state.slot("epochs", 0) + 1), ()

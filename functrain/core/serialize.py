@@ -27,7 +27,7 @@ _NEW = TrainState()
 
 
 def to_json(state: TrainState) -> str:
-    """The state as JSON text. Equal states give the same text.
+    """`state` as JSON text. Equal states give the same text.
 
     >>> state = TrainState(step=3).with_slot("worst", float("nan"))
     >>> from_json(to_json(state)) == state
@@ -37,7 +37,7 @@ def to_json(state: TrainState) -> str:
 
 
 def from_json(text: str | bytes) -> TrainState:
-    """The state that `to_json` wrote, in this release or an earlier one."""
+    """The state in a `text` that `to_json` wrote, in this release or an earlier one."""
     try:
         plain = json.loads(text)
     except (TypeError, ValueError, RecursionError) as error:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @frozen
 class Slot(Generic[T]):
-    """A named place in the state, whose value comes back with the type of `default`.
+    """A place in the state called `name`, whose value comes back with the type of `default`.
 
     It holds JSON values, attrs records, dataclasses and named tuples. A record inside another is
     known by its field's annotation. A field that was added since a save takes its own default.
@@ -51,7 +51,7 @@ class Slot(Generic[T]):
         return value
 
     def set(self, state: TrainState, value: T) -> TrainState:
-        """`state` with this value."""
+        """`state` with `value` in this slot."""
         return state.with_slot(self.name, _plain(value, type(self.default), f"slot {self.name!r}"))
 
 

@@ -39,8 +39,14 @@ def _frozen_slots(slots: Mapping[str, Any]) -> Mapping[str, Any]:
 class Score:
     """One finite value of a monitor, and where it was reached.
 
-    `metrics` is that whole evaluation, `evaluation` its number from 1, and `checkpoint` the name
-    of the checkpoint with its weights, if a policy keeps one.
+    Args:
+        value: What the monitor read.
+        step, epoch: Where the run stood.
+        metrics: That whole evaluation.
+        evaluation: Its number, from 1.
+        mode: The monitor's, "min" or "max".
+        checkpoint: The name of the checkpoint with its weights, if a policy keeps one.
+        heard: Set by `observe`, for `Patience` to count by. Leave it out.
     """
 
     value: float
@@ -58,7 +64,8 @@ class Score:
 class ScheduleState:
     """Where the rate schedule stands. Plateaus and recoveries lower `scale`.
 
-    `targeted` has the values of schedules that drive a single group or optimizer.
+    `value` is what the schedule gave, before the scale, at the step `position`. `targeted` has the
+    values of schedules that drive a single group or optimizer.
     """
 
     position: int = 0
@@ -84,11 +91,23 @@ class Stop:
 class TrainState:
     """Everything that policies know about a run.
 
-    `step` counts optimizer updates, `epoch` completed epochs, `batch` the steps of this epoch,
-    `evaluations` scored evaluations, `elapsed` seconds, and `saves` checkpoints at this step.
-    `counts` has the total of each `Count` that the steps have reported, and `evaluated` how many
-    evaluations had each name. `stages` are those reached so far. Only a stage's own policy sees an
-    `origin`, which is how far the run had come as the stage began.
+    Args:
+        step: The optimizer updates made.
+        epoch: The epochs completed.
+        batch: The steps made in this epoch.
+        evaluations: The evaluations that were scored.
+        elapsed: The seconds spent training, across resumes.
+        saves: The checkpoints saved at this step.
+        best: The best `Score` under each monitor's name.
+        top_k: The scores whose checkpoints `keep_top_k` keeps, best first, by monitor.
+        held: The names of the other checkpoints to keep, by their owner.
+        schedule: Where the rate schedule stands.
+        stopped: Why the run stopped, or None while it goes on.
+        slots: The policies' memory, by name.
+        counts: The total of each `Count` that the steps have reported.
+        evaluated: How many evaluations had each name.
+        stages: The names of the stages reached so far.
+        origin: How far the run had come as the stage began. Only a stage's own policy sees it.
 
     >>> state = TrainState().with_slot("patience", {"bad": [1, 2]})
     >>> state.slot("patience")
@@ -143,9 +162,10 @@ class TrainState:
         return ranked.union(*self.held.values())
 
     def progress(self, unit: str) -> float:
-        """How far the run has come in "steps", "epochs", "evaluations", "seconds" or a count.
+        """How far the run has come in `unit`.
 
-        Inside a stage it counts from the stage's start. A count is 0 until a step has reported it.
+        That is "steps", "epochs", "evaluations", "seconds" or the name of a count. Inside a stage
+        it counts from the stage's start. A count is 0 until a step has reported it.
         """
         amount: float = 0
         if unit in self.counts:
@@ -157,29 +177,32 @@ class TrainState:
         return amount - self.origin.get(unit, 0) if self.origin else amount
 
     def best_saved(self, monitor: "Monitor | str") -> Score | None:
-        """The best score of a monitor, or under its name, whose weights are in a checkpoint."""
+        """The best score of `monitor`, or under that name, whose weights are in a checkpoint."""
         name = monitor if isinstance(monitor, str) else monitor.name
         scores = (self.best.get(name), *self.top_k.get(name, ()))
         return next((score for score in scores if score and score.checkpoint), None)
 
     def slot(self, name: str, default: Any = None) -> Any:
-        """What a policy stored under `name`. Lists come back as tuples."""
+        """What a policy stored under `name`, or else `default`. Lists come back as tuples."""
         return self.slots.get(name, default)
 
     def with_slot(self, name: str, value: Any) -> "TrainState":
-        """Store a JSON value under `name`."""
+        """This state with `value`, which must be fit for JSON, stored under `name`."""
         frozen_value = freeze(value, f"slot {_key('a slot name', name)!r}")
         return replace(self, slots=assoc(self.slots, name, frozen_value))
 
     def hold(self, owner: str, names: Iterable[str]) -> "TrainState":
-        """Keep exactly these checkpoints for `owner`. One that nobody keeps is deleted."""
+        """Keep exactly the checkpoints in `names` for `owner`. One that nobody keeps is deleted."""
         # A lone string would be read as its letters, and release the checkpoint it names.
         kept = (names,) if isinstance(names, str) else names
         checked = tuple(checks.text("a checkpoint name", name) for name in kept)
         return replace(self, held=assoc(self.held, _key("owner", owner), checked))
 
     def stop(self, reason: str, message: str) -> "TrainState":
-        """Stop the run. The reason "diverged" also keeps its weights from being saved."""
+        """Stop the run, with a `reason` for programs and a `message` for people.
+
+        The reason "diverged" also keeps its weights from being saved.
+        """
         stop = Stop(checks.text("reason", reason), checks.text("message", message))
         if self.stopped is not None:
             stop = max(stop, self.stopped, key=_precedence)

@@ -28,8 +28,9 @@ SCORE_EVENTS = (RunStarted, Evaluated, TrialEvaluated)
 def observe(monitor: Monitor, state: TrainState, event: Event) -> tuple[TrainState, Score | None]:
     """Keep `state.best` up to date, and return the score if `event` has one for `monitor`.
 
-    Any number of policies may do this for one event, in any order. The score may be non-finite.
-    On `RunStarted` and `TrialEvaluated` it checks the monitor's mode and name.
+    It returns the next `state` and that score, or None. Any number of policies may do this for one
+    event, in any order. The score may be non-finite. On `RunStarted` and `TrialEvaluated` it checks
+    the monitor's mode and name.
 
     >>> state, score = observe(Monitor("loss", mode="min"), TrainState(), Evaluated({"loss": 2}))
     >>> score.value, state.best["loss"] == score
@@ -59,7 +60,11 @@ def observe(monitor: Monitor, state: TrainState, event: Event) -> tuple[TrainSta
 def hold_best(
     monitor: Monitor, state: TrainState, score: Score | None, *, weights_only: bool = False
 ) -> Transition:
-    """If `score`, from `observe`, is the best so far, save its checkpoint until a better comes."""
+    """If `score`, from `observe`, is the best so far, save its checkpoint until a better comes.
+
+    `monitor` and `state` are those that `observe` took and gave. With `weights_only` the checkpoint
+    cannot be resumed from. It returns the next state and the effects.
+    """
     best = state.best.get(monitor.name)
     if score is None or not math.isfinite(score.value):
         return state, ()
@@ -86,6 +91,9 @@ def hold_top_k(
 
     A non-finite score never ranks, and a tie keeps the earlier entry. With no score, it only cuts
     the table down to `k`, which may have changed since a save.
+
+    `monitor` and `state` are those that `observe` took and gave. With `weights_only` the checkpoint
+    cannot be resumed from. It returns the next state and the effects.
     """
     table, effects = state.top_k.get(monitor.name, ()), list[Save]()
     if score is not None and math.isfinite(score.value):
@@ -105,7 +113,8 @@ def hold_next(
 ) -> Transition:
     """Save a checkpoint and add it to those that `owner` holds, keeping the last `n` or all.
 
-    It takes the place of an earlier one of the same step.
+    It takes the place of an earlier one of the same step. With `weights_only` it cannot be resumed
+    from. This returns the next `state` and the effects.
 
     >>> state, effects = hold_next(TrainState(step=3), "mine")
     >>> state.held, effects
@@ -120,7 +129,7 @@ def hold_next(
 
 @frozen
 class Stall:
-    """The last score that counted as an improvement, and the `bad` evaluations in a row since."""
+    """The `reference`, which is the last score that improved, and the `bad` evaluations since."""
 
     reference: float | None = None
     bad: int = 0
@@ -131,7 +140,10 @@ S = TypeVar("S", bound=Stall)
 
 @frozen
 class Patience:
-    """Counts the evaluations in a row that did not improve. The arguments are `early_stop`'s.
+    """Counts the evaluations in a row that did not improve.
+
+    `monitor` is the score. `min_delta`, `relative` and `grace_evaluations` say what counts as bad,
+    as in `early_stop`.
 
     >>> monitor = Monitor("loss", mode="min")
     >>> _, score = observe(monitor, TrainState(evaluations=2), Evaluated({"loss": 0.95}))
@@ -153,7 +165,7 @@ class Patience:
         checks.flag("relative", self.relative)
 
     def count(self, stall: S, score: Score) -> S:
-        """`stall` after one more score. Keep it in a `Slot`."""
+        """`stall` after one more `score`, from `observe`. Keep it in a `Slot`."""
         reference = stall.reference
         margin = self.min_delta * abs(reference or 0) if self.relative else self.min_delta
         improves = reference is None or self.monitor.beats(score.value, reference, margin)
@@ -168,7 +180,8 @@ def set_rate(
 ) -> Transition:
     """Set the rate to `value` times the run's scale, so that `scale_rate` can lower it.
 
-    `RunStarted` clears it, so set it on that event too. `group` and `optimizer` narrow it.
+    `RunStarted` clears it, so set it on that event too. `group` and `optimizer` narrow it. It
+    returns the next `state` and the effects.
 
     >>> state, _ = set_rate(TrainState(), 0.5)
     >>> scale_rate(state, 0.1)[1]
@@ -188,7 +201,8 @@ def set_rate(
 def scale_rate(state: TrainState, factor: float, *, floor: float = 0.0) -> Transition:
     """Multiply every rate that `set_rate` sets by `factor`, for the rest of the run.
 
-    It does not take the current rate below `floor`, though a schedule may later.
+    It does not take the current rate below `floor`, though a schedule may later. It returns the
+    next `state` and the effects.
     """
     old = state.schedule
     if old.value is None and not old.targeted:

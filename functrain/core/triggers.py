@@ -62,7 +62,10 @@ class Trigger:
         evaluations: int | None = None,
         tokens: float | None = None,
     ) -> "Trigger":
-        """Fire only once this much training is complete. The arguments are as in `every`."""
+        """Fire only once this much training is complete.
+
+        Give `steps`, `epochs`, `seconds`, `evaluations`, `tokens`, or an `amount` `of` any count.
+        """
         given = steps, epochs, seconds, evaluations, tokens
         return After(self, *_one_amount("after", amount, of, given, minimum=0))
 
@@ -78,15 +81,16 @@ class Trigger:
         evaluations: int | None = None,
         tokens: float | None = None,
     ) -> "Trigger":
-        """Fire up to and including this point, and never again. The arguments are as in `every`.
+        """Fire up to and including this point, and never again.
 
+        Give `steps`, `epochs`, `seconds`, `evaluations`, `tokens`, or an `amount` `of` any count.
         The step that takes a count past the point is included.
         """
         given = steps, epochs, seconds, evaluations, tokens
         return Until(self, *_one_amount("until", amount, of, given, minimum=0))
 
     def unless(self, condition: Condition) -> "Trigger":
-        """Do not fire where `condition(state, event)` is true."""
+        """Do not fire where `condition`, a function of the state and the event, is true."""
         checks.function("condition", condition, "a callable (state, event) -> bool")
         return Unless(self, condition)
 

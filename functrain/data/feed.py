@@ -90,7 +90,7 @@ class Feed(Cursor):
         return steps
 
     def at(self, state: TrainState) -> Any:
-        """The batch for the next step, or None if the epoch is over."""
+        """The batch for the step that follows `state`, or None if the epoch is over."""
         position = state.epoch, state.batch, state.step - state.batch if self._ramp else 0
         is_repeat = position == self._position
         if not is_repeat:

@@ -23,6 +23,7 @@ class Change:
     """From `step` on, the recorded curve does not show what this policy would have given.
 
     `kind` is "rate", "rollback", or "effect" for any other request that may bear on training.
+    `message` says it in words.
     """
 
     step: float

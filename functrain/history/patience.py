@@ -27,6 +27,13 @@ def compare_patience(
 
     Only the monitored curve is read, so the states have no epochs and no other metrics.
 
+    Args:
+        source: A recording, or a path for `read`.
+        monitor: The score to stop by.
+        patiences: The patiences to try.
+        min_delta: The least gain that counts as an improvement, as in `early_stop`.
+        top_k: How many of the best checkpoints would be kept.
+
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     _ = pathlib.Path(folder, "log.csv").write_text("step,loss\\n5,.5\\n10,.6\\n15,.1\\n")

@@ -44,8 +44,9 @@ class Replay:
     """What a policy would have done with a recorded run.
 
     `state` is its final state, and `checkpoints` names those that would be on disk, oldest first.
-    `stopped_step` is None if the policy let the recording run out. `changes` say where the policy
-    would have altered the training, and `notes` what was left out or assumed.
+    `stopped_step` is None if the policy let the recording run out, and `steps_saved` counts the
+    recorded steps after the stop. `changes` say where the policy would have altered the training,
+    and `notes` what was left out or assumed.
     """
 
     state: TrainState
@@ -57,7 +58,7 @@ class Replay:
 
 
 def replay(policy: Policy, source: Source, *, monitor: Monitor | str | None = None) -> Replay:
-    """Apply `policy` to a recording, or to whatever `read` finds at a path, until it stops.
+    """Apply `policy` to `source`, which is a recording or a path for `read`, until it stops.
 
     In another tool's log, the evaluations are the steps that have the metrics which the policy's
     monitors name. If it has no such monitor, give the metric as `monitor`.

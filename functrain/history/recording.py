@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @frozen
 class StepsSkipped:
-    """Replay moves the counters by this much, and shows policies no event for each step."""
+    """Replay moves the counters by these `steps` and `epochs`, with no event for each."""
 
     steps: int
     epochs: int = 0
@@ -89,7 +89,7 @@ class Recording(ABC):
         return set()
 
     def label(self, step: int) -> float:
-        """The file's number for a `state.step`. They differ only for fractional epochs."""
+        """The file's number for a state's `step`. They differ only for fractional epochs."""
         return step
 
     def _note(self, sentence: str) -> None:

@@ -33,9 +33,10 @@ class KeepTopK:
 
 
 def keep_top_k(monitor: Monitor, *, k: int | None = 1, weights_only: bool = False) -> Policy:
-    """Keep the checkpoints of the `k` best evaluations, or of all with `k=None`.
+    """Keep the checkpoints of the `k` best evaluations by `monitor`, or of all with `k=None`.
 
-    A non-finite score never ranks, and a tie keeps the earlier entry.
+    A non-finite score never ranks, and a tie keeps the earlier entry. With `weights_only` they
+    leave out the optimizer and the like, and cannot be resumed from.
 
     >>> import functrain as ft
     >>> policy = keep_top_k(ft.Monitor("accuracy", mode="max"), k=2)
@@ -86,7 +87,8 @@ class KeepLatest:
 def keep_latest(trigger: Condition, *, n: int = 1, weights_only: bool = False) -> Policy:
     """Save on `trigger` and at a normal end, keeping the last `n`. Also save when interrupted.
 
-    The checkpoint of an interruption is extra, and goes once a newer one is committed.
+    With `weights_only` they leave out the optimizer and the like, and cannot be resumed from. The
+    checkpoint of an interruption is extra, and goes once a newer one is committed.
     """
     check_trigger(trigger)
     return KeepLatest(trigger, checks.whole("n", n), checks.flag("weights_only", weights_only))
@@ -112,7 +114,10 @@ class KeepMilestones:
 
 
 def keep_milestones(trigger: Condition, *, weights_only: bool = False) -> Policy:
-    """Save on `trigger`, and keep every one of these checkpoints."""
+    """Save on `trigger`, and keep every one of these checkpoints.
+
+    With `weights_only` they leave out the optimizer and the like, and cannot be resumed from.
+    """
     check_trigger(trigger)
     return KeepMilestones(trigger, checks.flag("weights_only", weights_only))
 
@@ -136,7 +141,7 @@ class RestoreBestAtEnd:
 
 
 def restore_best(monitor: Monitor) -> Policy:
-    """Keep the best weights, and load them into the model at a normal end, after the last save."""
+    """Keep the best weights by `monitor`, and load them at a normal end, after the last save."""
     check_monitor(monitor)
     return RestoreBestAtEnd(monitor)
 
@@ -154,9 +159,10 @@ class SaveOnError:
 
 
 def save_on_error(*kinds: type[BaseException]) -> Policy:
-    """Write a dump when one of these exceptions, or a subclass, ends the run. Default: `Exception`.
+    """Write a dump when an exception of one of these `kinds` ends the run. Default: `Exception`.
 
-    The step may be half done, so a run never resumes from a dump. The exception still propagates.
+    A dump is a checkpoint for finding out what went wrong. The step may be half done, so a run
+    never resumes from a dump. The exception still propagates.
     """
     for kind in kinds:
         if not (isinstance(kind, type) and issubclass(kind, BaseException)):

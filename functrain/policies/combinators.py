@@ -31,6 +31,8 @@ class When:
 def when(condition: Condition, policy: Policy) -> Policy:
     """Show `policy` only the events for which `condition(state, event)` is true.
 
+    `condition` is a trigger, or any such function.
+
     >>> import functrain as ft
     >>> from functrain.policies import trace
     >>> late = when(lambda state, event: state.step >= 100, trace())
@@ -67,5 +69,5 @@ def request(trigger: Condition, effect: Effect) -> Policy:
 
 
 def average_weights(trigger: Condition, *, name: str = "average") -> Policy:
-    """On `trigger`, fold the live weights into the `WeightAverage` that is `objects[name]`."""
+    """On `trigger`, fold the live weights into the `WeightAverage` called `name` in `objects`."""
     return request(trigger, StepObject(checks.text("name", name)))

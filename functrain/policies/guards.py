@@ -72,7 +72,7 @@ class StopOnNonfinite:
 
 
 def stop_on_nonfinite(*names: str, max_skipped: int = 25) -> Policy:
-    """Stop as "diverged" when one of these training metrics, by default any, is NaN or infinite.
+    """Stop as "diverged" when a training metric in `names`, by default any, is NaN or infinite.
 
     Those weights are never evaluated or saved. An update that the step skipped did no harm, so
     up to `max_skipped` of them in a row are let through.
@@ -186,11 +186,18 @@ def recover(
 ) -> Policy:
     """On a spike or a NaN, load the last good checkpoint and go on with the data that follows.
 
-    It saves at the start and on `trigger`. A spike is `threshold` standard deviations above the
-    running mean of about `window` steps, once that many were seen. Each rollback multiplies the
-    rate by `rate_factor`. After `max_tries` rollbacks with no new good checkpoint between them,
-    the next fault stops the run as "diverged". Use it instead of `stop_on_nonfinite`. It starts
-    anew with each stage, so it never rolls back into an earlier one.
+    Use it instead of `stop_on_nonfinite`. It starts anew with each stage, so it never rolls back
+    into an earlier one.
+
+    Args:
+        trigger: When to save a checkpoint to go back to. It also saves at the start.
+        metric: The training metric that is watched for spikes.
+        threshold: A spike is this many standard deviations above the running mean.
+        window: About how many steps that mean covers. There are no spikes until that many were
+            seen.
+        max_tries: After this many rollbacks with no new good checkpoint between them, the next
+            fault stops the run as "diverged".
+        rate_factor: What each rollback multiplies the rate by.
     """
     check_trigger(trigger)
     return Recover(

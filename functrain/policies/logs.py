@@ -136,8 +136,9 @@ def log_metrics(trigger: Condition, *, prefix: str = "train/") -> Policy:
 def log_statistics(trigger: Condition, *, histograms: bool = False, name: str = "model") -> Policy:
     """On `trigger`, log the mean, deviation, norm and extremes of each parameter and gradient.
 
-    It reads `objects[name]` with one transfer. The gradients must still be there, so a step of
-    your own should clear them before the backward pass rather than after the update.
+    With `histograms` it logs those too. It reads the object called `name`, with one transfer. The
+    gradients must still be there, so a step of your own should clear them before the backward pass
+    rather than after the update.
     """
     effect = LogStatistics(checks.text("name", name), checks.flag("histograms", histograms))
     return request(trigger, effect)

@@ -74,9 +74,10 @@ def follow_schedule(
 ) -> Policy:
     """Before each update, set the rate to `schedule(state.step)` times `state.schedule.scale`.
 
-    `by` is the unit that the schedule's lengths are in, such as "tokens" or another `Count`. The
-    schedule is then given `state.progress(by)`, which is what came before the update. Inside a
-    stage, the schedule begins with the stage.
+    `schedule` is any function of the step, such as those in `schedules`. `by` is the unit that the
+    schedule's lengths are in, such as "tokens" or another `Count`. The schedule is then given
+    `state.progress(by)`, which is what came before the update. Inside a stage, the schedule begins
+    with the stage.
 
     `setting` may be any number in a parameter group, or "beta1" or "beta2". `group` and
     `optimizer` (a key of the runner's objects) narrow it, and then override a wider schedule.
@@ -152,8 +153,13 @@ def reduce_on_plateau(
 ) -> Policy:
     """Multiply the scheduled rate by `factor` on the `patience`-th bad evaluation in a row.
 
-    The next `cooldown` evaluations cannot count as bad. A cut never takes the rate below `floor`,
-    though the schedule itself may. The other arguments are as in `early_stop`.
+    Args:
+        monitor: The score to watch.
+        patience: How many bad evaluations in a row bring a cut.
+        factor: What each cut multiplies the rate by.
+        cooldown: This many evaluations after a cut cannot count as bad.
+        floor: A cut never takes the rate below this, though the schedule itself may.
+        min_delta, relative, grace_evaluations: What counts as bad, as in `early_stop`.
     """
     return ReduceOnPlateau(
         Patience(
@@ -185,10 +191,10 @@ class StepScheduler:
 
 
 def step_scheduler(on: Condition | Monitor, *, name: str = "scheduler") -> Policy:
-    """Drive the torch scheduler that is `objects[name]`, which is checkpointed like any object.
+    """Drive the torch scheduler called `name` in `objects`, which is checkpointed like the rest.
 
-    With a trigger it calls `step()`. With a monitor it calls `step(score)` after each evaluation,
-    as `ReduceLROnPlateau` needs.
+    If `on` is a trigger, it calls `step()` when that fires. If it is a monitor, it calls
+    `step(score)` after each evaluation, as `ReduceLROnPlateau` needs.
     """
     if not isinstance(on, Monitor):
         check_trigger(on)

@@ -130,9 +130,15 @@ def early_stop(
 ) -> Policy:
     """Stop on the `patience`-th bad evaluation in a row, or once a score reaches `target`.
 
-    A good evaluation beats the last good one by more than `min_delta`, which is a fraction of
-    that score if `relative`. A non-finite score is bad. The first `grace_evaluations` never count
-    as bad. The reason is "early_stop" or "target".
+    A non-finite score is bad. The reason is "early_stop" or "target".
+
+    Args:
+        monitor: The score to watch.
+        patience: How many bad evaluations in a row stop the run. Give this, `target` or both.
+        min_delta: A good evaluation beats the last good one by more than this.
+        relative: Take `min_delta` as a fraction of that score.
+        grace_evaluations: This many evaluations at the start never count as bad.
+        target: A score that is good enough.
     """
     if patience is None and target is None:
         raise ConfigError("early_stop needs patience=, target= or both")

@@ -23,7 +23,7 @@ class OnMainRank:
 
 
 def on_main_rank(handler: Handler) -> Handler:
-    """Make an effect's handler run on the main rank only. If it fails there, every rank raises."""
+    """Make an effect's `handler` run on the main rank only. If it fails, every rank raises."""
     checks.function("handler", handler, "a function (effect, state)")
     return OnMainRank(handler)
 

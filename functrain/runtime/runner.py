@@ -23,6 +23,8 @@ class Runner:
     """Runs `policy` for real, in `folder`. Entering it again with that folder resumes the run.
 
     Args:
+        policy: What decides, usually a `chain`.
+        folder: Where the run keeps its checkpoints and logs. It is made if there is none.
         objects: What to checkpoint, by name: anything with `state_dict` and `load_state_dict`.
         evaluate: Returns a dict of metrics, which may be nested, when a policy asks. It may also
             be a dict of such functions, whose metrics go under their names.
@@ -97,11 +99,17 @@ class Runner:
         return self._run.start()
 
     def step(self, state: TrainState, metrics: Mapping[str, Any] | None = None) -> TrainState:
-        """Report one optimizer update and its metrics, which may be tensors on any device."""
+        """Report one optimizer update and its `metrics`, which may be tensors on any device.
+
+        `state` is what the last call returned, and the next state is returned.
+        """
         return self._run.step(state, metrics)
 
     def dispatch(self, state: TrainState, event: Event) -> TrainState:
-        """Reduce any other event, such as `EpochEnded()` or one of your own, on every rank."""
+        """Reduce any other `event`, such as `EpochEnded()` or one of your own, on every rank.
+
+        `state` is what the last call returned, and the next state is returned.
+        """
         return self._run.dispatch(state, event)
 
     def log(self, values: Mapping[str, Any]) -> None:
@@ -109,7 +117,7 @@ class Runner:
         self._run.log(values)
 
     def finish(self, state: TrainState) -> TrainState:
-        """Dispatch `RunEnded`, wait for the last save, and return the final state."""
+        """Dispatch `RunEnded` at `state`, wait for the last save, and return the final state."""
         return self._run.finish(state)
 
     def __exit__(

@@ -18,7 +18,7 @@ _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class MicroBatches(tuple[Any, ...]):
-    """The batches of one accumulated update. The type tells it from a batch that is a tuple.
+    """The `batches` of one accumulated update. The type tells it from a batch that is a tuple.
 
     The last `fillers` of them only keep this rank in step with the others, and weigh nothing.
     """

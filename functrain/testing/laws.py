@@ -43,7 +43,7 @@ _SHOWN_AT_EACH_END = 15
 
 
 class BrokenLaw(FunctrainError, AssertionError):
-    """A policy broke the law named `law`, at the last of `events`."""
+    """A policy broke the law named `law`, at the last of `events`. `finding` says how."""
 
     def __init__(self, law: str, finding: str, events: Sequence[Event]) -> None:
         super().__init__(law, finding, events)
@@ -70,10 +70,18 @@ def check_laws(
     """Raise `BrokenLaw`, with the shortest sequence of events found, if `policy` breaks a law.
 
     A policy is deterministic, changes no input, keeps a state that survives JSON, gives the
-    unbroken result when it is resumed at any event, and ignores what it declares no need for.
-    This tries `runs` generated runs of up to `steps` steps, which should be more than the policy's
-    longest period. They have the metrics named here and by the policy's monitors, the `counts`
-    named here and those that it declares, and your own `events` among the usual ones.
+    unbroken result when it is resumed at any event, and ignores what it declares no need for. The
+    runs are random, so a branch that they never reach is not checked.
+
+    Args:
+        policy: The policy to check.
+        evaluation_metrics: The names in each evaluation. Those of its monitors are added.
+        step_metrics: The names in each step's metrics.
+        counts: The counts that each step reports. Those that it declares are added.
+        events: Events of your own, to mix in among the usual ones.
+        steps: The length of the longest run, which should be more than the policy's longest period.
+        runs: How many runs to generate.
+        seed: Another seed gives other runs.
 
     >>> from functrain import every, policies
     >>> check_laws(policies.keep_latest(every(steps=3)), steps=10)

@@ -107,15 +107,21 @@ def simulate(
 ) -> Simulation:
     """Run `policy` as a `Runner` would, with these results in place of a model.
 
-    Each evaluation takes the next of `scores`: a dict of metrics, or a number for the policy's
-    one monitor. For evaluations with names, give a dict with such a list for each. A policy with
-    no `policies.evaluate` is evaluated after every epoch, unless `auto_evaluate` is False.
-    Each step takes the next of `losses`: a number, or a dict, which may
-    hold a `Count`. `events[n]` is dispatched after step `n`.
-
     It goes on until the policy stops it. If `steps` or `losses` run out first, or `scores` when
-    neither is given, it breaks off like a killed process, with no `RunEnded`. To start that run
-    again from its newest checkpoint, pass the result as `resume`.
+    neither is given, it breaks off like a killed process, with no `RunEnded`.
+
+    Args:
+        policy: The policy to run.
+        scores: One for each evaluation: a dict of metrics, or a number for the policy's one
+            monitor. For evaluations with names, give a dict with such a list for each.
+        losses: One for each step: a number, or a dict, which may hold a `Count`.
+        steps: The most steps to take, in place of `losses`.
+        steps_per_epoch: How many steps come before each `EpochEnded`.
+        seconds_per_step: How far each step moves the clock.
+        sync_every: The steps between fetching metrics, as for a runner.
+        events: A dict of a step and the event to dispatch after it.
+        resume: An earlier result, to start again from its newest checkpoint, or a state.
+        auto_evaluate: Evaluate after every epoch if the policy has no `policies.evaluate`.
 
     >>> from functrain import Monitor, policies
     >>> loss = Monitor("val/loss", mode="min")

@@ -71,7 +71,7 @@ class Tracker(Protocol):
         return
 
     def progress(self, state: TrainState, metrics: Mapping[str, float]) -> None:
-        """The latest step's metrics and rate, for a live display. At most five calls a second."""
+        """The latest `state`, `metrics` and rate, for a display. At most five calls a second."""
         return
 
     def flush(self) -> Any:
@@ -79,5 +79,5 @@ class Tracker(Protocol):
         return None
 
     def close(self, state: TrainState, summary: str) -> None:
-        """The run is over, for the reason in `state.stopped`. `summary` says so for people."""
+        """The run is over. Its last `state` has the reason, and `summary` says it for people."""
         return

@@ -35,6 +35,10 @@ class WeightAverage(Overlay):
     not averaged: the live ones are used and saved. A frozen parameter is its own average, and is
     copied only when it gets its first gradient.
 
+    Args:
+        model: The module whose parameters are averaged.
+        decay: The share of the old average that each update keeps, such as 0.999.
+
     >>> model = nn.Linear(1, 1, bias=False)
     >>> average = WeightAverage(model)
     >>> for value in (1.0, 3.0):
@@ -157,6 +161,7 @@ class WeightAverage(Overlay):
         return self._averages
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, which `state_dict` gave."""
         for name, average in self._make_room(state).items():
             average.copy_(state[name])
         self.updates, self._has_infinity = state[_UPDATES], {}

@@ -44,10 +44,17 @@ def mean_metrics(
 ) -> dict[str, float]:
     """The mean of each metric over all samples, in eval mode and without gradients.
 
-    `per_sample_metrics(model, batch)` returns a dict of tensors with one value per sample. Each
-    metric has its own count, so one may be per token. All ranks must call this, and all get the
-    same result. `device`, `sharded` and `group` are as in `Feed`, except that `group` defaults to
-    the model's data-parallel ranks, if it has any.
+    All ranks must call this, and all get the same result.
+
+    Args:
+        model: The module to evaluate. Its mode is put back afterwards.
+        loader: A `DataLoader`, or any other batches that `Feed` takes.
+        per_sample_metrics: Takes `(model, batch)`, and returns a dict of tensors with one value per
+            sample. Each metric has its own count, so one may be per token.
+        device: Where to move each batch, if anywhere.
+        precision: "fp32", or autocast to "bf16" or "fp16".
+        sharded: Says that the loader already gives each rank its own share, as in `Feed`.
+        group: The ranks that share the work. By default the model's data-parallel ones, if any.
 
     >>> batches = [torch.tensor([0.0, 0.0]), torch.tensor([3.0])]
     >>> mean_metrics(nn.Identity(), batches, lambda model, batch: {"value": model(batch)})
@@ -85,7 +92,9 @@ def gather_samples(
 ) -> dict[str, torch.Tensor]:
     """Like `mean_metrics`, but return every sample's values, for metrics such as AUROC.
 
-    Every rank gets them all, on the CPU, in the loader's order and without padding.
+    `model`, `loader`, `per_sample_metrics`, `device`, `precision`, `sharded` and `group` are as
+    they are there. Every rank gets all the values, on the CPU, in the loader's order and without
+    padding.
 
     >>> batches = [torch.tensor([1, 2]), torch.tensor([3])]
     >>> gather_samples(nn.Identity(), batches, lambda model, batch: {"label": batch})

@@ -14,7 +14,10 @@ from functrain.runtime.runner import Runner
 def fit(runner: Runner, feed: Feed, step: Callable[[Any], Mapping[str, Any] | None]) -> TrainState:
     """Start or resume, step until a policy stops the run, and finish. Call it inside the `with`.
 
-    `feed` is checkpointed with the runner's objects, and `step(batch)` returns the step's metrics.
+    Args:
+        runner: The runner whose `with` block this is.
+        feed: Gives the batches. It is checkpointed with the runner's objects.
+        step: Takes a batch, makes one update, and returns its metrics, as `train_step`'s does.
     """
     if not hasattr(feed, "at"):
         raise ConfigError(f"feed must be a Feed, got a {type(feed).__name__}. Use Feed(loader).")

@@ -69,8 +69,9 @@ class ScheduledRates(LRScheduler):
 def as_lr_scheduler(schedule: Curve | Sequence[Curve], optimizer: Optimizer) -> LRScheduler:
     """A torch scheduler that sets the rate to `schedule(n)` after `n` calls of its `step()`.
 
-    The first parameter group takes the value, and the others keep the ratio to it that they were
-    built with. A list gives each group a schedule of its own.
+    The first parameter group of `optimizer` takes the value, and the others keep the ratio to it
+    that they were built with. `schedule` may be any function of the step, or a list with one for
+    each group.
 
     >>> from functrain.schedules import linear
     >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])

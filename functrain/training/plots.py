@@ -57,7 +57,7 @@ def plot_schedule(
     log: bool = False,
     axes: "Axes | None" = None,
 ) -> "Figure":
-    """Plot a schedule, or a dict of named ones, from step 0 to `steps`, and save it to any `path`.
+    """Plot `schedule`, or a dict of named ones, from step 0 to `steps`, and save it to any `path`.
 
     `log` makes the value axis logarithmic. It draws on `axes` if given, or else on a new figure.
     A range of more than 5,000 steps is sampled evenly.

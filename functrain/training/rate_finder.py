@@ -40,8 +40,17 @@ def find_lr(
 ) -> RateSweep:
     """Train at rates rising geometrically from `start` to `end`, until the loss blows up.
 
-    `objects` are those that a `Runner` would get. They, their gradients and the random streams
-    are put back afterwards, even after an exception. Nothing is written to disk.
+    The objects, their gradients and the random streams are put back afterwards, even after an
+    exception. Nothing is written to disk.
+
+    Args:
+        feed: Gives the batches, from its start, for as many epochs as are needed.
+        step: Makes one update from a batch and returns its metrics, as for `fit`.
+        objects: Those that a `Runner` would get, with the model and the optimizer among them.
+        start, end: The first rate and the last.
+        steps: How many rates to try, with one update each.
+        metric: The name of the loss among the step's metrics.
+        group: The process group over which the loss is averaged, if not all ranks.
 
     >>> import functrain as ft
     >>> model = nn.Linear(1, 1)

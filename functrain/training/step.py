@@ -55,6 +55,7 @@ def train_step(
     A `Count` among them is summed over micro-batches and ranks, even if the update is skipped.
 
     Args:
+        model: The module to train, as it is called, so after any wrapping or compiling.
         loss_fn: `(model, batch)` to the mean loss, or to `(loss, dict of means and counts)`.
         optimizer: One, or a list that divides the parameters, such as Muon and AdamW. A list has
             one norm, one clip, one loss scaler and one decision to skip.

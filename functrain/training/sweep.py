@@ -26,6 +26,11 @@ def _floats(values: Iterable[float]) -> tuple[float, ...]:
 class RateSweep:
     """The loss at each of a rising series of rates, and what follows from it.
 
+    Args:
+        rates: The rates that were tried, in rising order.
+        losses: The loss at each of them.
+        smoothing: The decay of the losses' running average, from 0 for none to below 1.
+
     >>> rates = [10.0**power for power in range(-6, 1)]
     >>> sweep = RateSweep(rates, [2.0, 2.0, 1.9, 1.2, 0.5, 0.4, 90.0], smoothing=0.0)
     >>> sweep.suggestion, sweep.diverged
