@@ -28,8 +28,13 @@ class Embedding(Hosted):
     A subclass says how the host saves, restores, evaluates and stops. From the host's hooks it
     calls `start`, `step`, `end_epoch`, and `finish` or `fail`. docs/frameworks.md has a whole one.
 
-    `objects` are checkpointed besides what the host saves, such as a `WeightAverage`. The default
-    `trackers` are TensorBoard and a closing summary. The other arguments are as in `Runner`.
+    Args:
+        policy: What decides, usually a `chain`.
+        folder: Where the run keeps its checkpoints and logs.
+        objects: What to checkpoint besides what the host saves, such as a `WeightAverage`.
+        trackers: Where logs go. The default is TensorBoard and a closing summary.
+        handlers, config, fresh, sync_every, export: As in `Runner`.
+        signals, on_signal, on_change, stall_seconds: As in `Runner`.
 
     >>> import tempfile
     >>> from functrain import policies
@@ -54,11 +59,14 @@ class Embedding(Hosted):
 
     @abstractmethod
     def save(self, folder: Path, weights_only: bool) -> None:
-        """Write the host's checkpoint into `folder`, with `state_dict()` inside. On every rank."""
+        """Write the host's checkpoint into `folder`, with `state_dict()` inside. On every rank.
+
+        With `weights_only` it may leave out the optimizer, since nothing will resume from it.
+        """
 
     @abstractmethod
     def restore(self, folder: Path, weights_only: bool) -> None:
-        """Load the weights that `save` wrote, and the optimizer unless `weights_only`.
+        """Load the weights that `save` wrote in `folder`, and the optimizer unless `weights_only`.
 
         This is no resume: the host's counters and data position must stay as they are.
         """
@@ -68,7 +76,10 @@ class Embedding(Hosted):
         raise EffectError(f"a policy asks for an evaluation, and {type(self).__name__} has none")
 
     def after_commit(self, resumable: Path) -> None:
-        """A checkpoint was published, and this is the newest resumable one. On the main rank."""
+        """A checkpoint was published, and `resumable` is the newest to resume from.
+
+        It is called on the main rank.
+        """
         return
 
     def after_close(self) -> None:
@@ -123,7 +134,10 @@ class Embedding(Hosted):
     # What the host's hooks call.
 
     def open_run(self, objects: Mapping[str, Any]) -> None:
-        """Lock the folder, for a host that must do so before it loads. Otherwise `start` does."""
+        """Lock the folder, for a host that must do so before it loads. Otherwise `start` does.
+
+        `objects` are as in `start`.
+        """
         self.fail(ConfigError("the host started again without finishing"))
         check_names(self._extras, objects)
         self._rate_watch = RateWatch({**objects, **self._extras})
@@ -188,7 +202,7 @@ class Embedding(Hosted):
         last: bool = False,
         evaluation_due: bool = False,
     ) -> None:
-        """Report a batch, whether the optimizer stepped, and whether it is the epoch's `last`.
+        """Report a batch's `metrics`, whether it `updated`, and whether it is the epoch's `last`.
 
         With `updated=None` the optimizers are watched. An update's metrics are the means over its
         batches, and its counts the sums. `evaluation_due` says that the host is about to evaluate
@@ -212,7 +226,7 @@ class Embedding(Hosted):
         self._heed(run.step(state, metrics, rates.take_applied()))
 
     def evaluated(self, metrics: Mapping[str, Any]) -> None:
-        """Report an evaluation that the host made on a schedule of its own.
+        """Report the `metrics` of an evaluation that the host made on a schedule of its own.
 
         It counts unless `policies.evaluate` decides when to evaluate, or this step has a score.
         """
@@ -229,18 +243,24 @@ class Embedding(Hosted):
             self.dispatch(EpochEnded())
 
     def finish(self, *, close: bool = True) -> None:
-        """Dispatch `RunEnded` and close the run. After a signal this exits, by default."""
+        """Dispatch `RunEnded` and close the run. After a signal this exits, by default.
+
+        With `close=False` the run stays open until `close_run`.
+        """
         with self.closing_on_error():
             self._running().finish(self.state)
         if close:
             self.close_run()
 
     def fail(self, error: BaseException) -> None:
-        """Dispatch `Failed` and close the run, if it is open. Raising is left to the caller."""
+        """Dispatch `Failed` for `error` and close the run, if it is open. The caller raises."""
         self.close_run(error)
 
     def close_run(self, error: BaseException | None = None) -> None:
-        """Close the logs and free the folder, if the run is open. `finish` and `fail` do this."""
+        """Close the logs and free the folder, if the run is open. `finish` and `fail` do this.
+
+        `error` is the exception that ended the run, if one did.
+        """
         if (run := self._hosted_run) is None:
             return
         # For a host that saves after the end. A full disk must not keep the folder locked.

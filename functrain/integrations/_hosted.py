@@ -99,16 +99,16 @@ class Hosted(ABC):
         return str(catalog.path(chosen.name) / self.checkpoint_file) if chosen else None
 
     def best_checkpoint(self, monitor: Monitor | str | None = None) -> str:
-        """What the host should load for the best weights."""
+        """What the host should load for the best weights, by `monitor` if there are several."""
         catalog = Catalog(self.folder)
         return str(catalog.path(find(catalog, "best", monitor).name) / self.checkpoint_file)
 
     def log(self, values: Mapping[str, Any]) -> None:
-        """Hand numbers, groups of them, text, figures or tensors to the trackers, at this step."""
+        """Log `values` at this step: numbers, groups, text, figures, `Image`s, or tensors."""
         self._running().log(values)
 
     def dispatch(self, event: Event) -> None:
-        """Reduce an event of your own, on every rank."""
+        """Reduce an `event` of your own, on every rank."""
         self._heed(self._running().dispatch(self.state, event))
 
     def _heed(self, state: TrainState) -> None:

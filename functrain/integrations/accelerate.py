@@ -38,6 +38,9 @@ class Runner(runner.Runner):
     counts those in which `accelerator.sync_gradients` was true. `start` resumes from the newest
     checkpoint, unless `accelerator.load_state` has loaded another inside the `with` block.
 
+    `accelerator` is your `Accelerator`. `policy` and `folder` are as in `functrain.Runner`. The
+    `options` are `evaluate`, as it is there, and those of `Embedding`.
+
     >>> import tempfile
     >>> from functrain import policies
     >>> with tempfile.TemporaryDirectory() as folder:

@@ -32,8 +32,8 @@ class PolicyHandler(Embedding):
         evaluate: Returns metrics when a policy asks, as `lambda: evaluator.run(data).metrics`.
         output_transform: Turns the engine's output into the loss, or into a dict of metrics.
 
-    The other keyword arguments are those of `Embedding`. To resume, load `latest_checkpoint()`
-    into `to_save` with `Checkpoint.load_objects`.
+    The other `options` are those of `Embedding`. To resume, load `latest_checkpoint()` into
+    `to_save` with `Checkpoint.load_objects`.
 
     >>> from functrain import policies
     >>> model = torch.nn.Linear(1, 1)

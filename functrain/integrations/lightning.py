@@ -33,8 +33,10 @@ class PolicyCallback(Embedding, Callback):
     """Runs `policy` in `trainer.fit`, with its checkpoints and logs in `folder`.
 
     Monitors take the names that `validation_step` logs. A `Count` goes in the dict that
-    `training_step` returns. The keyword arguments are those of `Embedding`. To resume, pass
-    `ckpt_path=callback.latest_checkpoint()` to `fit`.
+    `training_step` returns. To resume, pass `ckpt_path=callback.latest_checkpoint()` to `fit`.
+
+    `objects`, `handlers`, `trackers`, `config`, `fresh`, `sync_every`, `export`, `signals`,
+    `on_signal`, `on_change` and `stall_seconds` are as in `Embedding`.
 
     >>> from functrain import policies
     >>> callback = PolicyCallback(policies.stop_after(steps=100), "runs/none-yet")

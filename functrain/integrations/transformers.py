@@ -54,7 +54,7 @@ class PolicyCallback(Embedding, TrainerCallback):
         counts: A Trainer's step returns only a loss, so this gives the counts of each batch, as in
             `lambda inputs: {"tokens": Count(inputs["input_ids"].numel())}`.
 
-    The other keyword arguments are those of `Embedding`.
+    The other `options` are those of `Embedding`.
 
     >>> from functrain import policies
     >>> callback = PolicyCallback(policies.stop_after(steps=100), "runs/none-yet")

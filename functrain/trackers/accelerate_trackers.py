@@ -24,7 +24,7 @@ _ONE_IMAGE = ("aim", "clearml")
 
 
 class TensorBoardTracker(GeneralTracker):  # type: ignore[misc]
-    """TensorBoard for `Accelerator(log_with=...)`, writing to `logging_dir/run_name`.
+    """TensorBoard for `Accelerator(log_with=...)`, writing to `run_name` in `logging_dir`.
 
     `log` takes numbers, nested groups of them, text, matplotlib figures, and tensors, which become
     histograms. Everything goes into one run, from the main process only. `tracker` is the
@@ -110,8 +110,8 @@ def _is_main() -> bool:
 def as_tracker(source: Accelerator | GeneralTracker) -> Tracker:
     """Accelerate's trackers as one of functrain's, for a `Runner` or for any host.
 
-    Given an `Accelerator`, it feeds the trackers that `init_trackers` started, and `end_training`
-    finishes them. Given a tracker that is not started, it starts and finishes it.
+    If `source` is an `Accelerator`, it feeds the trackers that `init_trackers` started, and
+    `end_training` finishes them. If it is a tracker that is not started, it starts and finishes it.
 
     >>> trackers = [as_tracker(TensorBoardTracker("first-try", "logs"))]
     """

@@ -277,6 +277,17 @@ def test_the_hosts_own_loggers_keep_every_point(tmp_path, uri, monkeypatch):
     assert mlflow_curve(uri, *mlflow_runs(uri), "acc_at_1") == line(1, 20)
 
 
+def test_a_sweeps_trial_keeps_its_own_run_open_and_its_own_parameters(tmp_path, uri):
+    settings = wandb.Settings(sweep_id="sweep")
+    with wandb.init(dir=tmp_path, settings=settings, config={"depth": 9}) as trial:
+        log = policies.log_metrics(ft.every(steps=1))
+        Toy(tmp_path, log, trackers=[WandB()], config=CONFIG).run(2, losses={1: 1, 2: 2})
+        trial.summary["afterwards"] = 1
+        assert dict(trial.config) == CONFIG | {"depth": 9}
+    files = WandBFiles(tmp_path)
+    assert (files.ids, files.curves["train/loss"]) == ({trial.id}, line(1, 2))
+
+
 def test_the_rows_in_a_long_file_of_wandb_are_counted_up_to_where_it_is_torn(tmp_path, uri):
     with wandb.init(dir=tmp_path, reinit="create_new") as run:
         for text in ("x", "y" * 50_000, "z" * 100_000):
