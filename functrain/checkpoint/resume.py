@@ -21,6 +21,7 @@ from functrain.core.reducer import Policy, reduce
 from functrain.core.serialize import from_plain
 from functrain.core.state import TrainState, step_of
 from functrain.errors import CheckpointError, DamagedCheckpointError, RunFolderError, StateError
+from functrain.journal.parent import read_parent
 from functrain.journal.reader import last_resumable, notes_backwards
 from functrain.journal.writer import Journal
 
@@ -65,6 +66,7 @@ def choose(
     """
     survey, leaving = Survey(catalog), dict[str, str]()
     if loaded is not None:
+        _refuse_if_past_the_fork(folder, loaded, how_to_resume)
         chosen = _as_loaded(survey, loaded, objects, how_to_resume, verify)
     else:
         _refuse_if_removed(survey, folder)
@@ -186,6 +188,17 @@ def _as_loaded(
         return None
     verify(found, found.files_for(objects, streams=True))
     return found
+
+
+def _refuse_if_past_the_fork(folder: Path, record: Record, how_to_resume: str | None) -> None:
+    """A host's records do not tell a fork from its parent, or from its siblings, by name."""
+    parent = read_parent(folder)
+    is_own = parent is None or parent.mark in record.bookmarks.get("lineage", ())
+    if parent and not is_own and record.state.step > parent.step:
+        raise RunFolderError(
+            f"{folder} is a fork at step {parent.step}, and the checkpoint that was loaded is "
+            f"another run's, of step {record.state.step}. Nothing was changed. {how_to_resume}"
+        )
 
 
 def refuse_to_repeat(folder: Path, name: str, step: int, policy: Policy) -> None:

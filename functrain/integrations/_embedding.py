@@ -14,11 +14,12 @@ from functrain.data.feed import Feed
 from functrain.distributed import progress
 from functrain.errors import CheckpointError, ConfigError, EffectError
 from functrain.integrations._hosted import Hosted, check_names
-from functrain.integrations._metrics import Pending, numbers_in
+from functrain.integrations._metrics import Pending, numbers_in, only_numbers
 from functrain.integrations._payload import HostsPayload
 from functrain.integrations._position import Position
 from functrain.integrations._rates import RateWatch
 from functrain.runtime.run import Run
+from functrain.runtime.stages import enter_again
 from functrain.tensors import random_streams
 
 
@@ -32,6 +33,8 @@ class Embedding(Hosted):
         policy: What decides, usually a `chain`.
         folder: Where the run keeps its checkpoints and logs.
         objects: What to checkpoint besides what the host saves, such as a `WeightAverage`.
+        evaluate: A function that returns metrics, or a dict of them for named evaluations. A
+            policy's requests go to it, and by default to the host's own way to evaluate.
         trackers: Where logs go. The default is TensorBoard and a closing summary.
         handlers, config, fresh, sync_every, export: As in `Runner`.
         signals, on_signal, on_change, stall_seconds: As in `Runner`.
@@ -103,6 +106,11 @@ class Embedding(Hosted):
         """Whether the policy decides when to evaluate, so that the host's own schedule is moot."""
         return declaration_of(self._policy).evaluates is True
 
+    @property
+    def handles_stages(self) -> bool:
+        """Whether `EnterStage` has a handler, so that a resume needs `enter_stages`."""
+        return self._stage_handler is not None
+
     # What travels inside the host's checkpoints.
 
     def state_dict(self) -> dict[str, Any]:
@@ -121,9 +129,19 @@ class Embedding(Hosted):
         return record.to_plain()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next `start` continue from what `state_dict` returned."""
+        """Make the next `start` continue from `state_dict`, which `state_dict()` returned."""
         if not self.is_running:
             self._loaded = state_dict or None
+
+    def enter_stages(self, state_dict: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
+        """Before the host loads its model and optimizers, prepare them for the stage it was in.
+
+        `state_dict` is what `load_state_dict` will be given, and `objects` what `start` will.
+        """
+        if self._stage_handler is not None and state_dict and not self.is_running:
+            state = Record.from_plain(state_dict).state
+            self._stage_handler.head_for(state.stages, objects)
+            enter_again(self._policy, state, self._stage_handler)
 
     def may_save(self) -> bool:
         """Before a save of the host's own, show the guards every step. False if it has diverged."""
@@ -148,7 +166,7 @@ class Embedding(Hosted):
             self._policy,
             self.folder if goes_on else self._given_folder,
             objects=self._extras,
-            evaluate=lambda: numbers_in(self.evaluate()),
+            evaluate=only_numbers(self._evaluators or (lambda: self.evaluate())),
             payload=HostsPayload(self, objects),
             hosted=objects,
             on_effect=self._rate_watch.note,
@@ -183,6 +201,9 @@ class Embedding(Hosted):
             record = None if loaded is None else Record.from_plain(loaded)
             state, ledger = (record.state, record.ledger) if record else (TrainState(), Ledger())
             self._micro_batches, self._position = Pending(), Position(state, ledger)
+            if self._stage_handler is not None:
+                self._stage_handler.head_for(state.stages, objects)
+                self._stage_handler.check_entered(state.stages)
             if feed is not None:
                 self._running().carry(feed)
             self._rate_watch.watch(scaler)
@@ -204,9 +225,9 @@ class Embedding(Hosted):
     ) -> None:
         """Report a batch's `metrics`, whether it `updated`, and whether it is the epoch's `last`.
 
-        With `updated=None` the optimizers are watched. An update's metrics are the means over its
-        batches, and its counts the sums. `evaluation_due` says that the host is about to evaluate
-        by itself, so that a resume from this step's checkpoint makes up for it.
+        With `updated=None` the optimizers are watched. An update has the means of its batches'
+        `metrics`, and the sums of their counts. `evaluation_due` says that the host is about to
+        evaluate by itself, so that a resume from this step's checkpoint makes up for it.
         """
         run, state, rates = self._running(), self.state, self._rate_watch
         self._position.note_batch(state, last=last)

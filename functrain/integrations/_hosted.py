@@ -15,12 +15,15 @@ from functrain.checkpoint.objects import check_objects
 from functrain.checkpoint.resume import newest_sound
 from functrain.checkpoint.store import Export
 from functrain.checkpoint.survey import Survey
+from functrain.core.effects import EnterStage
 from functrain.core.events import Event
 from functrain.core.monitor import Monitor
 from functrain.core.reducer import Policy, check_policy
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
-from functrain.runtime.handlers import Handler
+from functrain.integrations._stages import StageHandler
+from functrain.runtime.evaluators import Evaluator, check_evaluators
+from functrain.runtime.handlers import Handler, check_handlers
 from functrain.runtime.run import Run
 from functrain.runtime.watchdog import check_stall_seconds
 from functrain.trackers import TensorBoard, Tracker
@@ -42,6 +45,7 @@ class Hosted(ABC):
         folder: str | os.PathLike[str],
         *,
         objects: Mapping[str, Any] | None = None,
+        evaluate: Evaluator | Mapping[str, Evaluator] | None = None,
         handlers: Mapping[type, Handler] | None = None,
         trackers: Iterable[Tracker] | None = None,
         config: Any = None,
@@ -57,6 +61,12 @@ class Hosted(ABC):
         self.folder = self._given_folder = folders.local(folder)
         self._policy, self._extras = policy, check_objects({} if objects is None else objects)
         check_names(self._extras, {})
+        check_evaluators(evaluate, policy)
+        self._evaluators, handlers = evaluate, check_handlers(handlers)
+        self._stage_handler: StageHandler | None = None
+        if EnterStage in handlers:
+            self._stage_handler = StageHandler(handlers[EnterStage], self.after_entering)
+            handlers[EnterStage] = self._stage_handler
         self._options: dict[str, Any] = {
             "handlers": handlers,
             "trackers": [TensorBoard(), Summary()] if trackers is None else trackers,
@@ -77,6 +87,10 @@ class Hosted(ABC):
     @abstractmethod
     def halt(self) -> None:
         """Make the host leave its loop before the next update. It may be called again."""
+
+    def after_entering(self) -> None:
+        """The handler of `EnterStage` has run, and may have unfrozen weights or added a group."""
+        return
 
     @property
     def state(self) -> TrainState:

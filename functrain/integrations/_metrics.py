@@ -37,3 +37,10 @@ def numbers_in(metrics: Any) -> Any:
         for name, value in metrics.items()
         if isinstance(value, Real | Mapping) or getattr(value, "shape", None) == ()
     }
+
+
+def only_numbers(evaluate: Any) -> Any:
+    """An evaluator, or a dict of them, whose results pass through `numbers_in`."""
+    if isinstance(evaluate, Mapping):
+        return {name: only_numbers(each) for name, each in evaluate.items()}
+    return lambda: numbers_in(evaluate())

@@ -2,47 +2,56 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 
-from functrain.core.effects import Effect, SetRate, StepObject
+from functrain.core.effects import Effect, EnterStage, SetRate, StepObject
 from functrain.errors import EffectError
 from functrain.integrations._skips import SkipWatch
 from functrain.tensors.optimizers import is_optimizer
 
 
 class RateWatch:
-    """`stepped` says whether any optimizer has stepped since `take_applied`."""
-
     def __init__(self, objects: Mapping[str, Any]) -> None:
-        self._optimizers = list(filter(is_optimizer, objects.values()))
+        self._named = {name: each for name, each in objects.items() if is_optimizer(each)}
+        self._optimizers = list(self._named.values())
         self._hooks: list[Any] = []
-        self._applied: Any = None
+        self._applied: dict[str, Any] = {}
         self._as_set: list[Any] | None = None
-        self.stepped = False
+
+    @property
+    def stepped(self) -> bool:
+        """Whether any optimizer has stepped since `take_applied`."""
+        return bool(self._applied)
 
     def watch(self, scaler: Any) -> None:
         self.skips = SkipWatch(self._optimizers, scaler)
-        for wrapped in self._optimizers:
+        for name, wrapped in self._named.items():
             # A wrapper, or an object that only looks like an optimizer, has nowhere to keep a hook.
             with suppress(AttributeError):
                 optimizer = getattr(wrapped, "optimizer", wrapped)
-                self._hooks.append(optimizer.register_step_pre_hook(self._before_update))
+                hook = partial(self._before_update, name)
+                self._hooks.append(optimizer.register_step_pre_hook(hook))
 
     def unwatch(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def _before_update(self, optimizer: Any, *arguments: object) -> None:
+    def _before_update(self, name: str, optimizer: Any, *arguments: object) -> None:
         self.skips.before_update(optimizer)
-        rate = self._groups()[0].get("lr")
-        self._applied, self.stepped = rate.clone() if torch.is_tensor(rate) else rate, True
+        rate = optimizer.param_groups[0].get("lr")
+        self._applied[name] = rate.clone() if torch.is_tensor(rate) else rate
 
     def take_applied(self) -> Any:
-        """The rate as it was at the update. A host steps its scheduler before it reports that."""
-        applied, self._applied, self.stepped = self._applied, None, False
-        return applied
+        """The rate at the update, or a dict of several. A host's scheduler has moved on by now."""
+        applied, self._applied = self._applied, {}
+        if len(self._named) < 2:
+            return next(iter(applied.values()), None)
+        return {
+            name: each.param_groups[0].get("lr") for name, each in self._named.items()
+        } | applied
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
@@ -56,6 +65,8 @@ class RateWatch:
         sets_rate = isinstance(effect, SetRate) and effect.setting == "lr"
         if sets_rate or (self._as_set is not None and isinstance(effect, StepObject)):
             self._as_set = self._rates()
+        elif isinstance(effect, EnterStage):  # which may leave the rate to the host
+            self._as_set = None
 
     def keep_the_policys(self, *, overrule: bool) -> None:
         """Undo what a host's scheduler did to the rates that the policy set, or else refuse it."""

@@ -1,10 +1,13 @@
 """All that the adapter uses of the Trainer's private names. A test checks that they exist."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 from accelerate.utils import save_fsdp_model
+
+from functrain.integrations._overrides import overridden
 
 _METHODS = {
     "epoch": "_run_epoch",
@@ -25,6 +28,18 @@ def wrapped(trainer: Any, **wrappers: Callable[..., Any]) -> dict[str, Any]:
 def wrap_attempts(trainer: Any, wrapper: Callable[..., Any]) -> None:
     """For good, since `train` has looked this method up before any callback hears of it."""
     trainer._inner_training_loop = partial(wrapper, trainer._inner_training_loop)
+
+
+def before_loading(trainer: Any, first: Callable[[str], None]) -> AbstractContextManager[None]:
+    """Call `first` with the checkpoint from which the optimizer is about to be loaded."""
+    load_optimizer = trainer._load_optimizer_and_scheduler
+
+    def both(checkpoint: str | None) -> None:
+        if checkpoint is not None:
+            first(checkpoint)
+        load_optimizer(checkpoint)
+
+    return overridden(trainer, {"_load_optimizer_and_scheduler": both})
 
 
 def note_batch_size(trainer: Any) -> None:

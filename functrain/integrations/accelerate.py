@@ -2,12 +2,11 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from functrain.checkpoint.objects import Cursor, check_objects
-from functrain.core import checks
 from functrain.core.events import Event
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
@@ -16,11 +15,12 @@ from functrain.errors import ConfigError, EffectError
 from functrain.integrations import Embedding
 from functrain.integrations import _accelerate_private as private
 from functrain.integrations._extras import requires
+from functrain.integrations._stages import handler_under_sharding
 from functrain.runtime import runner
 from functrain.trackers import ProgressBar, TensorBoard, Tracker
 
 with requires("accelerate", "accelerate"):
-    from accelerate import Accelerator
+    from accelerate import Accelerator, DistributedType
 
 from functrain.trackers.accelerate_trackers import TensorBoardTracker, as_tracker
 
@@ -34,12 +34,17 @@ _NOT_HERE = ("background", "storage", "storage_options", "group", "io_ranks")
 class Runner(runner.Runner):
     """A `functrain.Runner` whose checkpoints are those of `accelerator.save_state`.
 
-    Pass `objects` as `accelerator.prepare` returned them, and call `step` after every batch: it
-    counts those in which `accelerator.sync_gradients` was true. `start` resumes from the newest
-    checkpoint, unless `accelerator.load_state` has loaded another inside the `with` block.
+    Call `step` after every batch: it counts those in which `accelerator.sync_gradients` was true.
+    `start` resumes from the newest checkpoint, unless `accelerator.load_state` has loaded another
+    inside the `with` block.
 
-    `accelerator` is your `Accelerator`. `policy` and `folder` are as in `functrain.Runner`. The
-    `options` are `evaluate`, as it is there, and those of `Embedding`.
+    Args:
+        accelerator: The one that prepared the model and the optimizer.
+        policy: What decides on rates, evaluations, checkpoints and stopping.
+        folder: Where the checkpoints and logs go. All ranks must see the same one.
+        objects: What to checkpoint, by name, as `accelerator.prepare` returned it.
+
+    The other `options` are those of `Embedding`, but the default `trackers` have a bar.
 
     >>> import tempfile
     >>> from functrain import policies
@@ -103,7 +108,7 @@ class Runner(runner.Runner):
         return host.state
 
     def step(self, state: TrainState, metrics: Mapping[str, Any] | None = None) -> TrainState:
-        """Report a batch. An update's metrics are the means over its batches."""
+        """Report a batch with its `metrics`, going on from `state`. An update has their means."""
         accelerator, self._host.state = self._accelerator, state
         self._host.step(metrics, updated=accelerator.sync_gradients)
         return self._host.state
@@ -128,7 +133,9 @@ class Runner(runner.Runner):
 
     def _read_record(self, models: object, folder: str) -> None:
         if (path := Path(folder, _FILE)).exists():
-            self._host.load_state_dict(json.loads(path.read_bytes()))
+            saved = json.loads(path.read_bytes())
+            self._host.enter_stages(saved, self._hosted)
+            self._host.load_state_dict(saved)
 
 
 class _Host(Embedding):
@@ -138,20 +145,17 @@ class _Host(Embedding):
         self,
         accelerator: Accelerator,
         *arguments: Any,
-        evaluate: Callable[[], Mapping[str, Any]] | None = None,
         trackers: Iterable[Tracker] | None = None,
         **options: Any,
     ) -> None:
         trackers = [TensorBoard(), ProgressBar()] if trackers is None else trackers
         super().__init__(*arguments, trackers=trackers, **options)
-        if evaluate is not None:
-            checks.function("evaluate", evaluate, "a function that returns a dict of metrics")
-        self._accelerator, self._evaluator = accelerator, evaluate
+        self._accelerator = accelerator
+        if self.handles_stages and accelerator.distributed_type == DistributedType.FSDP:
+            raise handler_under_sharding("Accelerate's FSDP")
 
     def evaluate(self) -> Mapping[str, Any]:
-        if self._evaluator is None:
-            raise EffectError("a policy asks for an evaluation, but the runner has no evaluator")
-        return self._evaluator()
+        raise EffectError("a policy asks for an evaluation, but the runner has no evaluator")
 
     def save(self, folder: Path, weights_only: bool) -> None:
         private.save_state(self._accelerator, str(folder), weights_only)

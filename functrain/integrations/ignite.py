@@ -14,6 +14,7 @@ from functrain.distributed.sharding import is_sharded
 from functrain.errors import ConfigError, EffectError, MetricError
 from functrain.integrations import Embedding
 from functrain.integrations._extras import requires
+from functrain.runtime.evaluators import Evaluator
 
 with requires("ignite", "ignite"):
     from ignite import distributed
@@ -27,9 +28,12 @@ class PolicyHandler(Embedding):
     """Runs `policy` on the engine given to `attach`, with its checkpoints and logs in `folder`.
 
     Args:
+        policy: What decides on rates, evaluations, checkpoints and stopping.
+        folder: Where the checkpoints and logs go. All ranks must see the same one.
         objects: What Ignite's `Checkpoint` saves, by name. A step is an iteration in which one
             of these optimizers stepped.
         evaluate: Returns metrics when a policy asks, as `lambda: evaluator.run(data).metrics`.
+            It may also be a dict of such functions, for named evaluations.
         output_transform: Turns the engine's output into the loss, or into a dict of metrics.
 
     The other `options` are those of `Embedding`. To resume, load `latest_checkpoint()` into
@@ -41,7 +45,7 @@ class PolicyHandler(Embedding):
     >>> handler = PolicyHandler(policies.stop_after(steps=100), "runs/none-yet", objects=objects)
     >>> handler.attach(Engine(lambda engine, batch: 0.0))
     >>> list(handler.to_save)
-    ['model', 'optimizer', 'trainer', 'functrain']
+    ['functrain', 'model', 'optimizer', 'trainer']
     """
 
     checkpoint_file = "ignite.pt"
@@ -55,11 +59,11 @@ class PolicyHandler(Embedding):
         folder: str | os.PathLike[str],
         *,
         objects: Mapping[str, Any],
-        evaluate: Callable[[], Mapping[str, Any]] | None = None,
+        evaluate: Evaluator | Mapping[str, Evaluator] | None = None,
         output_transform: Callable[[Any], Any] = lambda output: output,
         **options: Any,
     ) -> None:
-        super().__init__(policy, folder, **options)
+        super().__init__(policy, folder, evaluate=evaluate, **options)
         self._objects = check_objects(objects)
         if not any(map(is_optimizer, self._objects.values())):
             raise ConfigError(
@@ -68,15 +72,14 @@ class PolicyHandler(Embedding):
             )
         if taken := self._objects.keys() & {"trainer", "functrain"}:
             raise ConfigError(f"attach() adds {min(taken)!r} to what is saved. Leave it out.")
-        if evaluate is not None:
-            checks.function("evaluate", evaluate, "a function that returns a dict of metrics")
         checks.function("output_transform", output_transform, "a function of the engine's output")
-        self._evaluator, self._output_transform = evaluate, output_transform
+        self._evaluator: Any = evaluate if callable(evaluate) else None
+        self._output_transform = output_transform
         self._engine: Engine | None = None
         self._loaded_iteration = 0
 
     def attach(self, engine: Engine) -> None:
-        """Drive this engine, whenever it runs."""
+        """Drive `engine`, the one that trains, whenever it runs."""
         if not isinstance(engine, Engine):
             raise ConfigError(f"attach() takes the Engine that trains, got {engine!r:.80}")
         if self._engine is not None:
@@ -100,7 +103,13 @@ class PolicyHandler(Embedding):
         """All that a checkpoint has, as `Checkpoint` and `Checkpoint.load_objects` take it."""
         if self._engine is None:
             raise ConfigError("call attach(engine) first, since the engine is saved too")
-        return {**self._objects, "trainer": self._engine, "functrain": self}
+        # Ignite loads in this order, and the stages must be entered before the optimizer loads.
+        return {"functrain": self, **self._objects, "trainer": self._engine}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Enter the stages that `state_dict` has reached, and make the next run go on from it."""
+        self.enter_stages(state_dict, self._objects)
+        super().load_state_dict(state_dict)
 
     def _on_started(self, engine: Engine) -> None:
         state = engine.state
@@ -140,7 +149,8 @@ class PolicyHandler(Embedding):
                 "a policy asks for an evaluation, and the PolicyHandler has no evaluator. "
                 "Pass evaluate=lambda: evaluator.run(loader).metrics."
             )
-        return self._evaluator()
+        metrics: Mapping[str, Any] = self._evaluator()
+        return metrics
 
     def save(self, folder: Path, weights_only: bool) -> None:
         def write(checkpoint: Mapping[str, Any], *name_and_metadata: object) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,9 @@ from functrain.errors import ConfigError, EffectError
 from functrain.integrations import Embedding
 from functrain.integrations import _lightning_private as private
 from functrain.integrations._extras import requires
+from functrain.integrations._overrides import overridden
+from functrain.integrations._stages import handler_under_sharding
+from functrain.tensors.division import refuse_unaveraged
 from functrain.trackers.lightning_logger import as_tracker
 from functrain.trackers.lightning_packages import classes
 
@@ -34,9 +38,10 @@ class PolicyCallback(Embedding, Callback):
 
     Monitors take the names that `validation_step` logs. A `Count` goes in the dict that
     `training_step` returns. To resume, pass `ckpt_path=callback.latest_checkpoint()` to `fit`.
+    The Trainer may be that of `lightning` or of `pytorch_lightning`.
 
-    `objects`, `handlers`, `trackers`, `config`, `fresh`, `sync_every`, `export`, `signals`,
-    `on_signal`, `on_change` and `stall_seconds` are as in `Embedding`.
+    `objects`, `evaluate`, `handlers`, `trackers`, `config`, `fresh`, `sync_every`, `export`,
+    `signals`, `on_signal`, `on_change` and `stall_seconds` are as in `Embedding`.
 
     >>> from functrain import policies
     >>> callback = PolicyCallback(policies.stop_after(steps=100), "runs/none-yet")
@@ -51,6 +56,8 @@ class PolicyCallback(Embedding, Callback):
     _has_started = False
     _evaluating = False
     _scores: Mapping[str, Any]
+    _put_off = ExitStack()  # stays empty: each fit has its own
+    _waiting: dict[str, Any] | None = None
 
     @property
     def state_key(self) -> str:
@@ -81,6 +88,26 @@ class PolicyCallback(Embedding, Callback):
                 "AsyncCheckpointIO returns before a checkpoint is written, so an older one could "
                 "be deleted too early. Leave that plugin out."
             )
+        if self.handles_stages:
+            if trainer.strategy.restore_checkpoint_after_setup:
+                raise handler_under_sharding(type(trainer.strategy).__name__)
+            # The handler comes before the weights, and it needs optimizers that come after them.
+            self._put_off, self._waiting = ExitStack(), None
+            held_back = {"load_model_state_dict": self._hold_back}
+            self._put_off.enter_context(overridden(trainer.strategy, held_back))
+
+    def _hold_back(self, checkpoint: dict[str, Any], strict: bool = True) -> None:
+        self._waiting = checkpoint
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._put_off.close()
+        checkpoint, self._waiting = self._waiting, None
+        if checkpoint is not None:
+            self.enter_stages(
+                checkpoint.get("callbacks", {}).get(self.state_key), _objects(trainer)
+            )
+            weights = {"state_dict": checkpoint.get(_LIVE_WEIGHTS, checkpoint["state_dict"])}
+            trainer.strategy.load_model_state_dict(weights, strict=pl_module.strict_loading)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.fail(ConfigError("the Trainer started again without finishing"))
@@ -89,12 +116,7 @@ class PolicyCallback(Embedding, Callback):
         self._validation_period = trainer.check_val_every_n_epoch
         if self.policy_evaluates:
             trainer.check_val_every_n_epoch = sys.maxsize
-        optimizers = {
-            f"optimizer_{index}" if index else "optimizer": optimizer
-            for index, optimizer in enumerate(trainer.optimizers)
-        }
-        objects = {"model": pl_module, **optimizers}
-        self.start(objects, resumed=trainer.global_step > 0, scaler=trainer.scaler)
+        self.start(_objects(trainer), resumed=trainer.global_step > 0, scaler=trainer.scaler)
         # To Lightning, an epoch that a stop cut short is over.
         if trainer.current_epoch > self.state.epoch:
             self.end_epoch()
@@ -146,7 +168,12 @@ class PolicyCallback(Embedding, Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        self._put_off.close()
         self.fail(exception)
+
+    def after_entering(self) -> None:
+        if self._trainer.model is not None:
+            refuse_unaveraged(self._trainer.model)
 
     def after_close(self) -> None:
         self._trainer.check_val_every_n_epoch = self._validation_period
@@ -191,6 +218,14 @@ class PolicyCallback(Embedding, Callback):
         strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
         if not weights_only:
             strategy.load_optimizer_state_dict(checkpoint)
+
+
+def _objects(trainer: Trainer) -> dict[str, Any]:
+    optimizers = {
+        f"optimizer_{index}" if index else "optimizer": optimizer
+        for index, optimizer in enumerate(trainer.optimizers)
+    }
+    return {"model": trainer.lightning_module, **optimizers}
 
 
 def _counts_in(outputs: Mapping[Any, Any], prefix: str = "") -> dict[str, Count]:

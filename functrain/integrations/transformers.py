@@ -26,6 +26,8 @@ from functrain.errors import ConfigError, EffectError, MetricError
 from functrain.integrations import Embedding
 from functrain.integrations._extras import requires
 from functrain.integrations._overrides import overridden
+from functrain.integrations._stages import handler_under_sharding
+from functrain.tensors.division import refuse_unaveraged
 
 with requires("transformers", "transformers", "accelerate"):
     import accelerate  # noqa: F401  (the Trainer would miss it only later)
@@ -35,12 +37,10 @@ with requires("transformers", "transformers", "accelerate"):
     from transformers.trainer_utils import has_length
 
 from functrain.integrations import _transformers_private as private
-from functrain.integrations._attempts import Attempts
+from functrain.integrations._attempts import KEY, Attempts
 
 __all__ = ["PolicyCallback"]
 
-# Not this class's name: restore_callback_states_from_checkpoint would replace the callback.
-_KEY = "functrain"
 _LINK = re.compile(r"checkpoint-\d+")
 
 
@@ -51,6 +51,8 @@ class PolicyCallback(Embedding, TrainerCallback):
     `resume_from_checkpoint=callback.latest_checkpoint()`, or True.
 
     Args:
+        policy: What decides on rates, evaluations, checkpoints and stopping.
+        folder: The run's folder, which may be the Trainer's `output_dir`.
         counts: A Trainer's step returns only a loss, so this gives the counts of each batch, as in
             `lambda inputs: {"tokens": Count(inputs["input_ids"].numel())}`.
 
@@ -69,6 +71,7 @@ class PolicyCallback(Embedding, TrainerCallback):
     overrules_scheduler = True  # a Trainer always has one
 
     _trainer: Any = None
+    _attempts: Attempts | None = None
     _overrides = ExitStack()  # stays empty: each run has its own
 
     def __init__(
@@ -85,19 +88,19 @@ class PolicyCallback(Embedding, TrainerCallback):
         self._count = counts
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if args.auto_find_batch_size:
-            Attempts(_calling_trainer(state)[0], self)
+        if args.auto_find_batch_size or self.handles_stages:
+            self._trainer = _calling_trainer(state)[0]
+            self._attempts = Attempts(self._trainer, self)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer, self._ignored_keys = _calling_trainer(state)
         _check(trainer)
-        if args.auto_find_batch_size:
-            private.note_batch_size(trainer)
+        self._check_attempts(trainer)
         self.fail(ConfigError("the Trainer started again without finishing"))
         self._trainer, self._loss, self._epoch_waits = trainer, 0.0, False
         self._has_begun_an_epoch = False
         self._counted: list[dict[str, Count]] = []
-        self.load_state_dict(state.stateful_callbacks.get(_KEY, {}))
+        self.load_state_dict(state.stateful_callbacks.get(KEY, {}))
         methods = private.wrapped(
             trainer,
             epoch=self._run_epoch,
@@ -114,6 +117,19 @@ class PolicyCallback(Embedding, TrainerCallback):
         except BaseException:
             self.after_close()
             raise
+
+    def _check_attempts(self, trainer: Any) -> None:
+        is_wrapped = self._attempts is not None and self._attempts.trainer is trainer
+        advice = "Pass this callback in Trainer(callbacks=[...]), and not to add_callback."
+        if self.handles_stages and trainer.is_fsdp_enabled:
+            raise handler_under_sharding("the Trainer's FSDP")
+        if self.handles_stages and not is_wrapped:
+            raise ConfigError(f"EnterStage could not be handled in time for a resume. {advice}")
+        if trainer.args.auto_find_batch_size:
+            private.note_batch_size(trainer)
+            if not is_wrapped:
+                problem = "auto_find_batch_size will fail if memory runs out after a checkpoint"
+                warnings.warn(f"{problem}. {advice}", stacklevel=2)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         metrics: dict[str, Any] = {"loss": self._loss, **add_up(self._counted)}
@@ -138,6 +154,15 @@ class PolicyCallback(Embedding, TrainerCallback):
 
     def halt(self) -> None:
         self._trainer.control.should_training_stop = True
+
+    def after_entering(self) -> None:
+        refuse_unaveraged(self._trainer.model_wrapped)
+        # The Trainer's scheduler has an entry for each group, and would fail on a new one.
+        scheduler, groups = self._trainer.lr_scheduler, self._trainer.optimizer.param_groups
+        for group in groups[len(getattr(scheduler, "base_lrs", groups)) :]:
+            scheduler.base_lrs.append(group.setdefault("initial_lr", group["lr"]))
+            if hasattr(scheduler, "lr_lambdas"):
+                scheduler.lr_lambdas.append(scheduler.lr_lambdas[0])
 
     def after_close(self) -> None:
         self._overrides.close()
@@ -182,7 +207,7 @@ class PolicyCallback(Embedding, TrainerCallback):
         trainer = self._trainer
         if not self.may_save():
             return
-        trainer.state.stateful_callbacks[_KEY] = self.state_dict()
+        trainer.state.stateful_callbacks[KEY] = self.state_dict()
         # The Trainer would write through a link of this step's name, into a committed checkpoint.
         Ranks.of().on_main(partial(self._unlink, trainer.state.global_step))
         with progress.watching(Path(trainer.args.output_dir)):
@@ -210,7 +235,7 @@ class PolicyCallback(Embedding, TrainerCallback):
             callbacks = [*trainer.callback_handler.callbacks, trainer.control]
             exportable: Any = [each for each in callbacks if isinstance(each, ExportableState)]
             states: Any = TrainerState(stateful_callbacks=exportable).stateful_callbacks
-            trainer.state.stateful_callbacks = {**states, _KEY: self.state_dict()}
+            trainer.state.stateful_callbacks = {**states, KEY: self.state_dict()}
             trainer.state.save_to_json(str(folder / TRAINER_STATE_NAME))
 
     def restore(self, folder: Path, weights_only: bool) -> None:

@@ -24,7 +24,7 @@ def check_evaluators(
     for name, each in found.items():
         argument = "evaluate" if name is None else f"evaluate[{name!r}]"
         checks.function(argument, each, "a function that returns a dict of metrics")
-    check_evaluations(policy, [name for name in found if name], "the runner's evaluate=")
+    check_evaluations(policy, [name for name in found if name], "evaluate=")
     return found
 
 

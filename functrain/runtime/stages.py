@@ -8,7 +8,7 @@ from functrain.core.events import RunStarted
 from functrain.core.reducer import Policy, reduce
 from functrain.core.state import TrainState, replace
 from functrain.errors import ConfigError
-from functrain.runtime.handlers import hand_over
+from functrain.runtime.handlers import Handler, hand_over
 from functrain.tensors.division import refuse_unaveraged
 
 if TYPE_CHECKING:
@@ -33,14 +33,19 @@ class Entrances:
 
     def repeat(self, state: TrainState) -> None:
         """Bring the objects into the shape that they had in `state`, before its tensors load."""
-        if not state.stages:
-            return
-        # This is also where stages that were renamed or reordered are refused.
-        effects = reduce(self._policy, state, RunStarted())[1]
-        if EnterStage(state.stages[0]) not in effects:
-            raise ConfigError(
-                f"this run has been through the stages {list(state.stages)}, and the policy has "
-                "none. Keep them in policies.stages, and add new ones after them."
-            )
-        for count, name in enumerate(state.stages, 1):
-            self.enter(EnterStage(name), replace(state, stages=state.stages[:count]))
+        enter_again(self._policy, state, self.enter)
+
+
+def enter_again(policy: Policy, state: TrainState, enter: Handler) -> None:
+    """Call `enter` for each stage that `state` has reached, in order."""
+    if not state.stages:
+        return
+    # This is also where stages that were renamed or reordered are refused.
+    effects = reduce(policy, state, RunStarted())[1]
+    if EnterStage(state.stages[0]) not in effects:
+        raise ConfigError(
+            f"this run has been through the stages {list(state.stages)}, and the policy has "
+            "none. Keep them in policies.stages, and add new ones after them."
+        )
+    for count, name in enumerate(state.stages, 1):
+        enter(EnterStage(name), replace(state, stages=state.stages[:count]))

@@ -273,8 +273,7 @@ def in_ignite(policy, folder, job):
         policy,
         folder,
         objects={"model": job.model, "optimizer": optimizer, **options.pop("objects", {})},
-        evaluate=lambda: evaluator.run([0]).metrics,
-        **options,
+        **{"evaluate": lambda: evaluator.run([0]).metrics} | options,
     )
     handler.attach(job.trainer)
     if path := job.checkpoint(handler):
@@ -295,8 +294,7 @@ def in_accelerate(policy, folder, job):
         policy,
         folder,
         objects={"model": model, "optimizer": optimizer, **options.pop("objects", {})},
-        evaluate=lambda: {SCORE.name: job.score()},
-        **options,
+        **{"evaluate": lambda: {SCORE.name: job.score()}} | options,
     ) as runner:
         job.embedding = runner
         if isinstance(job.resume, str):

@@ -92,10 +92,13 @@ def trial(layout, sharded, folder):
 
     back = policies.request(ft.every(steps=4), Restore("step-00000003", weights_only=False))
     without_the_fourth = policies.follow_schedule(lambda step: 0.1 / (step + 1 + (step > 2)))
+    handlers = {ft.EnterStage: print}
+    with pytest.raises(errors.ConfigError, match=r"EnterStage cannot work under .*(FSDP|Parallel)"):
+        HOSTS[name](RATE, folder / "staged", make(sharded, options={"handlers": handlers}))
     return {
         "two steps": train("resumed", 2, LATEST),
         "resumed": train("resumed", 4, LATEST),
-        "unbroken": train("unbroken", 4),
+        "unbroken": train("unbroken", 4, policies.stages({"only": ft.chain()})),
         "best of weights": train("weights", 4, *best(weights_only=True)),
         "best of all": train("all", 4, *best(weights_only=False)),
         "rolled back": train("back", 5, policies.keep_latest(ft.every(steps=3)), back),
