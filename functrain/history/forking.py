@@ -177,7 +177,7 @@ def _fill(
         is_there = held and held.name == name and lineage.leads_through(held.bookmarks)
         problem = _copy(source, held, catalog) if held and is_there else "the parent has deleted it"
         if problem and any(each.checkpoint == name for each in origin.state.best.values()):
-            warnings.warn(f"the fork lacks {name}, the best by its step: {problem}", stacklevel=4)
+            warnings.warn(f"the fork lacks {name}, its best so far: {problem}", stacklevel=4)
     inherit_logs(source, origin, folder, mark, apart.storage.describe("") if apart else None)
     made = Parent(_address(source.storage), origin.name, origin.state.step, asked, mark)
     if apart:

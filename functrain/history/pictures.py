@@ -59,6 +59,9 @@ def plot_runs(
     values = [y for line in top.lines for y in line.get_ydata() if math.isfinite(y)]
     if values and 0 < min(values) * 5 < max(values):  # or the first steps would flatten the rest
         top.set_yscale("log")
+        top.yaxis.set_major_formatter("{x:g}")
+        if max(values) < 30 * min(values):
+            top.yaxis.set_minor_formatter(lambda x, _: f"{x:g}" * (f"{x:e}"[0] in "2346"))
     for axes in (top, bottom):
         axes.grid(alpha=0.3)
     labels = [literal(printable(label)) for label in lines]

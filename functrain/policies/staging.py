@@ -106,7 +106,7 @@ class Stages:
             if stop.normal and len(state.stages) < len(self.names):
                 state = state.with_slot(_STOP, astuple(stop))
             else:
-                state = state.stop(stop.reason, stop.message)
+                state = state.stop(stop.reason, f"{stop.message}, in the stage {state.stage!r}")
         is_news = isinstance(event, RunStarted) or not before.slots[_STOP]
         is_over = state.slots[_STOP] and len(state.stages) < len(self.names)
         if is_over and is_news and not isinstance(event, RunEnded):

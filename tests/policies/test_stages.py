@@ -1,0 +1,139 @@
+from math import nan
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import functrain as ft
+from functrain import chain, every
+from functrain import policies as p
+from functrain.errors import ConfigError
+from functrain.testing import check_laws, simulate
+
+LOSS = ft.Monitor("val/loss", mode="min")
+COUNT_UP = p.follow_schedule(lambda step: step + 1)
+
+
+def lasting(steps, *more):
+    return chain(COUNT_UP, p.stop_after(steps=steps), *more)
+
+
+def entered(run):
+    return [each.name for each in run.effects if isinstance(each, ft.EnterStage)]
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.integers(1, 4), st.integers(1, 3))
+def test_each_stage_runs_as_it_would_alone_and_an_interruption_leaves_no_trace(
+    lengths, epoch, sync_every
+):
+    parts = {
+        f"s{n}": lasting(steps, p.keep_latest(every(steps=2))) for n, steps in enumerate(lengths)
+    }
+    policy, options = p.stages(parts), {"steps_per_epoch": epoch, "sync_every": sync_every}
+    whole = simulate(policy, **options)
+    assert whole.rates == [rate for each in parts.values() for rate in simulate(each).rates]
+    assert entered(whole) == list(parts)
+    for step in range(1, sum(lengths)):
+        first = simulate(policy, events={step: ft.Interrupted()}, **options)
+        rest = simulate(policy, resume=first, **options)
+        assert (rest.state, rest.checkpoints) == (whole.state, whole.checkpoints)
+        assert first.rates + rest.rates == whole.rates
+
+
+def test_a_stage_sees_its_own_bounds_and_those_outside_see_one_run():
+    seen = {"inner": [], "outer": []}
+
+    def witness(key):
+        def policy(state, event):
+            if isinstance(event, ft.RunStarted | ft.RunEnded):
+                seen[key].append((type(event).__name__, state.step, state.progress("steps")))
+            return state, ()
+
+        return policy
+
+    parts = {"a": lasting(2), "b": lasting(3, witness("inner")), "c": lasting(1)}
+    run = simulate(chain(p.stages(parts), witness("outer")))
+    assert seen["inner"] == [("RunStarted", 2, 0), ("RunEnded", 5, 3)]
+    assert seen["outer"] == [("RunStarted", 0, 0), ("RunEnded", 6, 6)]
+    assert run.stopped.message == "reached 1 step, in the stage 'c'"
+
+
+def test_a_boundary_ends_restores_enters_starts_and_saves_in_that_order():
+    head = chain(p.early_stop(LOSS, patience=1), p.restore_best(LOSS))
+    policy = chain(p.stages({"head": head, "full": lasting(1)}), p.evaluate(every(steps=1)))
+    run = simulate(policy, [0.5, 0.7, 0.9])
+    assert run.restores == ["step-00000001"]
+    kinds = [type(each).__name__ for each in run.effects]
+    boundary = kinds[kinds.index("RestoreBest") :]
+    assert boundary[:4] == ["RestoreBest", "EnterStage", "SetRate", "Save"]
+
+
+def test_patience_and_the_rates_scale_start_anew_but_the_best_is_the_runs():
+    def part():
+        plateau = p.reduce_on_plateau(LOSS, patience=1, factor=0.5)
+        return chain(p.follow_schedule(lambda _: 1.0), plateau, p.early_stop(LOSS, patience=2))
+
+    policy = chain(p.stages({"a": part(), "b": part()}), p.evaluate(every(steps=1)))
+    run = simulate(policy, [0.1, 0.5, 0.6, 0.9, 0.8, 0.85, 0.9])
+    assert run.rates == [1.0, 1.0, 0.5, 1.0, 1.0, 1.0, 0.5]
+    assert run.state.best["val/loss"].value == 0.1
+
+
+def test_limits_in_epochs_and_counts_begin_with_the_stage():
+    parts = {"a": p.stop_after(epochs=1), "b": p.stop_after(epochs=2), "c": p.stop_after(tokens=20)}
+    run = simulate(p.stages(parts), losses=[{"tokens": ft.Count(10)}] * 20, steps_per_epoch=3)
+    starts = {state.stage: state.step for state in reversed(run.states)}
+    assert (starts["b"], starts["c"], run.state.step) == (3, 9, 11)
+
+
+def test_a_limit_outside_ends_the_run_and_a_divergence_starts_no_stage():
+    parts = p.stages({"a": lasting(5, p.stop_on_nonfinite()), "b": lasting(5)})
+    assert entered(simulate(chain(parts, p.stop_after(steps=3)))) == ["a"]
+    run = simulate(parts, losses=[1, 1, 1, 1, nan, 1, 1], sync_every=3)
+    assert (run.stopped.reason, entered(run)) == ("diverged", ["a"])
+
+
+def test_recover_never_rolls_back_across_a_boundary():
+    guard = p.recover(every(steps=2), window=2)
+    run = simulate(
+        chain(p.stages({"a": lasting(5), "b": lasting(4)}), guard), losses=[1] * 5 + [nan, 1, 1, 1]
+    )
+    assert [int(name.split("-")[1]) for name in run.restores] == [5]
+
+
+def test_a_stage_added_after_the_last_lets_a_finished_run_go_on():
+    keep = p.keep_latest(every(steps=50))
+    first = simulate(chain(p.stages({"a": lasting(2)}), keep))
+    more = simulate(chain(p.stages({"a": lasting(2), "b": lasting(3)}), keep), resume=first)
+    assert (more.rates, more.state.stages) == ([1.0, 2.0, 3.0], ("a", "b"))
+
+
+@pytest.mark.parametrize("names", ["ba", "ax", "xab", "b"])
+def test_stages_that_are_renamed_or_reordered_are_refused(names):
+    first = simulate(p.stages({"a": lasting(2), "b": lasting(3)}), events={3: ft.Interrupted()})
+    with pytest.raises(ConfigError, match=r"been through the stages \['a', 'b'\]"):
+        simulate(p.stages({name: lasting(3) for name in names}), resume=first)
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ([lasting(1)], "a dict of names and policies"),
+        ({}, "a dict of names and policies"),
+        ({"a/b": lasting(1)}, "cannot have a slash"),
+        ({"a": p.stop_after}, "the stage 'a'"),
+        ({"a": p.remove_checkpoints()}, "beside stages"),
+        ({"a": p.stages({"b": lasting(1)})}, "stages of its own"),
+    ],
+)
+def test_bad_stages_are_refused_with_the_fix(parts, message):
+    with pytest.raises(ConfigError, match=message):
+        p.stages(parts)
+
+
+def test_stages_obey_the_laws_with_commands_among_the_events():
+    head = chain(COUNT_UP, p.early_stop(LOSS, patience=1), p.restore_best(LOSS))
+    full = lasting(9, p.reduce_on_plateau(LOSS, patience=1), p.keep_latest(every(steps=2)))
+    policy = chain(p.stages({"head": head, "full": full}), p.evaluate(every(steps=2)))
+    check_laws(policy, steps=30, events=[ft.Told("save"), ft.Told("scale-rate", 0.5)])

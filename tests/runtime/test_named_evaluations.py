@@ -1,0 +1,86 @@
+import pytest
+import torch
+
+import functrain as ft
+from functrain import chain, every, history
+from functrain import policies as p
+from functrain.errors import FunctrainError
+from functrain.testing import check_laws, simulate
+from tests.toy import Toy
+
+BENCH, VAL = ft.Monitor("bench/score", mode="max"), ft.Monitor("val/loss", mode="min")
+POLICY = chain(
+    p.evaluate(every(steps=2), name="val"),
+    p.evaluate(every(steps=6), name="bench"),
+    p.early_stop(BENCH, patience=2),
+    p.keep_top_k(VAL),
+    p.keep_latest(every(steps=5)),
+    p.log_metrics(every(steps=100)),
+)
+
+
+def toy(folder, *policies):
+    calls = []
+
+    def evaluator(name, key):
+        return lambda: calls.append((name, made.weight)) or {key: -made.weight}
+
+    made = Toy(
+        folder,
+        *policies,
+        evaluate={"val": evaluator("val", "loss"), "bench": evaluator("bench", "score")},
+    )
+    return made, calls
+
+
+def test_each_runs_on_its_own_trigger_and_patience_counts_only_its_own(tmp_path):
+    made, calls = toy(tmp_path, POLICY)
+    state = made.run(100)
+    assert [step for name, step in calls if name == "bench"] == [6, 12, 18]
+    assert [step for name, step in calls if name == "val"] == list(range(2, 19, 2))
+    assert (state.step, state.stopped.reason) == (18, "early_stop")
+    assert (6, "bench/score", -6.0) in made.logged
+    assert history.replay(tmp_path, POLICY).state == state
+    assert list(history.read(tmp_path).curve("bench/score")[0]) == [6, 12, 18]
+
+
+def test_each_runs_at_a_normal_end_unless_it_just_has(tmp_path):
+    made, calls = toy(tmp_path, POLICY, p.stop_after(steps=8))
+    made.run(100)
+    assert [call for call in calls if call[1] == 8] == [("val", 8), ("bench", 8)]
+
+
+def test_simulate_takes_a_list_for_each_and_the_laws_hold():
+    run = simulate(POLICY, {"val": [1.0] * 9, "bench": [3, 2, 1]})
+    assert (run.state.step, run.state.evaluated) == (18, {"bench": 3, "val": 9})
+    check_laws(POLICY, steps=25)
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [
+        (p.evaluate(every(steps=1), name="bnech"), "bench"),
+        (p.keep_top_k(ft.Monitor("loss", mode="min")), "val/"),
+    ],
+)
+def test_a_name_that_the_runner_lacks_is_refused_before_anything_is_written(
+    tmp_path, policy, message
+):
+    with pytest.raises(FunctrainError, match=message):
+        toy(tmp_path / "run", policy)
+    assert not (tmp_path / "run").exists()
+
+
+def test_with_several_optimizers_every_rate_is_logged_simulated_and_recorded(tmp_path):
+    policy = chain(
+        p.follow_schedule(lambda step: step + 1.0, optimizer="g"),
+        p.follow_schedule(lambda step: 0.5, optimizer="d"),
+        p.log_metrics(every(steps=1)),
+    )
+    objects = {name: torch.optim.SGD([torch.zeros(1, requires_grad=True)]) for name in "gd"}
+    made = Toy(tmp_path, policy, objects=objects, evaluate=None)
+    made.run(2)
+    assert {(2, "lr/g", 2.0), (2, "lr/d", 0.5)} <= set(made.logged)
+    logs = simulate(policy, losses=[1, 1]).logs
+    assert (logs["lr/g"], logs["lr/d"]) == ({1: 1.0, 2: 2.0}, {1: 0.5, 2: 0.5})
+    assert list(history.read(tmp_path).curve("lr/g")[1]) == [1.0, 2.0]
