@@ -49,17 +49,14 @@ class Claim:
 
     def _is_behind(self, lineage: Lineage) -> bool:
         """Whether the storage's run last saved on another machine."""
-        segments = set[str | None]()
-        for note in notes_backwards(self._folder) if lineage.cuts else ():
+        # A fork and its parent share a past, and yet are two runs.
+        ours, theirs = read_parent(self._folder), stored_parent(self._storage)
+        is_parents, segments = ours and ours.mark not in lineage.cuts, set[str | None]()
+        for note in notes_backwards(self._folder) if lineage.cuts and not is_parents else ():
             if (segment := segment_of(note)) and segment == lineage.latest:
                 return False
             segments.add(segment)
-        is_related = not segments.isdisjoint(lineage.cuts)
-        # A fork and its parent share a past, and yet are two runs.
-        ours, theirs = read_parent(self._folder), stored_parent(self._storage)
-        if lineage.cuts and ours and ours.mark not in lineage.cuts:
-            is_related = False
-        is_related &= not theirs or theirs.mark in segments
+        is_related = theirs.mark in segments if theirs else not segments.isdisjoint(lineage.cuts)
         if lineage.cuts and not is_related and last_resumable(self._folder):
             raise RunFolderError(
                 f"the storage {self._storage.describe('')} belongs to another run than the journal "

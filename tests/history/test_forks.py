@@ -56,7 +56,7 @@ def test_a_fork_with_the_same_program_equals_its_parent_and_outlives_it(tmp_path
         forked = job.run(folder, storage=storage("fork"))
     assert forked | {"kept": None} == whole | {"kept": None}
     assert history.compare(folder, tmp_path / "whole").parting() is None
-    assert history.replay(folder, job.policy()).state == history.read(folder).final_state
+    assert history.replay(job.policy(), folder).state == history.read(folder).final_state
     assert history.compare(folder).runs[0].forked_at == 5
 
 

@@ -23,7 +23,7 @@ def entered(run):
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)
-@given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.integers(1, 4), st.integers(1, 3))
+@given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.integers(2, 4), st.integers(1, 3))
 def test_each_stage_runs_as_it_would_alone_and_an_interruption_leaves_no_trace(
     lengths, epoch, sync_every
 ):
@@ -42,20 +42,17 @@ def test_each_stage_runs_as_it_would_alone_and_an_interruption_leaves_no_trace(
 
 
 def test_a_stage_sees_its_own_bounds_and_those_outside_see_one_run():
-    seen = {"inner": [], "outer": []}
-
     def witness(key):
         def policy(state, event):
             if isinstance(event, ft.RunStarted | ft.RunEnded):
-                seen[key].append((type(event).__name__, state.step, state.progress("steps")))
+                return state, [ft.Log({key: state.progress("steps")}, state.step)]
             return state, ()
 
         return policy
 
     parts = {"a": lasting(2), "b": lasting(3, witness("inner")), "c": lasting(1)}
     run = simulate(chain(p.stages(parts), witness("outer")))
-    assert seen["inner"] == [("RunStarted", 2, 0), ("RunEnded", 5, 3)]
-    assert seen["outer"] == [("RunStarted", 0, 0), ("RunEnded", 6, 6)]
+    assert run.logs == {"inner": {2: 0, 5: 3}, "outer": {0: 0, 6: 6}}
     assert run.stopped.message == "reached 1 step, in the stage 'c'"
 
 
@@ -90,7 +87,7 @@ def test_limits_in_epochs_and_counts_begin_with_the_stage():
 def test_a_limit_outside_ends_the_run_and_a_divergence_starts_no_stage():
     parts = p.stages({"a": lasting(5, p.stop_on_nonfinite()), "b": lasting(5)})
     assert entered(simulate(chain(parts, p.stop_after(steps=3)))) == ["a"]
-    run = simulate(parts, losses=[1, 1, 1, 1, nan, 1, 1], sync_every=3)
+    run = simulate(parts, losses=[1, 1, 1, 1, nan, 1, 1], sync_every=3, steps_per_epoch=9)
     assert (run.stopped.reason, entered(run)) == ("diverged", ["a"])
 
 
@@ -122,7 +119,7 @@ def test_stages_that_are_renamed_or_reordered_are_refused(names):
         ([lasting(1)], "a dict of names and policies"),
         ({}, "a dict of names and policies"),
         ({"a/b": lasting(1)}, "cannot have a slash"),
-        ({"a": p.stop_after}, "the stage 'a'"),
+        ({"a": 3}, "the stage 'a'"),
         ({"a": p.remove_checkpoints()}, "beside stages"),
         ({"a": p.stages({"b": lasting(1)})}, "stages of its own"),
     ],

@@ -40,7 +40,7 @@ def test_each_runs_on_its_own_trigger_and_patience_counts_only_its_own(tmp_path)
     assert [step for name, step in calls if name == "val"] == list(range(2, 19, 2))
     assert (state.step, state.stopped.reason) == (18, "early_stop")
     assert (6, "bench/score", -6.0) in made.logged
-    assert history.replay(tmp_path, POLICY).state == state
+    assert history.replay(POLICY, tmp_path).state == state
     assert list(history.read(tmp_path).curve("bench/score")[0]) == [6, 12, 18]
 
 
@@ -80,7 +80,7 @@ def test_with_several_optimizers_every_rate_is_logged_simulated_and_recorded(tmp
     objects = {name: torch.optim.SGD([torch.zeros(1, requires_grad=True)]) for name in "gd"}
     made = Toy(tmp_path, policy, objects=objects, evaluate=None)
     made.run(2)
-    assert {(2, "lr/g", 2.0), (2, "lr/d", 0.5)} <= set(made.logged)
+    assert {(2, "train/lr/g", 2.0), (2, "train/lr/d", 0.5)} <= set(made.logged)
     logs = simulate(policy, losses=[1, 1]).logs
-    assert (logs["lr/g"], logs["lr/d"]) == ({1: 1.0, 2: 2.0}, {1: 0.5, 2: 0.5})
+    assert (logs["train/lr/g"], logs["train/lr/d"]) == ({1: 1.0, 2: 2.0}, {1: 0.5, 2: 0.5})
     assert list(history.read(tmp_path).curve("lr/g")[1]) == [1.0, 2.0]

@@ -44,7 +44,7 @@ def unfreezing(folder, wrap=lambda model: model, *, freeze_first=False):
 def test_an_added_group_follows_the_new_schedule_and_replay_agrees(tmp_path):
     state, rates = unfreezing(tmp_path)
     assert rates == [0.025, 0.025]
-    assert history.replay(tmp_path, POLICY).state == state
+    assert history.replay(POLICY, tmp_path).state == state
 
 
 def test_stages_that_are_dropped_or_renamed_are_refused_before_anything_loads(tmp_path):

@@ -22,7 +22,7 @@ RATE = p.follow_schedule(lambda _: 1.0)
 
 @pytest.fixture(autouse=True)
 def listen_at_every_step(monkeypatch):
-    monkeypatch.setattr(lockstep, "LISTEN_SECONDS", 0.0)
+    monkeypatch.setattr(lockstep, "_LOOK_SECONDS", 0.0)
 
 
 def telling(folder, commands):
@@ -46,7 +46,7 @@ def test_commands_need_nothing_in_the_chain_and_replay_and_simulate_agree(tmp_pa
     assert (state.step, state.evaluations, toy.weight) == (8, 1, 4 + 4 * 0.5)
     assert answers(tmp_path) == [{"step": step} for step in (2, 4, 6, 8)]
     assert steps_on_disk(tmp_path) == [2, 8]
-    assert history.replay(tmp_path, RATE).state == state
+    assert history.replay(RATE, tmp_path).state == state
     events = {step + 1: ft.Told(*each) for step, each in commands.items()}
     simulated = simulate(RATE, [{"score": 1.0}], steps=20, events=events, auto_evaluate=False)
     assert (simulated.rates, simulated.state.held) == ([1.0] * 4 + [0.5] * 4, state.held)
@@ -147,4 +147,4 @@ def test_two_ranks_save_halve_and_finish_once_each_across_a_kill(tmp_path):
     told = [each for each in history.read(tmp_path).events() if isinstance(each, ft.Told)]
     assert told == [ft.Told("save"), ft.Told("scale-rate", 0.5), ft.Told("finish")]
     assert steps_on_disk(tmp_path) == [saved, state.step]
-    assert history.replay(tmp_path, ENDLESS).state == state
+    assert history.replay(ENDLESS, tmp_path).state == state
