@@ -28,6 +28,7 @@ bench: .venv/.dev .venv/.bench  ## The figures in docs/performance.md. Run it on
 	$(BIN)/python -m benchmarks.collectives
 	$(BIN)/python benchmarks/functional.py
 	$(BIN)/python benchmarks/replay.py
+	$(BIN)/python benchmarks/compare.py
 
 kills: .venv/.dev  ## 230 random SIGKILLs of a run that saves every step, and 1,000 runs with mishaps
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.kills

@@ -44,7 +44,7 @@ def records(steps, period):
 
 
 def write_journal(folder, rows):
-    journal = Journal(folder)
+    journal = Journal(folder, "bench")
     journal.start(ft.TrainState(), None, {})
     journal.waiting.append(ft.RunStarted())
     for step, training, scores in rows:

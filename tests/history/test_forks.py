@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
@@ -14,6 +15,7 @@ from functrain import every, history
 from functrain import policies as p
 from functrain.checkpoint.storage import LocalStorage
 from functrain.errors import CheckpointError, ConfigError, RunFolderError
+from functrain.trackers import TensorBoard
 from tests import job
 from tests.ranks import run_ranks
 from tests.toy import Toy, steps_on_disk
@@ -181,3 +183,15 @@ def sharded(root):
 def test_every_rank_may_fork_a_sharded_run(tmp_path):
     assert run_ranks(sharded, 2, tmp_path) == [True, True]
     assert sorted(each.name for each in tmp_path.iterdir()) == ["fork", "trunk"]
+
+
+def test_tensorboard_finds_a_forks_own_hyperparameters_and_each_point_once(tmp_path):
+    logging = p.log_metrics(every(steps=1)), KEEP[0]
+    options = {"trackers": [TensorBoard()], "evaluate": None}
+    Toy(tmp_path / "a", *logging, config={"name": "trunk"}, **options).run(6)
+    folder = ft.fork(tmp_path / "a", tmp_path / "b", at=4)
+    assert [step for step, _ in job.curves(folder)["train/loss"]] == [1, 2, 3, 4]
+    Toy(folder, *logging, config={"name": "branch"}, **options).run(1)
+    assert [step for step, _ in job.curves(folder)["train/loss"]] == [1, 2, 3, 4, 5]
+    found = EventAccumulator(str(folder / "tensorboard")).Reload().PluginTagToContent("hparams")
+    assert [b"branch" in content for content in found.values()] == [True]

@@ -105,6 +105,7 @@ def pipeline_step(model, optimizer, mesh):
     schedule = ScheduleGPipe(stage, 2, loss_fn=cross_entropy)
 
     def step(group):
+        group = group if isinstance(group, ft.MicroBatches) else [group]
         inputs, targets = map(torch.cat, zip(*group, strict=True))
         losses = []
         optimizer.zero_grad()

@@ -45,7 +45,7 @@ def test_a_stage_sees_its_own_bounds_and_those_outside_see_one_run():
     def witness(key):
         def policy(state, event):
             if isinstance(event, ft.RunStarted | ft.RunEnded):
-                return state, [ft.Log({key: state.progress("steps")}, state.step)]
+                return state, [ft.Log(state.step, {key: state.progress("steps")})]
             return state, ()
 
         return policy
