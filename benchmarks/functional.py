@@ -19,6 +19,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -26,6 +27,7 @@ from functrain import functional
 
 BASELINE = "module, AdamW"
 MEMBERS = 32
+SCANNED = 64
 
 
 class Transformer(nn.Module):
@@ -78,11 +80,18 @@ def ordinary(model, batches, *, fused=None, compile=False):
     return step
 
 
-def pure(model, batches, *, compile=False, stacked=False):
-    optimizer, batches = functional.adamw(), itertools.cycle(batches)
+def joined(batches):
+    """Groups of batches, with the steps along the first dimension."""
+    starts = range(0, len(batches), SCANNED)
+    return [torch.utils.data.default_collate(batches[at : at + SCANNED]) for at in starts]
+
+
+def pure(model, batches, *, stacked=False, scan=False, **options):
+    optimizer, batches = functional.adamw(), itertools.cycle(joined(batches) if scan else batches)
     carry = functional.init(model, optimizer, seed=0)
     carry = functional.stack([carry] * MEMBERS) if stacked else carry
-    advance = functional.train_step(model, loss_fn, optimizer, compile=compile, stacked=stacked)
+    advance = functional.train_step(model, loss_fn, optimizer, stacked=stacked, **options)
+    advance = functional.scan(advance) if scan else advance
 
     def step():
         nonlocal carry
@@ -92,7 +101,7 @@ def pure(model, batches, *, compile=False, stacked=False):
     return step
 
 
-def with_jax(model, batches, *, stacked=False):
+def with_jax(model, batches, *, stacked=False, scan=False):
     """JAX at its best: the rate is a constant, and nothing is handed to another thread."""
     import jax
     import optax
@@ -101,6 +110,7 @@ def with_jax(model, batches, *, stacked=False):
     optimizer = optax.adamw(1e-3, weight_decay=0.01)
     params = [jax.numpy.array(param.detach().numpy().T) for param in model.parameters()]
     carry = params, optimizer.init(params)
+    batches = joined(batches) if scan else batches
     batches = itertools.cycle([[jax.numpy.array(t.numpy()) for t in batch] for batch in batches])
 
     def loss(params, inputs, labels):
@@ -114,7 +124,8 @@ def with_jax(model, batches, *, stacked=False):
 
     if stacked:
         carry = jax.tree.map(lambda leaf: jax.numpy.stack([leaf] * MEMBERS), carry)
-    advance = jax.jit(jax.vmap(update, in_axes=(0, None)) if stacked else update)
+        update = jax.vmap(update, in_axes=(0, None))
+    advance = jax.jit(partial(jax.lax.scan, update) if scan else update)
 
     def step():
         nonlocal carry
@@ -131,11 +142,21 @@ SINGLE = {
     "pure, eager": pure,
     "pure, compiled": partial(pure, compile=True),
 }
-STACKED = {
+DONATING = {
+    "pure, eager, donating": partial(pure, donate=True),
+    "pure, compiled, donating": partial(pure, compile=True, donate=True),
+}
+MANY = {
+    "pure, compiled, scan": partial(pure, compile=True, scan=True),
     "pure, stacked": partial(pure, stacked=True),
     "pure, stacked, compiled": partial(pure, stacked=True, compile=True),
 }
-JAX = {"JAX, optax": with_jax, "JAX, optax, stacked": partial(with_jax, stacked=True)}
+# Each under the label of the contender that it is compared with.
+JAX = {
+    "pure, compiled": ("JAX", with_jax),
+    "pure, compiled, scan": ("JAX, scan", partial(with_jax, scan=True)),
+    "pure, stacked, compiled": ("JAX, stacked", partial(with_jax, stacked=True)),
+}
 
 
 def race(name, contenders, rounds, block):
@@ -144,45 +165,54 @@ def race(name, contenders, rounds, block):
     steps, losses = {}, {}
     for label, build in contenders.items():
         steps[label] = build(model, batches)
-        losses[label] = [float(steps[label]().mean()) for _ in range(4)]
+        began = time.perf_counter()
+        calls = steps[label]()[:4] if "scan" in label else (steps[label]() for _ in range(4))
+        losses[label] = [float(loss.mean()) for loss in calls]
+        print(f"{label}: the first steps took {time.perf_counter() - began:.1f} s", file=sys.stderr)
         # All start from the same weights, so all must be doing the same work.
         torch.testing.assert_close(losses[label], losses[BASELINE], rtol=1e-3, atol=0)
     times = {label: [] for label in steps}
     for _ in range(rounds):
         for label, step in steps.items():
+            count = block // 8 if "scan" in label else block
             begin = time.process_time()
-            for _ in range(block):
+            for _ in range(count):
                 loss = step()
-            float(loss.sum())
-            times[label].append((time.process_time() - begin) / block)
+            np.asarray(loss)  # It waits for JAX.
+            seconds = (time.process_time() - begin) / count
+            times[label].append(seconds / SCANNED if "scan" in label else seconds)
     return times
 
 
-def ratios(times, label):
+def ratios(times, label, base=BASELINE):
     """The lower quartile, the median and the upper quartile."""
-    each = [ours / base for ours, base in zip(times[label], times[BASELINE], strict=True)]
+    each = [ours / theirs for ours, theirs in zip(times[label], times[base], strict=True)]
     return statistics.quantiles(each, n=4, method="inclusive")
 
 
 def report_mlp(rounds):
     has_jax = all(importlib.util.find_spec(name) for name in ("jax", "optax"))
-    times = race("mlp", SINGLE | STACKED | (JAX if has_jax else {}), rounds, block=100)
+    times = race("mlp", SINGLE | MANY | dict(JAX.values() if has_jax else ()), rounds, block=128)
     print("\nMLP 64-64-10, batch 32")
     print(f"{'':30}{'us/step':>9}{'ratio':>7}{'quartiles':>13}{'throughput per model':>22}")
     for label, seconds in times.items():
         low, middle, high = ratios(times, label)
         throughput = (MEMBERS if "stacked" in label else 1) / middle
         print(
-            f"{label:30}{statistics.median(seconds) * 1e6:9.0f}{middle:7.2f}"
-            f"{f'{low:.2f}-{high:.2f}':>13}{throughput:21.1f}x"
+            f"{label:30}{statistics.median(seconds) * 1e6:9.0f}{middle:7.3f}"
+            f"{f'{low:.3f}-{high:.3f}':>13}{throughput:21.1f}x"
         )
     if not has_jax:
         print("JAX, optax: absent. Install functrain[bench].")
+        return
+    for ours, (theirs, _) in JAX.items():
+        low, middle, high = ratios(times, ours, theirs)
+        print(f"{ours} over {theirs}: {middle:.2f} ({low:.2f}-{high:.2f})")
 
 
 def report_transformer(rounds):
     size = sum(param.numel() for param in Transformer().parameters())
-    times = race("transformer", SINGLE, max(rounds // 6, 2), block=2)
+    times = race("transformer", SINGLE | DONATING, max(rounds // 6, 2), block=2)
     print(f"\nTransformer, {size / 1e6:.1f} million parameters, batch 8 x 64")
     print(f"{'':30}{'ms/step':>9}{'ratio':>7}{'quartiles':>13}{'peak MiB':>10}")
     for label, seconds in times.items():
@@ -196,9 +226,10 @@ def report_transformer(rounds):
 def peak_mib(label):
     """The most that tensors held during a step, with weights and optimizer state."""
     model, batches = job("transformer")
-    SINGLE[label](model, batches)()  # So that compiling is not in the profile.
+    build = (SINGLE | DONATING)[label]
+    build(model, batches)()  # So that compiling is not in the profile.
     with torch.profiler.profile(profile_memory=True) as profile:
-        step = SINGLE[label](model, batches)
+        step = build(model, batches)
         for _ in range(3):
             step()
     events = profile.profiler.kineto_results.events()
@@ -215,7 +246,7 @@ def report_memory():
     print("\nGrowth over 10,000 steps of the MLP, after 500 to warm up")
     print(f"{'':30}{'resident MiB':>13}{'Python objects':>16}")
     for label in ("pure, eager", "pure, compiled", "pure, stacked, compiled"):
-        step = (SINGLE | STACKED)[label](*job("mlp"))
+        step = (SINGLE | MANY)[label](*job("mlp"))
         marks = []
         for count in (250, 250, 10_000):  # The first count of objects grows the heap itself.
             for _ in range(count):

@@ -101,11 +101,12 @@ class ValueAndGrad:
         batches = as_micro_batches(batch)
         return self.of_batches(carry, batches, self.weights(carry, batches))
 
-    def prepare(self, carry: Carry) -> None:
-        members_of(carry)
+    def prepare(self, carry: Carry) -> tuple[int, ...]:
+        members = members_of(carry)
         self.binding.refresh()
         if self._ranks is None:
             self._begin(carry)
+        return members
 
     def _begin(self, carry: Carry) -> None:
         """Checks too slow for every call. Only now is it sure that the process group exists."""

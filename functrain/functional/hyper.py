@@ -74,6 +74,31 @@ def as_tensor(value: Rate, shape: tuple[int, ...], like: Tensor) -> Tensor:
     return torch.full(shape, value, dtype=dtype, device=like.device)
 
 
+def is_series(values: Any) -> bool:
+    return isinstance(values, list | tuple) or bool(getattr(values, "ndim", 0))
+
+
+def entry(values: Any, index: int) -> Any:
+    return values[index] if is_series(values) else values
+
+
+def as_series(
+    name: str, values: Any, bounds: Mapping[str, float], shape: tuple[int, ...], like: Tensor
+) -> Tensor:
+    """A row for each step of a scan, from one value or that many. `shape` ends with the members."""
+    members = shape[1:]
+    if not is_series(values):
+        return as_tensor(checked(name, values, bounds, members), shape, like)
+    if not isinstance(values, Tensor):
+        if set(map(type, values)) != {float}:
+            rows = [checked(name, each, bounds, members) for each in values]
+            return torch.stack([as_tensor(row, members, like) for row in rows])
+        values = torch.tensor(values, dtype=torch.float64, device="cpu")
+        for extreme in values.aminmax():
+            checks.number(name, extreme.item(), **bounds)
+    return as_tensor(values[:, None] if members and values.ndim == 1 else values, shape, like)
+
+
 def refuse_cut_gradients(what: str, values: Mapping[str, Rate]) -> None:
     for name, value in values.items():
         if isinstance(value, Tensor) and value.requires_grad:

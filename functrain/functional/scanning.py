@@ -13,7 +13,8 @@ from functrain.core.events import SKIPPED
 from functrain.errors import ConfigError, DataError, MetricError
 from functrain.functional.carry import Carry
 from functrain.functional.compiler.trees import split
-from functrain.functional.hyper import check_mapping
+from functrain.functional.hyper import check_mapping, entry, is_series
+from functrain.functional.step import Step
 from functrain.tensors.batches import MicroBatches
 
 
@@ -49,20 +50,27 @@ class Scan:
         length = _length(tensors)
         check_mapping(hyper := {} if hyper is None else hyper)
         for name, values in {"rates": rates, **hyper}.items():
-            if _is_series(values) and len(values) != length:
+            if is_series(values) and len(values) != length:
                 raise ConfigError(
                     f"{name} must be one number, or have an entry for each of the {length} steps, "
                     f"and it has {len(values)}"
                 )
+        head: dict[str, Any] = {}
+        step = self.step if isinstance(self.step, Step) and not is_group else None
+        if step and (first := step.repeat(carry, batches, rates, hyper, length)):
+            carry, head = first[0], first[1] | _joined(first[2])
         history = []
-        for index, own in enumerate(zip(*(tensor.unbind() for tensor in tensors), strict=True)):
-            batch: Any = structure.unflatten(own)
+        for index in range(len(head.get("loss", ())), length):
+            batch: Any = structure.unflatten([tensor[index] for tensor in tensors])
             batch = MicroBatches(batch, batches.fillers) if is_group else batch
-            numbers = {name: _entry(values, index) for name, values in hyper.items()}
+            numbers = {name: entry(values, index) for name, values in hyper.items()}
             options = {"hyper": numbers} if numbers else {}
-            carry, metrics = self.step(carry, batch, _entry(rates, index), **options)
+            carry, metrics = self.step(carry, batch, entry(rates, index), **options)
             history.append(metrics)
-        return carry, _joined(history)
+        tail = _joined(history)
+        if head and tail:
+            return carry, {name: _combined(torch.cat, [head[name], tail[name]]) for name in tail}
+        return carry, head or tail
 
 
 def _length(tensors: Sequence[Tensor]) -> int:
@@ -76,14 +84,6 @@ def _length(tensors: Sequence[Tensor]) -> int:
     return lengths.pop()
 
 
-def _is_series(values: Any) -> bool:
-    return isinstance(values, list | tuple) or bool(getattr(values, "ndim", 0))
-
-
-def _entry(values: Any, index: int) -> Any:
-    return values[index] if _is_series(values) else values
-
-
 def _joined(history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     joined: dict[str, Any] = {}
     for name, last in {name: each for step in history for name, each in step.items()}.items():
@@ -93,9 +93,11 @@ def _joined(history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
             values = [metrics[name] for metrics in history]
         else:
             raise MetricError(f"only some of the steps report {name!r}. Report it in every step.")
-        if isinstance(last, Count):
-            counts = torch.stack([torch.as_tensor(each.value) for each in values])
-            joined[name] = Count(counts, last.summed)
-        else:
-            joined[name] = torch.stack([torch.as_tensor(each) for each in values])
+        joined[name] = _combined(torch.stack, values)
     return joined
+
+
+def _combined(join: Callable[[list[Tensor]], Tensor], values: Sequence[Any]) -> Any:
+    if isinstance(values[0], Count):
+        return Count(join([torch.as_tensor(each.value) for each in values]), values[0].summed)
+    return join([torch.as_tensor(each) for each in values])

@@ -13,7 +13,7 @@ def stage(
     """Call it with a stream, or None if it draws nothing, and then the function's arguments."""
     if not compile:
         return partial(_run_eagerly, function)
-    from functrain.functional.compiler.graphs import Compiled  # Inductor takes a second to import.
+    from functrain.functional.compiler.cache import Compiled  # Inductor takes a second to import.
 
     return Compiled(function, watched, in_place)
 

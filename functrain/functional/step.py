@@ -1,6 +1,8 @@
 """The pure training step: `value_and_grad`, and then `apply_gradients`."""
 
+import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,11 +10,19 @@ from torch import Tensor, nn
 
 from functrain.core import checks
 from functrain.errors import ConfigError
-from functrain.functional.carry import Carry
+from functrain.functional.carry import Carry, members_of
 from functrain.functional.differentiation import ValueAndGrad, value_and_grad
 from functrain.functional.donation import Donations
 from functrain.functional.gradient import Counted, LossFn
-from functrain.functional.hyper import Numbers, as_inputs, checked_inputs, refuse_cut_gradients
+from functrain.functional.hyper import (
+    RATE_BOUNDS,
+    Numbers,
+    as_inputs,
+    as_series,
+    checked_inputs,
+    entry,
+    refuse_cut_gradients,
+)
 from functrain.functional.keys import Stream, next_key
 from functrain.functional.optimizer import Optimizer, OptimizerLike, complete
 from functrain.functional.stages import stage
@@ -20,6 +30,8 @@ from functrain.functional.tensors import Hyper, Rate, Tensors
 from functrain.functional.update import Update
 from functrain.tensors.batches import MicroBatches
 from functrain.tensors.fillers import as_micro_batches
+
+_NO_STREAM = nullcontext()
 
 
 def train_step(
@@ -83,6 +95,7 @@ class Step:
         self._update = Update(optimizer, options.traced, donate)
         self._whole: Any = None
         self._is_built = False
+        self._last: Any = None  # a graph, a rate, and that rate as its input
 
     def _build(self, carry: Carry, lr: Rate, hyper: Hyper) -> None:
         traced, in_place = self._options.traced, self._donations is not None
@@ -102,11 +115,11 @@ class Step:
         *,
         hyper: Mapping[str, Numbers] | None = None,
     ) -> tuple[Carry, dict[str, Any]]:
-        self._first_half.prepare(carry)
-        rate, numbers = self._inputs(carry, lr, hyper)
-        if not self._is_built:
-            self._build(carry, rate, numbers)
         batches = as_micro_batches(batch)
+        is_usual = hyper is None and type(lr) is float and len(batches) == 1
+        if is_usual and self._last and (result := self._again(carry, batches, lr)):
+            return result
+        rate, numbers = self._prepare(carry, lr, hyper)
         if self._donations is None:
             return self._advance(carry, batches, rate, numbers)
         with self._donations.take(carry, self._first_half.binding.trainable) as own:
@@ -114,13 +127,52 @@ class Step:
         self._donations.note(own if self._options.traced else new)
         return new, metrics
 
-    def _inputs(self, carry: Carry, lr: Any, hyper: Any) -> tuple[Rate, Hyper]:
-        members = carry.key.shape[:-1]
+    def _again(self, carry: Carry, batches: MicroBatches, lr: Any) -> tuple[Carry, Any] | None:
+        """A short cut for small models. The last graph's guards stand for the checks it passed."""
+        graph, last_lr, rate = self._last
+        if lr != last_lr:
+            if not 0 <= lr < math.inf:
+                return None
+            rate = torch.full_like(rate, lr)
+            self._last = graph, lr, rate
+        if batches.fillers or (tensors := graph.inputs((carry, batches[0], rate, {}))) is None:
+            return None
+        with Stream(carry.key, rate) if graph.random else _NO_STREAM:
+            carry, (metrics, counts) = graph.run(tensors)
+        if counts:
+            metrics = self._first_half.with_counts(metrics, [counts], 0, carry)
+        return carry, metrics
+
+    def repeat(
+        self, carry: Carry, batches: Any, rates: Any, hyper: Mapping[str, Any], length: int
+    ) -> tuple[Carry, Tensors, list[dict[str, Any]]] | None:
+        """The first steps of a scan, if a compiled loop can take them: metrics, and then counts."""
+        first_half = self._first_half
+        self._prepare(carry, entry(rates, 0), {key: entry(hyper[key], 0) for key in hyper})
+        if self._whole is None or self._donations is not None or not first_half.is_unweighted:
+            return None
+        shape, like = (length, *members_of(carry)), first_half.like(carry)
+        settings = self.optimizer._settings()
+        numbers = {
+            key: as_series(key, hyper[key], settings[key].bounds, shape, like) for key in hyper
+        }
+        series = batches, as_series("lr", rates, RATE_BOUNDS, shape, like), numbers
+        if (result := self._whole.repeat(carry, series)) is None:
+            return None
+        carry, (metrics, counts) = result
+        steps = (dict(zip(counts, row, strict=True)) for row in zip(*counts.values(), strict=True))
+        return carry, metrics, [first_half.with_counts({}, [each], 0, carry) for each in steps]
+
+    def _prepare(self, carry: Carry, lr: Any, hyper: Any) -> tuple[Rate, Hyper]:
+        members = self._first_half.prepare(carry)
         rate, numbers = checked_inputs(self.optimizer, lr, hyper, members)
         if not self._options.differentiable and (numbers or isinstance(rate, Tensor)):
             refuse_cut_gradients("{}", {"lr": rate, **numbers})
         like = self._first_half.like(carry)
-        return as_inputs(rate, numbers, members, like, floats_will_do=self._plain)
+        inputs = as_inputs(rate, numbers, members, like, floats_will_do=self._plain)
+        if not self._is_built:
+            self._build(carry, *inputs)
+        return inputs
 
     def _advance(
         self, carry: Carry, batches: MicroBatches, lr: Rate, hyper: Hyper
@@ -130,6 +182,8 @@ class Step:
         if weights is None and self._whole is not None:
             stream = Stream(carry.key, first_half.like(carry))
             carry, (metrics, counts) = self._whole(stream, carry, batches[0], lr, hyper)
+            if first_half.is_unweighted and self._donations is None:
+                self._last = self._whole.last, None, lr
             return carry, first_half.with_counts(metrics, [counts], 0, carry)
         carry, metrics, grads = first_half.of_batches(carry, batches, weights)
         if not grads:

@@ -9,9 +9,9 @@ def compiled(monkeypatch):
     """The graphs that were handed to Inductor."""
     seen, real = [], graphs._compile
 
-    def recording(module, inputs):
+    def recording(module, *arguments):
         seen.append(module)
-        return real(module, inputs)
+        return real(module, *arguments)
 
     monkeypatch.setattr(graphs, "_compile", recording)
     return seen
@@ -22,7 +22,7 @@ def traced(monkeypatch):
     """The graphs that were traced, which then run as they are."""
     seen = []
 
-    def interpreting(module, inputs):
+    def interpreting(module, *arguments):
         seen.append(module)
         return torch.no_grad()(module.forward)
 

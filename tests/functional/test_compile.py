@@ -18,6 +18,7 @@ from tests.functional.models import (
     assert_equal,
     assert_matches,
     column,
+    mean_output,
     problem,
     run,
     scalar_model,
@@ -200,3 +201,36 @@ def test_a_batch_that_a_graph_cannot_see_into_is_refused():
     step, carry = start(scalar_model(), lambda m, x: m(torch.tensor(x)).mean(), compile=True)
     with pytest.raises(DataError, match="holds a ndarray"):
         step(carry, np.ones((1, 1)), 0.1)
+
+
+@pytest.mark.parametrize("members", [None, 2])
+def test_products_that_a_graph_turns_around_give_the_same_step(members, traced):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 3), nn.Flatten(0))
+    eager, compiled = (
+        run(*start(model, lambda m, x: m(x).sin().mean(), members=members, compile=flag), [x], 1.0)
+        for x in [torch.randn(20, 16)]
+        for flag in (False, True)
+    )
+    assert_close(compiled, eager, 1e-6)
+    assert "contiguous_format" in traced[0].code
+
+
+def test_a_compiled_step_goes_on_checking_what_it_is_given(traced):
+    model = nn.Sequential(scalar_model())
+    step, carry = start(model, mean_output, compile=True)
+    carry = run(step, carry, [column(1)] * 2, 1.0)
+    assert step(carry, MicroBatches([column(1), column(3)]), 1.0)[0].params["0.weight"] == -4
+    with pytest.raises(FunctrainError, match="at least 0"):
+        step(carry, column(1), -1.0)
+    with pytest.raises(FunctrainError, match="expected a Carry"):
+        step(tuple(carry), column(1), 1.0)
+    model[0] = scalar_model()
+    with pytest.raises(FunctrainError, match="since this step was built"):
+        step(carry, column(1), 1.0)
+
+
+def test_a_label_out_of_range_raises_from_a_compiled_step():
+    step, carry = start(nn.Linear(1, 2), compile=True)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        step(carry, (torch.ones(1, 1), torch.tensor([2])), 0.1)

@@ -4,11 +4,10 @@ It traces the very code that runs eagerly, backward pass included, and hands the
 Inductor. Going through `torch.compile` would add per-call checks that outweigh a small model.
 """
 
+import copy
 import random
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -23,21 +22,13 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from functrain.errors import ConfigError
+from functrain.functional.compiler.products import rearrange
 from functrain.functional.compiler.trees import split, tensors_of
 from functrain.functional.compiler.watch import Watch
-from functrain.functional.keys import Stream, tracing
-from functrain.tensors.random_streams import shielded
+from functrain.functional.keys import tracing
 
-_MANY = 8
-_COMPILED_OFTEN = (
-    f"this step has been compiled {_MANY} times: once for each shape of batch, and for each "
-    "Python value in the batch, the model or loss_fn. Pad batches to a few shapes, and put values "
-    "that change in the batch, as tensors."
-)
-_BLIND = (
-    "this step reads {}. A compiled step cannot follow that, and keeps the values that it first "
-    "saw. If they change, put them in the batch as tensors, or use compile=False."
-)
+# Up to this many elements in its inputs, Python is much of the time that a graph takes on a CPU.
+_SMALL = 2**21
 _HOST_RANDOM = "random numbers from Python or NumPy, where it could draw them with torch"
 _NOT_ONE_GRAPH = (
     "compile=True needs one graph, and this step branches on a tensor's value, reads it with "
@@ -48,6 +39,7 @@ _NEEDS_VALUES = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
 )
+_SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 _TO_PYTHON = frozenset(["item", "tolist", "__bool__", "__float__", "__index__", "__int__"])
 
 
@@ -67,96 +59,48 @@ class _ValuesRead(TorchFunctionMode):
         return result
 
 
-class Compiled:
-    """Call it with a random stream, and then the function's arguments.
-
-    With `in_place` the function returns a pair, whose first part overwrites its first argument.
-    """
-
-    def __init__(
-        self, function: Callable[..., Any], watched: Sequence[object], in_place: bool = False
-    ) -> None:
-        self._function = partial(_overwriting, function) if in_place else function
-        self._watched = watched
-        self._graphs: list[_Graph] = []
-
-    def __call__(self, stream: Stream | None, *arguments: Any) -> Any:
-        for graph in self._graphs:
-            if (tensors := graph.inputs(arguments)) is not None:
-                break
-        else:
-            graph, tensors = self._graph_for(arguments), split(arguments)[0]
-        if stream is None or not graph.random:
-            return graph.run(tensors)
-        with stream:
-            return graph.run(tensors)
-
-    def draws(self, *arguments: Any) -> bool:
-        """Whether the function draws random numbers. It compiles nothing."""
-        return _Graph(self._function, arguments, ()).random
-
-    def _graph_for(self, arguments: Any) -> "_Graph":
-        with shielded():  # Whatever compiling draws, the global generators stay as they are.
-            new = _Graph(self._function, arguments, self._watched)
-            for old in self._graphs:
-                if old.serves_for(new, arguments):
-                    return old
-            new.compile(arguments)
-        self._graphs.insert(0, new)
-        if len(self._graphs) == 1 and new.blind_spot:
-            warnings.warn(_BLIND.format(new.blind_spot), RuntimeWarning, stacklevel=4)
-        if len(self._graphs) == _MANY:
-            warnings.warn(_COMPILED_OFTEN, RuntimeWarning, stacklevel=4)
-        return new
-
-
-def _overwriting(function: Callable[..., Any], old: Any, *arguments: Any) -> Any:
-    new, rest = function(old, *arguments)
-    targets, structure = optree.tree_flatten(old)
-    if optree.tree_structure(new) != structure:
-        return new, rest
-    # Copies, as any result may be a view of what is overwritten. Inductor drops those it can.
-    rest = optree.tree_map(torch.clone, rest)
-    pairs = zip(targets, optree.tree_leaves(new), strict=True)
-    values = [value if value is target else value.clone() for target, value in pairs]
-    for index, (target, value) in enumerate(zip(targets, values, strict=True)):
-        if value is not target and (value.shape, value.dtype) == (target.shape, target.dtype):
-            values[index] = target.copy_(value)
-    return structure.unflatten(values), rest
-
-
-class _Graph:
+class Graph:
     def __init__(
         self, function: Callable[..., Any], arguments: Any, watched: Sequence[object]
     ) -> None:
         tensors, self._structure = split(arguments)
         before = _host_streams()
         with _explained(), _ValuesRead() as read, tracing():
-            self._module = self._trace(function, tensors)
-        self._captured = _lift_captured(self._module)
-        self._guard, self._captured_guard = _guard(tensors), _guard(self._captured)
+            self.module = self._trace(function, tensors)
+        self.captured = _lift_captured(self.module)
+        self._guard, self._captured_guard = _guard(tensors), _guard(self.captured)
         self._watch = Watch(watched, read.tensors)
         has_drawn = before != _host_streams()
         self.blind_spot = _HOST_RANDOM if has_drawn else self._watch.blind_spot
-        nodes = self._module.graph.nodes
+        nodes = self.module.graph.nodes
         self.random = any(
             torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in nodes
         )
-        literals = [getattr(self._module, node.target) for node in nodes if node.op == "get_attr"]
+        results: Any = [node.meta.get("val") for node in nodes]
+        values: list[Any] = optree.tree_leaves(results)
+        made = [each for each in values if isinstance(each, Tensor)]
+        # Whether it is all on the CPU, and no size or number in it depends on a tensor's values.
+        self.is_plain = not any(isinstance(each, _SYMBOLS) for each in values) and all(
+            each.is_cpu and set(map(type, each.shape)) <= {int} for each in made
+        )
+        self.elements = sum(each.numel() for each in made) if self.is_plain else 0
+        literals = [getattr(self.module, node.target) for node in nodes if node.op == "get_attr"]
         self._content = (
-            self._module.code,
+            self.module.code,
             [each.tolist() if isinstance(each, Tensor) else each for each in literals],
-            list(map(id, self._captured)),
-            self._result,
-            self._sources,
+            list(map(id, self.captured)),
+            self.result,
+            self.sources,
         )
 
-    def compile(self, arguments: Any) -> None:
-        tensors = *split(arguments)[0], *self._captured
-        with _explained():
-            self._compiled = _compile(self._module, [each.detach() for each in tensors])
+    def compile(self, tensors: Sequence[Tensor]) -> None:
+        inputs = *tensors, *self.captured
+        if self.is_plain:
+            rearrange(self.module)
+        is_small = self.is_plain and sum(each.numel() for each in inputs) <= _SMALL
+        self._compiled = compiled(self.module, inputs, is_small)
 
-    def serves_for(self, new: "_Graph", arguments: Any) -> bool:
+    def serves_for(self, new: "Graph", arguments: Any) -> bool:
         """Whether `new` was traced only for a change that has turned out not to matter."""
         if self._content != new._content:
             return False
@@ -169,29 +113,29 @@ class _Graph:
         fits = (
             tensors is not None
             and (self._guard.check(*tensors) or self._guard.check(*map(_alias, tensors)))
-            and self._captured_guard.check(*self._captured)
+            and self._captured_guard.check(*self.captured)
             and self._watch.unchanged()
         )
         return tensors if fits else None
 
     def run(self, tensors: list[Tensor]) -> Any:
-        results = self._compiled(*tensors, *self._captured)
-        if self._sources is not None:
-            pool = [*tensors, *results]
-            results = [pool[source] for source in self._sources]
-        return self._result.unflatten(results)
+        results = self._compiled(*tensors, *self.captured)
+        return self.result.unflatten(self.leaves(tensors, results) if self.sources else results)
+
+    def leaves(self, tensors: Sequence[Tensor], computed: Sequence[Tensor]) -> list[Tensor]:
+        """The tensors of the function's result, from the graph's inputs and outputs."""
+        pool = [*tensors, *computed]
+        return [pool[source] for source in self.sources] if self.sources else list(computed)
 
     def _trace(self, function: Callable[..., Any], tensors: list[Tensor]) -> fx.GraphModule:
         def flat(*inputs: Tensor) -> list[Tensor]:
-            outputs, self._result = optree.tree_flatten(
-                function(*self._structure.unflatten(inputs))
-            )
+            outputs, self.result = optree.tree_flatten(function(*self._structure.unflatten(inputs)))
             # What passes through, such as frozen weights, stays out of the graph.
             given = {id(tensor) for tensor in inputs}
             computed = [tensor for tensor in outputs if id(tensor) not in given]
             places = {id(tensor): place for place, tensor in enumerate([*inputs, *computed])}
             passes = len(computed) < len(outputs)
-            self._sources = [places[id(tensor)] for tensor in outputs] if passes else None
+            self.sources = [places[id(tensor)] for tensor in outputs] if passes else None
             return computed
 
         # New objects, or a tensor that was passed twice would be traced as one input.
@@ -199,9 +143,20 @@ class _Graph:
         return make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
 
 
-def _compile(module: fx.GraphModule, inputs: Any) -> Any:
+def compiled(module: fx.GraphModule, inputs: Sequence[Tensor], is_small: bool) -> Any:
+    with _explained():
+        return _compile(module, [each.detach() for each in inputs], is_small)
+
+
+def _compile(module: fx.GraphModule, inputs: Any, is_small: bool) -> Any:
+    options = {"size_asserts": False}  # The guard checks the sizes.
     with torch.no_grad():
-        return inductor(module, inputs, {"size_asserts": False})  # The guard checks the sizes.
+        if is_small:
+            # Its patterns would put the biases back into the products.
+            direct = options | {"cpp_wrapper": True, "pattern_matcher": False}
+            with suppress(RuntimeError):  # Not every operation can be called from C++.
+                return inductor(copy.deepcopy(module), inputs, direct)
+        return inductor(copy.deepcopy(module), inputs, options)
 
 
 @contextmanager

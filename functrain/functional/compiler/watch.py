@@ -17,7 +17,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from operator import attrgetter, call, is_, methodcaller
+from itertools import compress, starmap
+from operator import attrgetter, call, is_, is_not, methodcaller
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from functrain.functional.compiler.trees import PLAIN
-from functrain.tensors.torch_private import forward_hooks_of
+from functrain.tensors.torch_private import children_of, forward_hooks_of, parameters_of
 
 # An installed package is followed only this far. Beyond lie its logging and its caches.
 _DEPTH = 8
@@ -88,8 +89,12 @@ class Watch:
             if self._named_keys() != self._keys or not all(a == b or may for a, b, may in pairs):
                 return False
             self._sizes = sizes
+        if all(map(is_, map(call, self._readers, self._arguments), self._values)):
+            return True
         now = self._read()
-        return all(map(is_, now, self._values)) or all(map(_same, now, self._values))
+        # Most are the very objects that they were, and only the others need a call each.
+        others = compress(zip(now, self._values), map(is_not, now, self._values))  # noqa: B905
+        return all(starmap(_same, others))
 
     def excuse(self) -> None:
         """The graph would be the same now, so what has changed and has no name is not read."""
@@ -211,6 +216,10 @@ class Watch:
         for key in attributes.keys() - self._names:
             if not key.startswith("_"):
                 yield self._watch(attributes.get, key)
+        for table in (children_of(module), parameters_of(module)):
+            self._tables.append(table)
+        for key in children_of(module):
+            self._watch(children_of(module).get, key)
         for param in module.parameters(recurse=False):
             self._watch(_requires_grad, param)
         for hooks in forward_hooks_of(module):
