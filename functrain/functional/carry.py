@@ -83,7 +83,7 @@ def _first_state(binding: Binding, optimizer: OptimizerLike, params: Tensors) ->
 
 
 def stack(carries: Iterable[Carry]) -> Carry:
-    """Join carries along a new first dimension, for a step with `stacked=True`.
+    """Join `carries` along a new first dimension, for a step with `stacked=True`.
 
     >>> from functrain import functional
     >>> carries = [init(nn.Linear(3, 2), functional.sgd(), seed=seed) for seed in range(5)]
@@ -102,7 +102,7 @@ def stack(carries: Iterable[Carry]) -> Carry:
 
 
 def unstack(carry: Carry) -> list[Carry]:
-    """The members of a stack. Each is a copy, so keeping one does not keep the others alive.
+    """The members of the stack `carry`. Each is a copy, so it keeps no other alive.
 
     >>> from functrain import functional
     >>> carries = [init(nn.Linear(3, 2), functional.sgd(), seed=seed) for seed in (7, 8)]

@@ -63,7 +63,7 @@ class ClipByValue(Rule):
 
 
 def clip_by_value(limit: float) -> Optimizer:
-    """Clamp every element of the gradients to `[-limit, limit]`, as `clip_grad_value_` does.
+    """Clamp every element of the gradients to within `limit` of 0, as `clip_grad_value_` does.
 
     >>> grads = {"w": torch.tensor([-3.0, 0.5])}
     >>> clip_by_value(1.0).update(grads, None, grads, 0.1)[0]

@@ -44,10 +44,12 @@ def value_and_grad(
 ) -> "ValueAndGrad":
     """Build `carry, metrics, grads = gradient(carry, batch)`, the first half of `train_step`.
 
-    The new carry has the new buffers and the next key, and the same weights. `grads` is a dict
-    by name, for `apply_gradients`. It lacks frozen parameters and those that the loss did not use,
-    and is empty if the batch counts for nothing. The same key gives the same dropout masks.
-    The arguments are those of `train_step`.
+    The new carry has the new buffers and the next key, and the same weights. `grads` is a dict by
+    name, for `apply_gradients`. It lacks frozen parameters and those that the loss did not use, and
+    is empty if the batch counts for nothing. The same key gives the same dropout masks.
+
+    `model`, `loss_fn`, `count`, `precision`, `compile`, `stacked`, `stacked_batches`,
+    `differentiable` and `group` are as in `train_step`.
 
     >>> from functrain import functional
     >>> model = nn.Linear(1, 1, bias=False)

@@ -32,8 +32,10 @@ def call(
 ) -> Any:
     """`function(model, batch)` on the carry's tensors. It is pure, and gradients flow through it.
 
-    `training` overrides the model's mode for this call. For a stack, each tensor of the result
-    gains a first dimension, and `stacked_batches` gives each member a batch of its own.
+    `function` is any function of `model` and `batch`, and sees the tensors of `carry` in place of
+    the model's own. `training` overrides the model's mode for this call. For a stack, each tensor
+    of the result gains a first dimension, and `stacked_batches` gives each member a batch of its
+    own.
 
     Random numbers come from `key`, which is a carry's key or a seed. Without one they come from
     the step or the call that this one is inside, and otherwise from `carry.key`.

@@ -98,11 +98,11 @@ def muon(
     It is for matrices, so use it inside `partition`. A convolution's kernel counts as a matrix
     with a row for each output channel.
 
-    `m` is the running mean of the gradient, which decays by `momentum`. With `nesterov` it is
-    mixed with the gradient once more. It is divided by its norm, or by `eps` if that is more,
-    and `ns_steps` Newton-Schulz iterations in `ns_dtype` make it nearly orthogonal. The gain is
+    `m` is the running mean of the gradient, which decays by `momentum`. With `nesterov` it is mixed
+    with the gradient once more. It is divided by its norm, or by `eps` if that is more, and
+    `ns_steps` Newton-Schulz iterations in `ns_dtype` make it nearly orthogonal. The gain is
     `sqrt(max(1, rows / columns))`, unless `adjust_lr_fn` is "match_rms_adamw", with which AdamW's
-    rates carry over. Only the parameters for which `decay_mask(name, p)` is true decay.
+    rates carry over. `weight_decay` and `decay_mask` are as in `adamw`.
 
     >>> init, update = muon(ns_dtype=torch.float32)
     >>> params = {"w": torch.zeros(2, 2)}

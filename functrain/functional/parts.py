@@ -101,8 +101,9 @@ def partition(
     """Give each parameter to one of several optimizers, as `optax.partition` does.
 
     `optimizers` maps the name of each part to its optimizer, or to None for a part that is left
-    alone. `label(name, param)` returns the name of a parameter's part, and must go by the name
-    and the shape only. In a step's `hyper`, "part/weight_decay" or "part/lr" reaches one part.
+    alone. The function `label` of `(name, param)` returns the name of a parameter's part, and must
+    go by the name and the shape only. In a step's `hyper`, "part/weight_decay" or "part/lr" reaches
+    one part.
 
     >>> import torch
     >>> from functrain import functional

@@ -89,8 +89,9 @@ def sgd(
 ) -> Optimizer:
     """`v = momentum * v + g`, and the update is `-lr * v`, as in `torch.optim.SGD`.
 
-    With `nesterov` the update is `-lr * (g + momentum * v)`. `g` includes `weight_decay * p` for
-    the parameters where `decay_mask(name, p)` is true, which by default is all of them.
+    A `momentum` of 0 is plain gradient descent. With `nesterov` the update is `-lr * (g + momentum
+    * v)`. `g` includes `weight_decay` times `p` for the parameters that `decay_mask` chooses, as in
+    `adamw`.
 
     >>> init, update = sgd(momentum=0.9, nesterov=True)
     >>> params = {"w": torch.zeros(())}
@@ -236,7 +237,8 @@ class Adam(Rule):
 def adam(*, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8) -> Optimizer:
     """The update is `-lr * m / (sqrt(v) + eps)`, as in `torch.optim.Adam`.
 
-    `m` and `v` are the unbiased running means of g and g², which decay by the two `betas`.
+    `m` and `v` are the unbiased running means of g and g², which decay by the two `betas`. `eps`
+    keeps the divisor above 0.
 
     >>> init, update = adam()
     >>> params = {"w": torch.zeros(())}
@@ -255,8 +257,8 @@ def adamw(
 ) -> Optimizer:
     """Adam's update, less `lr * weight_decay * p`, as in `torch.optim.AdamW`.
 
-    `betas` and `eps` are as in `adam`. Only the parameters for which `decay_mask(name, p)` is
-    true decay, which by default is all of them.
+    `betas` and `eps` are as in `adam`. `weight_decay` applies to the parameters for which the
+    function `decay_mask` of `(name, p)` is true, by default all.
 
     >>> init, update = adamw(weight_decay=0.5, decay_mask=lambda name, p: p.ndim > 1)
     >>> params = {"weight": torch.ones(1, 1), "bias": torch.ones(1)}
@@ -313,8 +315,8 @@ def lion(
 ) -> Optimizer:
     """The update is `-lr * (sign(b1 * m + (1 - b1) * g) + weight_decay * p)`, as in `optax.lion`.
 
-    `betas` is `(b1, b2)`, and after the update `m = b2 * m + (1 - b2) * g`. Only the parameters
-    for which `decay_mask(name, p)` is true decay, which by default is all of them.
+    `betas` is `(b1, b2)`, and after the update `m = b2 * m + (1 - b2) * g`. `weight_decay` and
+    `decay_mask` are as in `adamw`.
 
     >>> init, update = lion()
     >>> params = {"w": torch.zeros(2)}

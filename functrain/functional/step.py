@@ -50,14 +50,22 @@ def train_step(
 ) -> "Step":
     """Build `carry, metrics = step(carry, batch, lr)`, which changes nothing that it is given.
 
-    `loss_fn(model, batch)` returns the mean loss, or `(loss, metrics)`. `optimizer` is the one
-    that the carry was made with, and `step(..., hyper={"weight_decay": 0.1})` replaces its numbers.
-    Micro-batches and the ranks of `group` weigh as much as their `count(batch)`, by default their
-    samples. A `Count` among the metrics is summed over them instead.
-    `precision` is "fp32" or "bf16". `compile` makes one graph of the step. `stacked` trains a
-    `stack` of carries, at one rate or one each, on one batch or, with `stacked_batches`, one each.
-    `differentiable` lets gradients flow from the new carry to the old one, the batch and the rate.
-    `donate` lets the step reuse the old carry's memory, and using that carry again is an error.
+    `step(..., hyper={"weight_decay": 0.1})` replaces the optimizer's numbers for that update.
+
+    Args:
+        model: The module that is run on the carry's tensors.
+        loss_fn: Takes `(model, batch)`, and returns the mean loss, or `(loss, metrics)`.
+        optimizer: The one that the carry was made with.
+        count: Gives the weight of a batch among micro-batches and ranks, by default its samples. A
+            `Count` among the metrics is summed over them instead.
+        precision: "fp32" or "bf16".
+        compile: Make one graph of the step.
+        stacked: Train a `stack` of carries, at one rate or one each.
+        stacked_batches: Give each member of the stack a batch of its own.
+        differentiable: Let gradients flow from the new carry to the old one, the batch and the
+            rate.
+        donate: Let the step reuse the old carry's memory. Using that carry again is an error.
+        group: The ranks over which the gradients are averaged.
 
     >>> from functrain import functional
     >>> model, optimizer = nn.Linear(1, 1, bias=False), functional.sgd()
