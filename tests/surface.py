@@ -3,7 +3,10 @@
 import enum
 import importlib
 import inspect
+import re
 from pathlib import Path
+
+from functrain.trackers import Tracker
 
 PAGE = Path(__file__).parent.parent / "docs/api.md"
 HOSTS = ["lightning", "transformers", "ignite", "accelerate", "fitlog"]
@@ -17,11 +20,13 @@ ALIASES = {
     "Policy": "The type of a policy: a callable `(state, event) -> (state, effects)`.",
     "Transition": "The type of what a policy returns.",
 }
+LISTED_BASES = [Tracker]
 INTRODUCTION = """\
 # API
 
 Every public name. These keep working in later releases, and anything not listed here is private.
 `help()` on a name gives its details and an example. A record's arguments are also its attributes.
+A subclass has the methods of its base.
 """
 
 
@@ -32,7 +37,7 @@ class Text(str):
 def shown(default):
     if isinstance(default, tuple) and any(isinstance(each, enum.Enum) for each in default):
         return Text(f"({', '.join(each.name for each in default)})")
-    is_plain = default is inspect.Parameter.empty or "<" not in repr(default)
+    is_plain = default is inspect.Parameter.empty or not re.search("<|NOTHING", repr(default))
     return default if is_plain and len(repr(default)) < 45 else Text("...")
 
 
@@ -62,7 +67,8 @@ def members(kind):
     # A base class in a private module has no entry of its own, so its members are listed here.
     hidden = [base for base in kind.__bases__ if _ours(base) and "._" in base.__module__]
     for name, member in (each for base in [*hidden, kind] for each in vars(base).items()):
-        if not name.startswith("_"):
+        is_listed = any(name in vars(base) for base in kind.__mro__[1:] if base in LISTED_BASES)
+        if not name.startswith("_") and not is_listed:
             if isinstance(member, property):
                 yield f"  - `.{name}` {summary(member)}".rstrip()
             elif inspect.isfunction(member) or isinstance(member, classmethod):

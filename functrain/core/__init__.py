@@ -1,7 +1,6 @@
 """The pure core. Rarer events and effects, and the toolkit for writing policies, are here."""
 
 from functrain.core.effects import (
-    EndStage,
     LogStatistics,
     RemoveCheckpoints,
     RestoreBest,
@@ -30,7 +29,6 @@ from functrain.core.triggers import Trigger
 
 __all__ = [
     "CheckpointsRemoved",
-    "EndStage",
     "Forked",
     "LogStatistics",
     "Patience",

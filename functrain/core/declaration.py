@@ -126,7 +126,7 @@ def check_evaluations(policy: object, names: Collection[str], argument: str) -> 
                 f"{checks.alternatives(name, names)} Give a dict with {name!r} among its keys."
             )
     for monitor in declared.monitors if names else ():
-        if not any(map(monitor.hears, names)):
+        if not any(map(monitor._hears, names)):
             raise MonitorError(
                 f"no evaluation can have the metric {monitor.name!r}, since each one's metrics "
                 f"are under its name. Begin it with one of {[f'{name}/' for name in names]}."

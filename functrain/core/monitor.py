@@ -42,7 +42,7 @@ class Monitor:
         """The key of this monitor in `state.best` and `state.top_k`."""
         return self.metric if isinstance(self.metric, str) else self.metric.__name__
 
-    def hears(self, evaluation: str) -> bool:
+    def _hears(self, evaluation: str) -> bool:
         """Whether the evaluation called `evaluation` may have this monitor's metric."""
         return not isinstance(self.metric, str) or self.metric.startswith(evaluation + "/")
 
@@ -74,7 +74,7 @@ class _Watched(dict[str, float]):
 
 def read_named(monitor: Monitor, metrics: Mapping[str, float], name: str | None) -> float | None:
     """The monitor's value in the evaluation with this name, or None if it wants another's."""
-    if name is not None and not monitor.hears(name):
+    if name is not None and not monitor._hears(name):
         return None
     if name is not None and not isinstance(monitor.metric, str):
         watched = _Watched(metrics)

@@ -57,7 +57,7 @@ class Score:
     mode: Mode
     checkpoint: str | None = None
     # Its number among those that its monitor has heard in this stage. It is not stored.
-    _heard: int | None = field(default=None, eq=False, repr=False, kw_only=True)
+    _heard: int | None = field(default=None, eq=False, repr=False, init=False)
 
 
 @frozen(slots=False)  # made every step, and quicker to build this way

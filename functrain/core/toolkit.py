@@ -49,9 +49,10 @@ def observe(monitor: Monitor, state: TrainState, event: Event) -> tuple[TrainSta
     value = read_named(monitor, event.metrics, event.name)
     if value is None or not isinstance(event, Evaluated):
         return state, None
-    heard = evaluations_heard(state, monitor.hears if event.name is None else event.name.__eq__)
+    heard = evaluations_heard(state, monitor._hears if event.name is None else event.name.__eq__)
     place = state.step, state.epoch, event.metrics, state.evaluations
-    score = Score(value, *place, monitor.mode, heard=heard)
+    score = Score(value, *place, monitor.mode)
+    object.__setattr__(score, "_heard", heard)
     if math.isfinite(value) and (best is None or monitor.beats(value, best.value)):
         state = replace(state, best=assoc(state.best, monitor.name, score))
     return state, score

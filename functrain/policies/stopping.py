@@ -112,7 +112,7 @@ class EarlyStop:
         if best and self.target is not None and not monitor.beats(self.target, best.value):
             return state.stop("target", f"{monitor.name} reached the target of {self.target:g}")
         bad = self._slot.get(state).bad
-        past_grace = evaluations_heard(state, monitor.hears) > self.progress.grace_evaluations
+        past_grace = evaluations_heard(state, monitor._hears) > self.progress.grace_evaluations
         if self.patience is not None and bad >= self.patience and past_grace:
             message = f"{monitor.name} did not improve in {counted(bad, 'evaluation')}"
             return state.stop("early_stop", message)

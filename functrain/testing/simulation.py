@@ -46,6 +46,7 @@ class Simulation:
 
     @property
     def events(self) -> list[Event]:
+        """Every event, in the order in which the policy saw it."""
         return [each.event for each in self.history]
 
     @property
@@ -55,6 +56,7 @@ class Simulation:
 
     @property
     def effects(self) -> list[Effect]:
+        """Every effect that the policy asked for, in order."""
         return [effect for each in self.history for effect in each.effects]
 
     @property
