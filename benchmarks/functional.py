@@ -16,7 +16,7 @@ import os
 import statistics
 import sys
 import time
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +49,7 @@ class Transformer(nn.Module):
         return self.head(hidden).flatten(0, 1)
 
 
+@cache
 def job(name):
     """A model, and batches to cycle through."""
     torch.manual_seed(0)
@@ -86,11 +87,16 @@ def joined(batches):
     return [torch.utils.data.default_collate(batches[at : at + SCANNED]) for at in starts]
 
 
+@cache
+def train_step(model, **options):
+    return functional.train_step(model, loss_fn, functional.adamw(), **options)
+
+
 def pure(model, batches, *, stacked=False, scan=False, **options):
     optimizer, batches = functional.adamw(), itertools.cycle(joined(batches) if scan else batches)
     carry = functional.init(model, optimizer, seed=0)
     carry = functional.stack([carry] * MEMBERS) if stacked else carry
-    advance = functional.train_step(model, loss_fn, optimizer, stacked=stacked, **options)
+    advance = train_step(model, stacked=stacked, **options)
     advance = functional.scan(advance) if scan else advance
 
     def step():

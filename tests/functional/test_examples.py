@@ -5,11 +5,16 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
 from safetensors.torch import load_file
+from torch import nn
 
 import functrain as ft
-from tests.functional.models import assert_equal
+from functrain import functional
+from tests.functional.models import assert_close, assert_equal
+from tests.test_docs import python_blocks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -71,3 +76,48 @@ def test_a_population_that_is_killed_ends_as_the_unbroken_one(tmp_path, monkeypa
     accuracies, _, decays = zip(*map(str.split, unbroken.splitlines()[1:]), strict=True)
     assert float(accuracies[-1].rstrip("%")) > 70  # At the lowest rate it would be near chance.
     assert len(set(decays)) > 2
+
+
+@pytest.fixture
+def recipes():
+    names = {}
+    exec(python_blocks(EXAMPLES.parent / "docs/pure-recipes.md"), names)
+    return SimpleNamespace(**names)
+
+
+def test_the_docs_sam_takes_both_gradients_under_one_dropout_mask(recipes):
+    masks = []
+    recipes.model[2].register_forward_hook(lambda _, x, y: masks.append((x[0] > 0, y > 0)))
+    plain = functional.train_step(recipes.model, recipes.loss_fn, recipes.optimizer)
+    arguments = recipes.carry, recipes.batch, 0.1
+    sharp, _ = recipes.sam_step(*arguments)
+    (active, kept), (still_active, still_kept) = masks
+    assert kept[active & still_active].equal(still_kept[active & still_active])
+    assert not kept.equal(active)
+    assert not sharp.params["0.weight"].equal(plain(*arguments)[0].params["0.weight"])
+    assert_equal(recipes.sam_step(*arguments, radius=0.0), plain(*arguments))
+
+
+def test_the_docs_clipping_equals_torchs_on_one_sample_at_a_time(recipes):
+    model, (inputs, labels) = recipes.model.eval(), recipes.batch
+    expected = 0
+    for sample in zip(inputs[:, None], labels[:, None], strict=True):
+        model.zero_grad()
+        recipes.loss_fn(model, sample).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        expected = expected + model[0].weight.grad / len(inputs)
+    first = functional.init(model, recipes.optimizer, seed=0)
+    carry, _ = recipes.clipped_step(first, recipes.batch, 0.1)
+    assert_close(carry.opt_state["adam"]["mean"]["0.weight"], 0.1 * expected, 1e-7)
+    assert carry.key.tolist() == [0, 1]
+
+
+def test_the_docs_gan_compiles_once_for_any_generator_carry(recipes, traced):
+    step = functional.train_step(
+        recipes.critic, recipes.critic_loss, recipes.optimizer, compile=True
+    )
+    for seed in range(2):
+        maker = functional.init(nn.Linear(4, 8), recipes.optimizer, seed=seed)
+        arguments = recipes.judge, (maker, recipes.batch[0]), 0.1
+        assert_close(step(*arguments), recipes.train_critic(*arguments), 1e-6)
+    assert len(traced) == 1

@@ -37,7 +37,7 @@ class Compiled:
         self, function: Callable[..., Any], watched: Sequence[object], in_place: bool = False
     ) -> None:
         self._function = partial(_overwriting, function) if in_place else function
-        self._watched = watched
+        self._watched, self._in_place = watched, in_place
         self._graphs: list[Graph] = []
         self.last: Graph | None = None
         self._loops: dict[Graph, Loop] = {}
@@ -81,7 +81,7 @@ class Compiled:
             for old in self._graphs:
                 if old.serves_for(new, arguments):
                     return old
-            new.compile(split(arguments)[0])
+            new.compile(split(arguments)[0], frugal=self._in_place)
         self._graphs.insert(0, new)
         if len(self._graphs) == 1 and new.blind_spot:
             warnings.warn(_BLIND.format(new.blind_spot), RuntimeWarning, stacklevel=5)

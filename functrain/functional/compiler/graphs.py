@@ -93,12 +93,12 @@ class Graph:
             self.sources,
         )
 
-    def compile(self, tensors: Sequence[Tensor]) -> None:
+    def compile(self, tensors: Sequence[Tensor], frugal: bool) -> None:
         inputs = *tensors, *self.captured
         if self.is_plain:
             rearrange(self.module)
         is_small = self.is_plain and sum(each.numel() for each in inputs) <= _SMALL
-        self._compiled = compiled(self.module, inputs, is_small)
+        self._compiled = compiled(self.module, inputs, is_small, frugal)
 
     def serves_for(self, new: "Graph", arguments: Any) -> bool:
         """Whether `new` was traced only for a change that has turned out not to matter."""
@@ -143,20 +143,26 @@ class Graph:
         return make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
 
 
-def compiled(module: fx.GraphModule, inputs: Sequence[Tensor], is_small: bool) -> Any:
+def compiled(
+    module: fx.GraphModule, inputs: Sequence[Tensor], is_small: bool, frugal: bool = False
+) -> Any:
+    options: dict[str, Any] = {"size_asserts": False}  # The guard checks the sizes.
+    if frugal:
+        # Or it keeps an activation for a product, and also its inputs, to compute it again.
+        options["realize_reads_threshold"] = 0
+    examples = [each.detach() for each in inputs]
+    if is_small:
+        # Its patterns would put the biases back into the products.
+        direct = options | {"cpp_wrapper": True, "pattern_matcher": False}
+        with suppress(RuntimeError):  # Not every operation can be called from C++.
+            return _compile(module, examples, direct)
     with _explained():
-        return _compile(module, [each.detach() for each in inputs], is_small)
+        return _compile(module, examples, options)
 
 
-def _compile(module: fx.GraphModule, inputs: Any, is_small: bool) -> Any:
-    options = {"size_asserts": False}  # The guard checks the sizes.
+def _compile(module: fx.GraphModule, inputs: Any, options: dict[str, Any]) -> Any:
     with torch.no_grad():
-        if is_small:
-            # Its patterns would put the biases back into the products.
-            direct = options | {"cpp_wrapper": True, "pattern_matcher": False}
-            with suppress(RuntimeError):  # Not every operation can be called from C++.
-                return inductor(copy.deepcopy(module), inputs, direct)
-        return inductor(copy.deepcopy(module), inputs, options)
+        return inductor(copy.deepcopy(module), inputs, options)  # It changes what it is given.
 
 
 @contextmanager
