@@ -89,9 +89,8 @@ def sgd(
 ) -> Optimizer:
     """`v = momentum * v + g`, and the update is `-lr * v`, as in `torch.optim.SGD`.
 
-    A `momentum` of 0 is plain gradient descent. With `nesterov` the update is `-lr * (g + momentum
-    * v)`. `g` includes `weight_decay` times `p` for the parameters that `decay_mask` chooses, as in
-    `adamw`.
+    With `nesterov` the update is `-lr * (g + momentum * v)`. A `momentum` of 0 is plain gradient
+    descent. `g` includes `weight_decay` times `p` wherever `decay_mask` says, as in `adamw`.
 
     >>> init, update = sgd(momentum=0.9, nesterov=True)
     >>> params = {"w": torch.zeros(())}

@@ -53,7 +53,7 @@ class Ema(Rule):
 def ema(decay: float, *, start_step: int = 0) -> Optimizer:
     """Keep `average = decay * average + (1 - decay) * weights`, which `averaged` reads.
 
-    `decay` is the share of the old average that each update keeps. It ends a chain. For the first
+    It ends a chain. `decay` is the share of the old average that each update keeps. For the first
     `start_step` updates the average is the live weights.
 
     >>> init, update = ema(0.9)
