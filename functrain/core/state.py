@@ -46,7 +46,6 @@ class Score:
         evaluation: Its number, from 1.
         mode: The monitor's, "min" or "max".
         checkpoint: The name of the checkpoint with its weights, if a policy keeps one.
-        heard: Set by `observe`, for `Patience` to count by. Leave it out.
     """
 
     value: float
