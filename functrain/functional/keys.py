@@ -14,6 +14,7 @@ from functrain.errors import ConfigError
 from functrain.tensors.random_streams import derive_seed
 from functrain.tensors.torch_private import mps_generator_of
 
+_ONE_STEP = torch.tensor([0, 1], dtype=torch.int64, device="cpu")
 # Parts other than micro-batches, so that each draws other numbers than the gradient.
 UPDATE, NOT_A_STEP = -1, -2
 
@@ -27,7 +28,8 @@ def new_key(seed: int) -> Tensor:
 
 
 def next_key(key: Tensor) -> Tensor:
-    return key + torch.arange(2, device=key.device)
+    is_usual = key.is_cpu and not in_trace()  # A graph would take the constant for an input.
+    return key + (_ONE_STEP if is_usual else torch.arange(2, device=key.device))
 
 
 def checked_key(key: object) -> Tensor:

@@ -209,7 +209,8 @@ class Adam(Rule):
             [own(moments[name], memory_format=torch.contiguous_format) for name in grads]
             for moments in (state["mean"], state["square"])
         )
-        torch.autograd.graph.increment_version(means)  # The kernel overwrites without saying so.
+        if type(lr) is InPlace:
+            torch.autograd.graph.increment_version(means)  # The kernel does not say so itself.
         steps = counts.to(slopes[0].device, torch.float32, non_blocking=True).unbind()
         fused_adam(
             updates,

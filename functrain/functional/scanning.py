@@ -74,7 +74,7 @@ class Scan:
 
 
 def _length(tensors: Sequence[Tensor]) -> int:
-    lengths = {len(tensor) if tensor.ndim else 0 for tensor in tensors}
+    lengths = {tensor.shape[0] if tensor.ndim else 0 for tensor in tensors}
     if len(lengths) != 1 or 0 in lengths:
         raise DataError(
             "each tensor of batches must start with the number of steps, which is 1 or more, and "

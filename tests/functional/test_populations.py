@@ -177,3 +177,30 @@ def test_a_member_that_diverges_stops_neither_the_run_nor_its_saves(tmp_path):
 def test_wrong_settings_are_refused(action, message):
     with pytest.raises(ConfigError, match=message):
         action()
+
+
+@pytest.mark.parametrize("cut", [1, 2, 3])
+def test_a_holder_that_a_stage_unfreezes_resumes_exactly(tmp_path, cut):
+    def train(name, steps):
+        model, batches = problem()
+        model[0].requires_grad_(False)
+        optimizer = fn.chain(fn.adamw(), fn.ema(0.5))
+        step, carry = start(model, optimizer=optimizer)
+        holder = fn.Holder(model, carry, step, lr=0.1)
+
+        def enter(effect, state):
+            model[0].requires_grad_(effect.name == "full")
+            holder.carry = fn.reinit(model, optimizer, holder.carry)
+
+        stages = {"head": policies.stop_after(steps=2), "full": policies.stop_after(steps=9)}
+        keep = policies.keep_latest(ft.every(steps=1))
+        policy = ft.chain(policies.stages(stages), keep, policies.stop_after(steps=steps))
+        options = {"objects": holder.objects, "handlers": {ft.EnterStage: enter}, "trackers": []}
+        with ft.Runner(policy, tmp_path / name, **options) as runner:
+            ft.fit(runner, ft.Feed(batches), holder.step)
+        return holder.carry
+
+    train("broken", cut)
+    resumed = train("broken", 5)
+    assert_equal(resumed, train("whole", 5))
+    assert resumed.opt_state["adam"]["counts"].tolist() == [3, 3, 5, 5]
