@@ -18,6 +18,8 @@ from functrain.core.reducer import advance
 from functrain.core.state import Score, TrainState, step_of
 from functrain.errors import CheckpointError, ConfigError, DamagedCheckpointError
 
+_NONE_AT_ALL = "It has none at all. If its runner had storage=, give that path or URL."
+
 
 def read_state(folder: Location, *, storage_options: Mapping[str, Any] | None = None) -> TrainState:
     """The state in the newest checkpoint of the run in `folder`.
@@ -28,13 +30,13 @@ def read_state(folder: Location, *, storage_options: Mapping[str, Any] | None = 
 
 
 def at_step(survey: Survey, step: int, *, resumable: bool = False) -> Manifest:
-    """The run's newest checkpoint of this step."""
+    """The run's first checkpoint of this step. A second may have a stage's restored weights."""
 
     def serves(each: Manifest) -> bool:
         is_own = survey.lineage.leads_through(each.bookmarks)
         return is_own and (each.kind == "resumable" or not resumable)
 
-    if found := next(filter(serves, survey.at(step)), None):
+    if found := next(filter(serves, reversed(survey.at(step))), None):
         return found
     if damaged := [text for name, text in survey.unreadable.items() if step_of(name) == step]:
         raise DamagedCheckpointError(damaged[0])
@@ -43,7 +45,7 @@ def at_step(survey: Survey, step: int, *, resumable: bool = False) -> Manifest:
     only_weights = " That step has weights only, which load_weights takes." * bool(survey.at(step))
     raise CheckpointError(
         f"{survey.catalog.describe()} has no {what} at step {step}. "
-        + (f"It has one at: {', '.join(map(str, steps))}." if steps else "It has none at all.")
+        + (f"It has one at: {', '.join(map(str, steps))}." if steps else _NONE_AT_ALL)
         + only_weights * resumable
     )
 

@@ -256,11 +256,19 @@ def _refuse_to_start_over(catalog: Catalog, folder: Path, damaged: Mapping[str, 
         )
     notes = list(notes_backwards(folder))
     if last_resumable(folder):
-        storage = next((note["storage"] for note in notes if note.get("storage")), None)
+        parent = read_parent(folder)  # whose notes a fork has too
+        first = next(
+            (n for n, e in enumerate(notes) if parent and e.get("segment") == parent.mark),
+            len(notes),
+        )
+        storage = next(
+            (note["storage"] for note in notes[: first + 1] if note.get("storage")), None
+        )
         is_same = storage == (
             None if catalog.storage.is_at(folder) else catalog.storage.describe("")
         )
         advice = "" if is_same else f", or pass storage={storage!r} as the run did"
+        advice += ". A fork needs the same storage= as its runner" * bool(parent and not is_same)
         raise RunFolderError(
             f"the journal in {folder} records checkpoints, and {catalog.describe()} has none of "
             f"them to resume from. Put them back{advice}. " + _START_AFRESH

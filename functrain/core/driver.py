@@ -80,7 +80,13 @@ class Driver:
             self.settle(CheckpointsRemoved(missing))
         if is_new_fork:
             self.settle(Forked())
+        before = self.state
         self.settle(RunStarted())
+        if before.step and self.state.stages and not before.stages and not is_new_fork:
+            self._world.warn(
+                f"this run had no stages so far, so the first, {self.state.stages[0]!r}, begins at "
+                f"step {before.step}. If those steps were that stage, list only the later ones."
+            )
         return self.state
 
     def step(self, event: StepEnded) -> TrainState:
@@ -194,13 +200,23 @@ class Driver:
             self._answer(waiting, before, is_dump=isinstance(event, Failed))
             if self.state.healthy:
                 self._wind_up(waiting)
-            for bound in (StageEnded(), StageStarted()) if EndStage() in waiting else ():
-                if self.state.stopped or world.is_cut_off():
-                    break
-                self.settle(bound)
+            if end := next((each for each in waiting if isinstance(each, EndStage)), None):
+                self._change_stage(end)
         elif state.held is not before.held and requests is None:
             _refuse_unsaved(state)
         return None
+
+    def _change_stage(self, end: EndStage) -> None:
+        rate = self.state.lr
+        for bound in (StageEnded(end.restores), StageStarted()):
+            if self.state.stopped or self._world.is_cut_off():
+                return
+            self.settle(bound)
+        if rate is not None and self.state.lr is None and not self.state.schedule.targeted:
+            self._world.warn(
+                f"the stage {self.state.stage!r} has no schedule, so it goes on at the last one's "
+                f"final rate, {rate:.3g}. Give it a follow_schedule."
+            )
 
     def _is_lost(self, effect: Effect, requests: list[Effect] | None) -> bool:
         """If this restores a held checkpoint that cannot be loaded, tell the policy so."""

@@ -137,6 +137,8 @@ class EnterStage:
 class EndStage:
     """Once this event has settled, dispatch `StageEnded` and then `StageStarted`."""
 
+    restores: bool = False
+
 
 # These cannot have a handler.
 BUILT_IN = frozenset(

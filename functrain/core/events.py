@@ -159,7 +159,12 @@ class CheckpointsRemoved:
 
 @frozen
 class StageEnded:
-    """The current stage is over. Its own policy gets this as `RunEnded`."""
+    """The current stage is over. Its own policy gets this as `RunEnded`.
+
+    If it `restores` the best weights, its last ones are lost unless they get a score now.
+    """
+
+    restores: bool = False
 
 
 @frozen

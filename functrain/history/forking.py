@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext, suppress
 from numbers import Integral
 from pathlib import Path
@@ -26,7 +26,13 @@ from functrain.checkpoint.storage import LocalStorage, Location, Storage, sync_f
 from functrain.checkpoint.survey import Survey
 from functrain.core import checks
 from functrain.core.monitor import Monitor
-from functrain.errors import CheckpointError, ConfigError, DamagedCheckpointError, RunFolderError
+from functrain.errors import (
+    CheckpointError,
+    ConfigError,
+    DamagedCheckpointError,
+    FunctrainError,
+    RunFolderError,
+)
 from functrain.history.inheritance import inherit_logs
 from functrain.journal.parent import FILE_NAME, Parent, read_parent
 
@@ -101,6 +107,15 @@ def _check_same(
     if made is None:
         raise RunFolderError(f"{where} is not empty, and is no fork. Choose a new one for it.")
     is_same_run = made.asked[0] == asked[0] or made.folder == _address(source.storage)
+    lineage: Collection[str] = ()
+    with suppress(FunctrainError):  # the fork outlives its parent
+        lineage = Survey(source).lineage.cuts if made.segment else ()
+    if is_same_run and lineage and made.segment not in lineage:
+        raise RunFolderError(
+            f"{where} is a fork of an earlier run in {asked[0]}, and not of the one that is there "
+            "now. Nothing was changed. Choose another folder, or resume that fork without fork()."
+        )
+    is_same_run |= made.segment in lineage and Path(made.folder).name == Path(asked[0]).name
     if not is_same_run or asked[1] not in (made.asked[1], made.checkpoint, str(made.step)):
         raise RunFolderError(
             f"{where} is a fork of {made.folder} at step {made.step}, and not of {asked[0]} at "
@@ -179,7 +194,8 @@ def _fill(
         if problem and any(each.checkpoint == name for each in origin.state.best.values()):
             warnings.warn(f"the fork lacks {name}, its best so far: {problem}", stacklevel=4)
     inherit_logs(source, origin, folder, mark, apart.storage.describe("") if apart else None)
-    made = Parent(_address(source.storage), origin.name, origin.state.step, asked, mark)
+    place, latest = _address(source.storage), survey.lineage.latest or ""
+    made = Parent(place, origin.name, origin.state.step, asked, mark, latest)
     if apart:
         Mirror(apart.storage, folder).send()
         apart.storage.replace(FILE_NAME, made.to_bytes())

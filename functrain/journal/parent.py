@@ -14,7 +14,8 @@ FILE_NAME = "parent.json"
 class Parent:
     """The parent's `folder` or URL, and the `checkpoint` and `step` at which the fork began.
 
-    `asked` is the call that made it, and `mark` is in the lineage of this fork alone.
+    `asked` is the call that made it, and `mark` is in the lineage of this fork alone. `segment` is
+    the parent's latest at the time, which tells it from a later run in its folder.
     """
 
     folder: str
@@ -22,6 +23,7 @@ class Parent:
     step: int
     asked: tuple[str, str] = ("", "")
     mark: str = ""
+    segment: str = ""
 
     def to_bytes(self) -> bytes:
         return json.dumps(asdict(self), indent=2).encode() + b"\n"
@@ -32,7 +34,9 @@ class Parent:
             found = json.loads(data)
             given, at = map(str, found.get("asked", ("", "")))
             place = str(found["folder"]), str(found["checkpoint"]), int(found["step"])
-            return cls(*place, (given, at), str(found.get("mark", "")))
+            return cls(
+                *place, (given, at), str(found.get("mark", "")), str(found.get("segment", ""))
+            )
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise RunFolderError(
                 f"{where} should say what this run was forked from, and cannot be read: "

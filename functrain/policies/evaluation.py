@@ -7,7 +7,15 @@ from attrs import evolve, frozen
 from functrain.core import checks
 from functrain.core.declaration import Declaration
 from functrain.core.effects import Evaluate
-from functrain.core.events import EpochEnded, Evaluated, Event, RunEnded, RunStarted, StepEnded
+from functrain.core.events import (
+    EpochEnded,
+    Evaluated,
+    Event,
+    RunEnded,
+    RunStarted,
+    StageEnded,
+    StepEnded,
+)
 from functrain.core.reducer import Policy, Transition
 from functrain.core.slots import Slot
 from functrain.core.state import TrainState
@@ -23,7 +31,7 @@ class _Last:
     owed: bool = False
 
 
-_EVENTS = (RunStarted, EpochEnded, Evaluated, RunEnded)
+_EVENTS = (RunStarted, EpochEnded, Evaluated, RunEnded, StageEnded)
 
 
 @frozen(repr=False)
@@ -62,10 +70,11 @@ class EvaluateOn:
         if isinstance(event, EpochEnded) and last.mid_epoch and last.step == state.step:
             # These weights have a score. A second one would count twice against patience.
             return self._slot.set(state, evolve(last, mid_epoch=False)), ()
+        is_end = isinstance(event, RunEnded) or (isinstance(event, StageEnded) and event.restores)
         if (
             is_due
             or (isinstance(event, RunStarted) and last.owed)
-            or (isinstance(event, RunEnded) and state.healthy and state.step > last.step)
+            or (is_end and state.healthy and state.step > last.step)
         ):
             return self._slot.set(state, evolve(last, owed=True)), (Evaluate(name=self.name),)
         return state, ()
@@ -78,7 +87,8 @@ def evaluate(trigger: Condition, *, name: str | None = None) -> Policy:
     """Evaluate on `trigger`, and at a normal end if steps were taken since the last evaluation.
 
     If the runner's `evaluate` is a dict, `name` chooses one of its evaluations, and otherwise all
-    of them run as one. An evaluation that a signal cut short runs again on resume.
+    of them run as one. An evaluation that a signal cut short runs again on resume. The end of a
+    stage that restores its best weights counts as a normal end.
     """
     check_trigger(trigger)
     if all(may_fire_on(trigger, kind) is False for kind in (StepEnded, EpochEnded)):

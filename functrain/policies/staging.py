@@ -6,25 +6,36 @@ events of a boundary, which the old stage gets as `RunEnded` and the new one as 
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from attrs import astuple, evolve, frozen
 
 from functrain.core import checks
 from functrain.core.declaration import Declaration, declaration_of, joined
-from functrain.core.effects import EndStage, EnterStage, RemoveCheckpoints, Save
-from functrain.core.events import EpochEnded, Event, RunEnded, RunStarted, StageEnded, StageStarted
+from functrain.core.effects import Effect, EndStage, EnterStage, RemoveCheckpoints, Save
+from functrain.core.events import (
+    EpochEnded,
+    Evaluated,
+    Event,
+    RunEnded,
+    RunStarted,
+    StageEnded,
+    StageStarted,
+)
 from functrain.core.reducer import Policy, Transition, apply, check_policy, describe
 from functrain.core.state import ScheduleState, Stop, TrainState, as_origin, replace
-from functrain.core.toolkit import with_schedule
+from functrain.core.toolkit import hold_best, observe, with_schedule
 from functrain.core.values import EMPTY, FrozenMap, assoc
-from functrain.errors import ConfigError
+from functrain.errors import ConfigError, MonitorError
 
 _ORIGIN, _SLOTS = "stages/origin", "stages/slots"
 # The stop of a stage that another is to follow.
 _STOP = "stages/stop"
 # The rate's scale as those outside made it, and as it was when the stage last changed it.
 _SCALES = "stages/scales"
+# Whether the epoch under way began before the stage did.
+_MID_EPOCH = "stages/mid_epoch"
 _JOB = "stages"
 _NO_REMOVING = (
     "remove_checkpoints cannot be inside a stage, as it would delete those of the whole run. Put "
@@ -45,7 +56,7 @@ class Stages:
         own = {"restore_best", *(each for each in inner.memory if "keep_top_k/" not in each)}
         is_always = all(part.evaluates for part in parts)
         return Declaration(
-            memory=[_ORIGIN, _SLOTS, _STOP, _SCALES],
+            memory=[_ORIGIN, _SLOTS, _STOP, _SCALES, _MID_EPOCH],
             manages=[_JOB, *(job for job in inner.manages if job not in own)],
             monitors=inner.monitors,
             counts=inner.counts,
@@ -66,10 +77,28 @@ class Stages:
             state, rates = with_schedule(state, self._schedule_outside(state))
             state, (entry, *effects) = self._enter_next(state, RunStarted())
             return state, (entry, *rates, *effects, Save())
-        if isinstance(event, EpochEnded) and state.step == (origin := state.slot(_ORIGIN))["steps"]:
-            # The stage before took all of that epoch's steps.
-            return state.with_slot(_ORIGIN, {**origin, "epochs": state.epoch}), ()
+        if isinstance(event, EpochEnded) and state.slot(_MID_EPOCH):
+            # Or a stage of one epoch could be over after a single step.
+            origin = {**state.slot(_ORIGIN), "epochs": state.epoch}
+            return state.with_slot(_ORIGIN, origin).with_slot(_MID_EPOCH, False), ()
+        if isinstance(event, Evaluated):
+            state, saves = self._keep_earlier_bests(state, event)
+            state, effects = self._show(state, event)
+            return state, (*saves, *effects)
         return self._show(state, event)
+
+    def _keep_earlier_bests(self, state: TrainState, event: Evaluated) -> Transition:
+        """`state.best` is the run's, so it must not stand still once a monitor's stage is over."""
+        effects: list[Effect] = []
+        for policy in self.policies[: len(state.stages) - 1]:
+            for monitor in declaration_of(policy).monitors:
+                is_saved = state.best_saved(monitor) is not None
+                with suppress(MonitorError):  # a later stage may be scored otherwise
+                    state, score = observe(monitor, state, event)
+                    if is_saved:
+                        state, saves = hold_best(monitor, state, score, weights_only=True)
+                        effects += saves
+        return state, effects
 
     def _check_order(self, reached: tuple[str, ...]) -> None:
         if self.names[: len(reached)] != reached:
@@ -82,7 +111,13 @@ class Stages:
     def _enter_next(self, state: TrainState, event: Event) -> Transition:
         name, scale = self.names[len(state.stages)], state.schedule.scale
         state = replace(state, stages=(*state.stages, name))
-        anew = {_ORIGIN: as_origin(state), _SLOTS: {}, _STOP: None, _SCALES: (scale, scale)}
+        anew: dict[str, Any] = {
+            _ORIGIN: as_origin(state),
+            _SLOTS: {},
+            _STOP: None,
+            _SCALES: (scale, scale),
+        }
+        anew[_MID_EPOCH] = state.batch > 0
         state, effects = self._show(evolve(state, slots={**state.slots, **anew}), event)
         return state, (EnterStage(name), *effects)
 
@@ -110,7 +145,8 @@ class Stages:
         is_news = isinstance(event, RunStarted) or not before.slots[_STOP]
         is_over = state.slots[_STOP] and len(state.stages) < len(self.names)
         if is_over and is_news and not isinstance(event, RunEnded):
-            return state, (*effects, EndStage())
+            jobs = declaration_of(self.policies[len(state.stages) - 1]).manages
+            return state, (*effects, EndStage(restores="restore_best" in jobs))
         return state, effects
 
     def _schedule_outside(self, state: TrainState) -> ScheduleState:

@@ -38,7 +38,7 @@ from functrain.distributed import progress
 from functrain.distributed.interruption import EvaluationCutShort, interruptible
 from functrain.distributed.means import Sums, add_sums, as_means, as_sums
 from functrain.distributed.totals import Totals
-from functrain.errors import EffectError
+from functrain.errors import CheckpointError, EffectError
 from functrain.runtime.evaluators import no_metrics, run_evaluators
 from functrain.runtime.handlers import hand_over
 from functrain.runtime.layouts import find_layout
@@ -50,6 +50,11 @@ from functrain.trackers.values import loggable, printable
 
 if TYPE_CHECKING:
     from functrain.runtime.run import Run
+
+_ANOTHER_STAGES = (
+    "These may be an earlier stage's weights, since the best is the run's. If a handler has "
+    "replaced a layer, give the later stage's metric another name, or drop its restore_best."
+)
 
 
 class RunWorld(Lockstep):
@@ -110,7 +115,12 @@ class RunWorld(Lockstep):
             case EnterStage():
                 run.entrances.enter(effect, state)
             case Restore():
-                self._restore(effect)
+                try:
+                    self._restore(effect)
+                except CheckpointError as error:
+                    if len(state.stages) < 2:
+                        raise
+                    raise CheckpointError(f"{error} {_ANOTHER_STAGES}") from error
             case Log():
                 pace = {} if isinstance(self._event, Evaluated) else self._throughput.read(state)
                 run.trackers.log(loggable({**pace, **effect.values}), effect.step, state.step)

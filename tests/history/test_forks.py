@@ -195,3 +195,35 @@ def test_tensorboard_finds_a_forks_own_hyperparameters_and_each_point_once(tmp_p
     assert [step for step, _ in job.curves(folder)["train/loss"]] == [1, 2, 3, 4, 5]
     found = EventAccumulator(str(folder / "tensorboard")).Reload().PluginTagToContent("hparams")
     assert [b"branch" in content for content in found.values()] == [True]
+
+
+def test_the_parent_is_known_by_descent_and_not_by_its_path(tmp_path):
+    toy(tmp_path / "old/trunk").run(2)
+    ft.fork(tmp_path / "old/trunk", tmp_path / "old/fork")
+    new = (tmp_path / "old").rename(tmp_path / "new")
+    assert ft.fork(new / "trunk", new / "fork") == new / "fork"
+    ft.fork(new / "trunk", new / "second")
+    shutil.rmtree(new / "trunk")
+    toy(new / "trunk").run(2)
+    with pytest.raises(RunFolderError, match="a fork of an earlier run"):
+        ft.fork(new / "trunk", new / "second")
+
+
+def test_a_step_means_the_weights_from_before_a_stages_restore(tmp_path):
+    head = ft.chain(p.stop_after(steps=4), p.restore_best(SCORE))
+    stages = p.stages({"head": head, "full": p.stop_after(steps=1)})
+    kept = KEEP[0], p.evaluate(every(steps=1))
+    made = Toy(tmp_path, stages, *kept, scores=[1, 9, 2, 3])
+    made.run(4, finish=False)
+    assert made.weight == 2 and "step-00000004-2" in job.kept(tmp_path)
+    ft.load_weights(tmp_path, made.model, 4)
+    assert made.weight == 4
+
+
+def test_a_fork_that_was_not_given_its_storage_is_not_sent_to_its_parents(tmp_path):
+    toy(tmp_path / "parent", storage=tmp_path / "theirs").run(2)
+    with pytest.raises(CheckpointError, match="had storage="):
+        ft.fork(tmp_path / "parent", tmp_path / "fork", at=2)
+    ft.fork(tmp_path / "theirs", tmp_path / "fork")
+    with pytest.raises(RunFolderError, match=r"storage=None.*A fork needs the same storage="):
+        toy(tmp_path / "fork", storage=tmp_path / "ours").run(1)

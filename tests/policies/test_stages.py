@@ -82,6 +82,8 @@ def test_limits_in_epochs_and_counts_begin_with_the_stage():
     run = simulate(p.stages(parts), losses=[{"tokens": ft.Count(10)}] * 20, steps_per_epoch=3)
     starts = {state.stage: state.step for state in reversed(run.states)}
     assert (starts["b"], starts["c"], run.state.step) == (3, 9, 11)
+    late = p.stages({"a": p.stop_after(steps=9), "b": p.stop_after(epochs=1)})
+    assert simulate(late, steps_per_epoch=10).state.step == 20
 
 
 def test_a_limit_outside_ends_the_run_and_a_divergence_starts_no_stage():
@@ -134,3 +136,28 @@ def test_stages_obey_the_laws_with_commands_among_the_events():
     full = lasting(9, p.reduce_on_plateau(LOSS, patience=1), p.keep_latest(every(steps=2)))
     policy = chain(p.stages({"head": head, "full": full}), p.evaluate(every(steps=2)))
     check_laws(policy, steps=30, events=[ft.Told("save"), ft.Told("scale-rate", 0.5)])
+
+
+def test_the_best_and_its_weights_move_on_after_the_stage_that_ranked():
+    parts = {"head": lasting(2, p.restore_best(LOSS)), "full": lasting(3)}
+    policy = chain(p.stages(parts), p.evaluate(every(steps=1)))
+    run = simulate(policy, [0.9, 0.8, 0.5, 0.1, {"another": 1.0}])
+    assert run.state.best_saved(LOSS).value == 0.1 and 4 in run.checkpoint_steps
+    check_laws(policy, steps=6)
+
+
+@pytest.mark.parametrize("steps", [19, 20])
+def test_a_stages_last_steps_are_scored_before_its_best_is_restored(steps):
+    parts = {"head": lasting(steps, p.restore_best(LOSS)), "full": lasting(1)}
+    policy = chain(p.stages(parts), p.evaluate(every(epochs=1)))
+    run = simulate(policy, [0.9, 0.5, 0.7, 0.7], steps_per_epoch=10)
+    assert run.restores == [f"step-{steps:08d}"]
+    check_laws(policy, steps=25)
+
+
+def test_a_stage_without_a_schedule_and_a_first_stage_in_mid_run_get_a_warning():
+    with pytest.warns(match="'b' has no schedule, so it goes on at the last one's final rate, 3"):
+        simulate(p.stages({"a": lasting(2), "b": p.stop_after(steps=1)}))
+    first = simulate(lasting(6, p.keep_latest(every(steps=50))))
+    with pytest.warns(match="the first, 'a', begins at step 6"):
+        simulate(p.stages({"a": lasting(6)}), resume=first)
