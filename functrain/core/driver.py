@@ -66,6 +66,8 @@ class Driver:
         self.state, self._world = state, world
         self._audience = Audience(policy)
         self._rollbacks = 0
+        # The optimizer's settings that were set as the stage began.
+        self._scheduled: set[str] = set()
         # The counts that the policy goes by, until a step has reported each.
         self._awaited: Sequence[str] = declaration_of(policy).counts
         self._first_step = state.step
@@ -176,6 +178,8 @@ class Driver:
         if state.stages and not isinstance(event, StepEnded | Measured):
             # Wherever in the chain a rate is set, it must reach the groups that a stage adds.
             effects = tuple(sorted(effects, key=lambda each: type(each) is not EnterStage))
+            if isinstance(event, RunStarted | StageStarted):
+                self._scheduled = {each.setting for each in effects if isinstance(each, SetRate)}
         for effect in effects:
             if type(effect) is not SetRate and self._is_lost(effect, requests):
                 # Policies are pure, so their answer can be dropped and asked for again.
@@ -207,15 +211,15 @@ class Driver:
         return None
 
     def _change_stage(self, end: EndStage) -> None:
-        rate = self.state.lr
+        before = self._scheduled
         for bound in (StageEnded(end.restores), StageStarted()):
             if self.state.stopped or self._world.is_cut_off():
                 return
             self.settle(bound)
-        if rate is not None and self.state.lr is None and not self.state.schedule.targeted:
+        if dropped := ", ".join(sorted(before - self._scheduled)):
             self._world.warn(
-                f"the stage {self.state.stage!r} has no schedule, so it goes on at the last one's "
-                f"final rate, {rate:.3g}. Give it a follow_schedule."
+                f"the stage {self.state.stage!r} has no schedule for {dropped}, which stays as the "
+                "last stage left it. Give it a follow_schedule."
             )
 
     def _is_lost(self, effect: Effect, requests: list[Effect] | None) -> bool:

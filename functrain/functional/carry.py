@@ -1,5 +1,6 @@
 """The carry: every tensor that one step hands to the next."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -67,6 +68,18 @@ def reinit(model: nn.Module, optimizer: OptimizerLike, carry: Carry) -> Carry:
     binding.check_fits(carry.params, carry.buffers, ())
     fresh = _first_state(binding, optimizer, carry.params)
     state = complete(optimizer)._carried_over(carry.opt_state, fresh, carry.params)
+    average = carry.opt_state.get("ema", {}).get("average", {})
+    frozen = [
+        n
+        for n in average
+        if n not in binding.trainable and not average[n].equal(carry.params[n].to(average[n]))
+    ]
+    if frozen:
+        warnings.warn(
+            f"ema keeps no average of a frozen parameter, so `averaged` now gives the live values "
+            f"of {frozen[:3]}. To freeze their averages, first take them from averaged(carry).",
+            stacklevel=2,
+        )
     return carry._replace(opt_state=state)
 
 

@@ -40,12 +40,15 @@ class Donations:
         self._own: dict[int, ref[Tensor]] = {}
 
     @contextmanager
-    def take(self, carry: Carry, trainable: Collection[str]) -> Iterator[Carry]:
-        """A carry that may be overwritten. If the block fails before that, `carry` works again."""
+    def take(self, carry: Carry, trainable: Collection[str], batch: Any) -> Iterator[Carry]:
+        """A carry that may be overwritten. If the block fails before that, `carry` works again.
+
+        What is in `batch` too, such as an average that serves as a teacher, is copied and left.
+        """
         frozen = {id(carry.params[name]) for name in carry.params.keys() - trainable}
         leaves: list[Any]
         leaves, structure = optree.tree_flatten(carry)  # type: ignore[arg-type]
-        uses = Counter(map(id, leaves))
+        uses = Counter(map(id, [*leaves, *optree.tree_leaves(batch)]))
         taken, given = [], []
         for leaf in leaves:
             if id(leaf) in frozen:

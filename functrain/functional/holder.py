@@ -1,5 +1,6 @@
 """The one mutable thing: a box around a carry, for a `Runner` to save and restore."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ from functrain.functional.carry import (
     select,
 )
 from functrain.functional.inference import to_module
-from functrain.functional.settings import Settings
+from functrain.functional.settings import MEMBERS, Settings
 from functrain.functional.step import Step
 from functrain.functional.tensors import Tensors
 from functrain.tensors.modules import load_plain_state_dict, plain_state_dict
@@ -34,7 +35,8 @@ class Holder:
     """Keeps the current `carry`. Give `objects` to a `Runner`, and `step` to `fit`.
 
     `carry` is the first one for `model`, and `step` is from `train_step` or is called as one is.
-    The objects are "model", "optimizer" and, with `ema`, "average". A schedule sets the rate, or
+    The objects are "model", "optimizer" and, with `ema`, "average". With the `name` "g", as one of
+    several holders needs, they are "g", "g_optimizer" and "g_average". A schedule sets the rate, or
     else `lr` does, and the same goes for the optimizer's other numbers and `hyper`. For a stack
     each may be a list: the first follows the schedule, and the others keep their ratio to it.
 
@@ -56,27 +58,32 @@ class Holder:
         *,
         lr: float | Sequence[float] | None = None,
         hyper: Mapping[str, float | Sequence[float]] | None = None,
+        name: str | None = None,
     ) -> None:
         checks.function("step", step, "a function from (carry, batch, lr) to (carry, metrics)")
+        if hyper and not _takes_hyper(step):
+            raise ConfigError(
+                f"the holder would give its step hyper={dict(hyper)}, which it does not take. "
+                "Write it as step(carry, batch, lr, hyper=None)."
+            )
         self._binding, members = Binding(model), members_of(carry)
         self._binding.check_fits(carry.params, carry.buffers, members)
         known = step.optimizer._settings() if isinstance(step, Step) else None
         self._settings = Settings(lr, {} if hyper is None else hyper, known, members)
         self.carry = carry
         self._step = step
-        # Whether weights of another number of members were loaded without their optimizer's state.
+        # Whether the weights of other members were loaded without their optimizer's state.
         self._is_mixed = False
-        self.objects: dict[str, Any] = {
-            "model": _Weights(self),
-            "optimizer": _OptimizerState(self, self._settings.groups),
-        }
+        prefix = "" if name is None else checks.text("name", name) + "_"
+        self.objects: dict[str, Any] = _Objects({name or "model": _Weights(self)})
+        self.objects[prefix + "optimizer"] = _OptimizerState(self, self._settings.groups)
         if "ema" in carry.opt_state:
-            self.objects["average"] = _Average(self)
+            self.objects[prefix + "average"] = _Average(self)
 
     @property
     def hyper(self) -> dict[str, Any]:
         """The next step's "lr", and all else that was given or scheduled. A stack has lists."""
-        self._check_members()
+        self._follow_members()
         return self._settings.values()
 
     def step(self, batch: Any) -> dict[str, Any]:
@@ -87,6 +94,7 @@ class Holder:
         goes on, and "diverged_members" counts those. For a `Count`, the first member's takes the
         place of the mean, as its rate does.
         """
+        self._refuse_if_mixed()
         hyper = self.hyper
         lr, options = hyper.pop("lr", None), {"hyper": hyper} if hyper else {}
         if isinstance(lr, list) and len(self._settings.groups) == len(set(lr)) == 1:
@@ -107,23 +115,42 @@ class Holder:
         `scale` then multiplies those: it maps "lr", or another key of `hyper`, to a factor for each
         new member. A member keeps its ratio to a schedule, and all this is in the checkpoints.
         """
-        self._check_members()
+        self._refuse_if_mixed()
+        self._follow_members()
         indices = checked_members(self.carry, members)
         self._settings.select(indices, {} if scale is None else scale)
         self.carry = select(self.carry, indices)
 
-    def _check_members(self) -> None:
+    def _refuse_if_mixed(self) -> None:
         if self._is_mixed:
             raise ConfigError(
-                "the weights that were restored are those of another number of members, so the "
-                "moments and hyperparameters are not theirs. To train on, load a whole checkpoint."
+                "the weights that were restored are from before a select, so the optimizer's "
+                "moments are other members'. To train on, load a whole checkpoint."
             )
+
+    def _follow_members(self) -> None:
         if members_of(self.carry):
             self._settings.follow(len(self.carry.key))
 
     def module(self) -> nn.Module:
         """A copy of the model with the current weights, as for `ft.mean_metrics`."""
         return to_module(self._binding.model, self.carry)
+
+
+def _takes_hyper(step: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(step).parameters
+    return "hyper" in parameters or any(
+        each.kind is each.VAR_KEYWORD for each in parameters.values()
+    )
+
+
+class _Objects(dict[str, Any]):
+    """A plain `|` would drop one holder's objects for another's, and they would never be saved."""
+
+    def __or__(self, other: Any) -> Any:
+        if isinstance(other, _Objects) and (shared := sorted(self.keys() & other.keys())):
+            raise ConfigError(f"two holders have the objects {shared}. Give each holder a name=.")
+        return _Objects({**self, **other})
 
 
 def _of_stack(metrics: Mapping[str, Any]) -> dict[str, Any]:
@@ -163,7 +190,7 @@ class _Weights(Stack):
             return plain_state_dict(binding.model)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state_of(self.holder.carry)
+        return self._state_of(self.holder.carry) | self.holder._settings.membership()
 
     def _healthiest(self) -> dict[str, Any]:
         carry = self.holder.carry
@@ -174,7 +201,10 @@ class _Weights(Stack):
         return self._state_of(member(carry, int(torch.stack(faults).sum(0).argmin())))
 
     def _sized_as(self, saved: Any) -> dict[str, Any]:
-        return self._state_of(self._resized(saved))
+        members = (
+            {MEMBERS: saved[MEMBERS]} if isinstance(saved, Mapping) and MEMBERS in saved else {}
+        )
+        return self._state_of(self._resized(saved)) | members
 
     def _resized(self, saved: Any) -> Carry:
         carry = self.holder.carry
@@ -189,9 +219,11 @@ class _Weights(Stack):
         params, buffers = _copies(self._params(carry)), _copies(carry.buffers)
         with Bound(binding) as bound:
             bound.lend(params, buffers)
-            load_plain_state_dict(binding.model, saved)
-            self.holder._is_mixed |= carry is not self.holder.carry
-            self.holder.carry = self._with(carry, params, bound.buffers(buffers))
+            load_plain_state_dict(binding.model, {k: v for k, v in saved.items() if k != MEMBERS})
+            holder, before = self.holder, self.holder._settings.membership()
+            holder._settings.adopt_members(saved)
+            holder._is_mixed |= carry is not holder.carry or before != holder._settings.membership()
+            holder.carry = self._with(carry, params, bound.buffers(buffers))
 
 
 class _Average(_Weights):
@@ -215,8 +247,9 @@ class _OptimizerState:
 
     def state_dict(self) -> dict[str, Any]:
         if members_of(self.holder.carry) and not self.holder._is_mixed:
-            self.holder._check_members()
-        return _stored(self.holder.carry) | self.holder._settings.state_dict()
+            self.holder._follow_members()
+        mixed = {"mixed": True} if self.holder._is_mixed else {}
+        return _stored(self.holder.carry) | self.holder._settings.state_dict() | mixed
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         holder = self.holder
@@ -229,7 +262,7 @@ class _OptimizerState:
         ]
         tree: Any = optree.tree_structure(_tree(carry)).unflatten(leaves)
         holder.carry = carry._replace(opt_state=tree["state"], key=tree["key"])
-        holder._is_mixed = False
+        holder._is_mixed = "mixed" in saved
 
 
 def _tree(carry: Carry) -> Any:

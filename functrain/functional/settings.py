@@ -8,6 +8,9 @@ from functrain.errors import CheckpointError, ConfigError
 from functrain.functional.hyper import RATE_BOUNDS, check_mapping
 from functrain.functional.optimizer import Setting, check_known
 
+# No module has such a key, so it can stand beside the weights.
+MEMBERS = ".members"
+
 
 class _Unset(float):
     """Stands in until a schedule sets it, as the runner sets only what is a number."""
@@ -51,6 +54,7 @@ class Settings:
         self._is_stack = bool(members)
         self._first = list(range(members[0])) if lists else [0] * (members or (1,))[0]
         self._origins, self._factors = self._first, dict[str, list[float]]()
+        self._selections = 0
 
     def _given(self, key: str, value: object) -> float:
         number = checks.number(key, value, **self._bounds.get(key, {}))
@@ -108,6 +112,7 @@ class Settings:
             old = factors.get(key, [1.0] * len(members))
             factors[key] = [a * b for a, b in zip(old, new, strict=True)]
         self._origins, self._factors = [self._origins[index] for index in members], factors
+        self._selections += 1
 
     def state_dict(self) -> dict[str, Any]:
         """Only what has changed, beside what it was built as: a new program's value wins."""
@@ -120,21 +125,32 @@ class Settings:
         state: dict[str, Any] = {"lr": changed.pop("lr")} if "lr" in changed else {}
         if changed:
             state["hyper"] = changed
-        if self._origins is not self._first:
-            state["members"] = {"first": self._first, "now": self._origins, "scale": self._factors}
-        return state
+        return state | self.membership()
+
+    def membership(self) -> dict[str, Any]:
+        """Who the members are. It is empty for those that the stack began with."""
+        if self._origins is self._first:
+            return {}
+        now = {"now": self._origins, "scale": self._factors, "selections": self._selections}
+        return {MEMBERS: {"first": self._first, **now}}
+
+    def adopt_members(self, saved: Mapping[str, Any]) -> None:
+        members = saved.get(MEMBERS)
+        self._origins = list(members["now"]) if members else self._first
+        self._factors = {key: list(own) for key, own in members["scale"].items()} if members else {}
+        self._selections = members["selections"] if members else 0
 
     def size_in(self, saved: Mapping[str, Any]) -> int:
         """The number of members that goes with a saved state, if it is this program's."""
-        if "members" not in saved:
+        if MEMBERS not in saved:
             return len(self._first)
-        if saved["members"]["first"] != self._first:
+        if saved[MEMBERS]["first"] != self._first:
             raise CheckpointError(
-                f"the saved stack began with {len(saved['members']['first'])} members, and has "
+                f"the saved stack began with {len(saved[MEMBERS]['first'])} members, and has "
                 "been selected from since. Build the holder as the run did: with that many, and "
                 "with lists in lr= or hyper= only if it had some."
             )
-        return len(saved["members"]["now"])
+        return len(saved[MEMBERS]["now"])
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         changed = {"lr": saved.get("lr", (None, ())), **saved.get("hyper", {})}
@@ -143,9 +159,7 @@ class Settings:
                 for group, value in zip(self.groups, values, strict=True):
                     if value is not None:
                         group[key] = value
-        members = saved.get("members")
-        self._origins = list(members["now"]) if members else self._first
-        self._factors = {key: list(own) for key, own in members["scale"].items()} if members else {}
+        self.adopt_members(saved)
 
 
 def _fixed(column: Sequence[Any]) -> list[Any]:

@@ -130,7 +130,7 @@ class Step:
         rate, numbers = self._prepare(carry, lr, hyper)
         if self._donations is None:
             return self._advance(carry, batches, rate, numbers)
-        with self._donations.take(carry, self._first_half.binding.trainable) as own:
+        with self._donations.take(carry, self._first_half.binding.trainable, tuple(batches)) as own:
             new, metrics = self._advance(own, batches, rate, numbers)
         self._donations.note(own if self._options.traced else new)
         return new, metrics

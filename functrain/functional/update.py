@@ -103,6 +103,11 @@ def _check_gradients(grads: object, params: Tensors) -> None:
                 f"the gradient of {name!r} must be a tensor of shape "
                 f"{tuple(params[name].shape)}, got {found}"
             )
+        if grad.dtype == torch.float64 != params[name].dtype:
+            raise ConfigError(
+                f"the gradient of {name!r} is float64, and its parameter is {params[name].dtype}. "
+                "Convert it with .to(parameter)."
+            )
 
 
 class Update:

@@ -221,7 +221,7 @@ class MLflow(Remote):
 
 
 def allowed(name: str, *, ascii_only: bool = False) -> str:
-    """A name that MLflow takes, and that no other has: `acc@1` is `acc_at_1`.
+    """A name that MLflow takes, with odd characters spelled out: `acc@1` is `acc_at_1`.
 
     It refuses a whole batch for one odd character, or for a name that is odd as a path.
     """
@@ -237,4 +237,5 @@ def allowed(name: str, *, ascii_only: bool = False) -> str:
 
 
 def _text(value: object) -> str:
-    return str(value).encode(errors="replace").decode()[:_LONGEST_VALUE]
+    text = str(value).encode(errors="replace").decode()
+    return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."

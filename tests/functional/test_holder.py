@@ -170,3 +170,31 @@ def test_resuming_with_another_model_or_optimizer_is_refused(tmp_path, model, op
 def test_a_list_of_rates_must_fit_the_stack():
     with pytest.raises(ConfigError, match="as many members"):
         hold(scalar_model(), lr=[0.1, 0.2])
+
+
+def test_two_holders_need_names_and_then_both_are_saved(tmp_path):
+    def pair(*names):
+        model = scalar_model(1.0)
+        step, carry = start(model, mean_output, fn.sgd())
+        return [fn.Holder(model, carry, step, lr=0.5, name=name) for name in names]
+
+    first, second = pair(None, None)
+    with pytest.raises(ConfigError, match="Give each holder a name="):
+        first.objects | second.objects
+    for steps in (1, 2):
+        g, d = pair("g", "d")
+        policy = ft.chain(policies.keep_latest(ft.every(steps=1)), policies.stop_after(steps=steps))
+        with ft.Runner(policy, tmp_path, objects=g.objects | d.objects, trackers=[]) as runner:
+            ft.fit(
+                runner, ft.Feed([column(1)]), lambda batch, g=g, d=d: g.step(batch) | d.step(-batch)
+            )
+    assert [each.module().weight.item() for each in (g, d)] == [0, 2]
+
+
+def test_hyper_for_a_step_that_cannot_take_it_is_refused():
+    model = scalar_model(1.0)
+    step, carry = start(model, mean_output, fn.sgd())
+    with pytest.raises(ConfigError, match="hyper=None"):
+        fn.Holder(
+            model, carry, lambda carry, batch, lr: step(carry, batch, lr), hyper={"radius": 1}
+        )

@@ -141,8 +141,26 @@ def test_the_best_weights_of_a_larger_stack_come_back_and_are_not_trained_on(tmp
         holder, tmp_path, 3, *chain, batch=1, evaluate=lambda: {"score": max(weights(holder.carry))}
     )
     assert weights(holder.carry) == [0, -1]
-    with pytest.raises(ConfigError, match="another number of members"):
+    with pytest.raises(ConfigError, match="before a select"):
         holder.step(column(1))
+
+
+@pytest.mark.parametrize("best", [1, 3])
+def test_restored_weights_come_with_their_own_members_hyperparameters(tmp_path, best):
+    holder, score = hold(lr=[1.0, 2.0], members=2), ft.Monitor("score", mode="max")
+    scores = iter(float(step == best) for step in range(1, 5))
+    chain = (
+        policies.evaluate(ft.every(steps=1)),
+        policies.restore_best(score),
+        at(2, Select((1, 0), (1, 3))),
+    )
+    fit(holder, tmp_path, 4, *chain, batch=1, evaluate=lambda: {"score": next(scores)})
+    assert holder.hyper["lr"] == {1: [1.0, 2.0], 3: [2.0, 3.0]}[best]
+    if best == 3:
+        holder.step(column(1))
+    else:
+        with pytest.raises(ConfigError, match="before a select"):
+            holder.step(column(1))
 
 
 def test_a_member_that_diverges_stops_neither_the_run_nor_its_saves(tmp_path):

@@ -156,8 +156,9 @@ def test_a_stages_last_steps_are_scored_before_its_best_is_restored(steps):
 
 
 def test_a_stage_without_a_schedule_and_a_first_stage_in_mid_run_get_a_warning():
-    with pytest.warns(match="'b' has no schedule, so it goes on at the last one's final rate, 3"):
-        simulate(p.stages({"a": lasting(2), "b": p.stop_after(steps=1)}))
+    decay, momentum = (p.follow_schedule(float, setting=each) for each in ("decay", "momentum"))
+    with pytest.warns(match="'b' has no schedule for decay, lr, which stays"):
+        simulate(chain(momentum, p.stages({"a": lasting(2, decay), "b": p.stop_after(steps=1)})))
     first = simulate(lasting(6, p.keep_latest(every(steps=50))))
     with pytest.warns(match="the first, 'a', begins at step 6"):
         simulate(p.stages({"a": lasting(6)}), resume=first)
