@@ -4,6 +4,7 @@
 
 Everything runs on one thread of one core. The contenders take turns in short blocks, and each
 figure is the median over the rounds of a block's CPU time, as a ratio to the same round's baseline.
+Against JAX there is also the ratio of the two fastest blocks, which a busy machine disturbs least.
 Peak memory is that of tensors, by the profiler. Growth is that of the process, on Linux.
 """
 
@@ -213,7 +214,8 @@ def report_mlp(rounds):
         return
     for ours, (theirs, _) in JAX.items():
         low, middle, high = ratios(times, ours, theirs)
-        print(f"{ours} over {theirs}: {middle:.2f} ({low:.2f}-{high:.2f})")
+        fastest = min(times[ours]) / min(times[theirs])
+        print(f"{ours} over {theirs}: {middle:.2f} ({low:.2f}-{high:.2f}), at best {fastest:.2f}")
 
 
 def report_transformer(rounds):

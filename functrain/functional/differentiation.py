@@ -174,7 +174,7 @@ class ValueAndGrad:
     def of_batches(
         self, carry: Carry, batches: MicroBatches, weights: Sequence[Weight] | None
     ) -> tuple[Carry, dict[str, Any], Tensors]:
-        bare = carry._replace(opt_state={})  # A graph has no use for the optimizer's state.
+        bare = Carry(carry.params, carry.buffers, {}, carry.key)  # A graph needs no moments.
         if weights is None:
             outcome = self._stage(Stream(carry.key, self.like(carry)), bare, batches[0])
             counted = [outcome.counts]

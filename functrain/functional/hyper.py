@@ -61,7 +61,7 @@ def as_inputs(
     lr: Rate, hyper: Hyper, members: tuple[int, ...], like: Tensor, *, floats_will_do: bool
 ) -> tuple[Rate, Hyper]:
     """All floats, or all tensors with a value for each member."""
-    if floats_will_do and not any(isinstance(each, Tensor) for each in (lr, *hyper.values())):
+    if floats_will_do and {type(lr), *map(type, hyper.values())} == {float}:
         return lr, hyper
     tensors = {key: as_tensor(value, members, like) for key, value in hyper.items()}
     return as_tensor(lr, members, like), tensors
@@ -96,6 +96,8 @@ def as_series(
         values = torch.tensor(values, dtype=torch.float64, device="cpu")
         for extreme in values.aminmax():
             checks.number(name, extreme.item(), **bounds)
+    elif values.ndim > 1:
+        checked(name, values[0], bounds, members)
     return as_tensor(values[:, None] if members and values.ndim == 1 else values, shape, like)
 
 

@@ -48,7 +48,10 @@ class Scan:
         is_group = isinstance(batches, MicroBatches)
         tensors, structure = split(tuple(batches) if is_group else batches)
         length = _length(tensors)
-        check_mapping(hyper := {} if hyper is None else hyper)
+        if hyper is None:
+            hyper = {}
+        else:
+            check_mapping(hyper)
         for name, values in {"rates": rates, **hyper}.items():
             if is_series(values) and len(values) != length:
                 raise ConfigError(
@@ -58,7 +61,9 @@ class Scan:
         head: dict[str, Any] = {}
         step = self.step if isinstance(self.step, Step) and not is_group else None
         if step and (first := step.repeat(carry, batches, rates, hyper, length)):
-            carry, head = first[0], first[1] | _joined(first[2])
+            carry, head = first[0], first[1] | _joined(first[2]) if first[2] else first[1]
+            if head["loss"].shape[0] == length:
+                return carry, head
         history = []
         for index in range(len(head.get("loss", ())), length):
             batch: Any = structure.unflatten([tensor[index] for tensor in tensors])

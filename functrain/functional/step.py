@@ -156,7 +156,12 @@ class Step:
     ) -> tuple[Carry, Tensors, list[dict[str, Any]]] | None:
         """The first steps of a scan, if a compiled loop can take them: metrics, and then counts."""
         first_half = self._first_half
-        self._prepare(carry, entry(rates, 0), {key: entry(hyper[key], 0) for key in hyper})
+
+        def check() -> None:
+            self._prepare(carry, entry(rates, 0), {key: entry(hyper[key], 0) for key in hyper})
+
+        if hyper or rates is None or not self._is_built:
+            check()
         if self._whole is None or self._donations is not None or not first_half.is_unweighted:
             return None
         shape, like = (length, *members_of(carry)), first_half.like(carry)
@@ -165,7 +170,7 @@ class Step:
             key: as_series(key, hyper[key], settings[key].bounds, shape, like) for key in hyper
         }
         series = batches, as_series("lr", rates, RATE_BOUNDS, shape, like), numbers
-        if (result := self._whole.repeat(carry, series)) is None:
+        if (result := self._whole.repeat(carry, series, check)) is None:
             return None
         carry, (metrics, counts) = result
         steps = (dict(zip(counts, row, strict=True)) for row in zip(*counts.values(), strict=True))
@@ -174,7 +179,7 @@ class Step:
     def _prepare(self, carry: Carry, lr: Any, hyper: Any) -> tuple[Rate, Hyper]:
         members = self._first_half.prepare(carry)
         rate, numbers = checked_inputs(self.optimizer, lr, hyper, members)
-        if not self._options.differentiable and (numbers or isinstance(rate, Tensor)):
+        if not self._options.differentiable and (numbers or type(rate) is not float):
             refuse_cut_gradients("{}", {"lr": rate, **numbers})
         like = self._first_half.like(carry)
         inputs = as_inputs(rate, numbers, members, like, floats_will_do=self._plain)

@@ -69,7 +69,7 @@ def zeros(params: Tensors) -> Tensors:
 
 def fitted(number: Rate, like: Tensor) -> Any:
     """A hyperparameter that leaves the dtype and the device of what it scales as they are."""
-    return number.to(like) if isinstance(number, Tensor) else number
+    return number if isinstance(number, int | float) else number.to(like)
 
 
 def all_fitted(number: Rate, likes: Sequence[Tensor]) -> Any:

@@ -119,13 +119,13 @@ class Update:
         # A user's optimizer may keep the very tensors that it is given.
         self._overwrites = in_place and not self.is_custom
         self._stage = stage(self.descend, compile, optimizer._functions(), in_place)
-        self._checked: set[object] = set()
+        self._checked: object = None
 
     def check_state(self, carry: Carry, params: Tensors) -> None:
         """Refuse a state that is not this optimizer's for `params`."""
         state: Any = carry.opt_state
-        layout = tuple(params), optree.tree_structure(state)
-        if layout in self._checked:
+        layout = tuple(params), tuple(state)
+        if layout == self._checked:
             return
         if members_of(carry):
             state, params = tree_map(lambda leaf: leaf[0], (state, params))
@@ -137,7 +137,7 @@ class Update:
                 "functional.init the same optimizer as here. After freezing or unfreezing "
                 "parameters, call functional.reinit(model, optimizer, carry)."
             )
-        self._checked.add(layout)
+        self._checked = layout
 
     def __call__(
         self,
@@ -149,11 +149,14 @@ class Update:
         differentiable: bool,
     ) -> Carry:
         """Update `params`, the trainable ones. `carry` has the next key already."""
-        stream = Stream(carry.key, next(iter(params.values())), part=UPDATE)
-        with torch.set_grad_enabled(differentiable):
-            (moved, state), _ = self._stage(
-                stream if self.is_custom else None, (params, carry.opt_state), grads, lr, hyper
-            )
+        stream, old = None, (params, carry.opt_state)
+        if self.is_custom:
+            stream = Stream(carry.key, next(iter(params.values())), part=UPDATE)
+        if type(lr) is float:  # Then nothing requires a gradient.
+            (moved, state), _ = self._stage(stream, old, grads, lr, hyper)
+        else:
+            with torch.set_grad_enabled(differentiable):
+                (moved, state), _ = self._stage(stream, old, grads, lr, hyper)
         return Carry(carry.params | moved, carry.buffers, state, carry.key)
 
     def draws(self, carry: Carry, params: Tensors, lr: Rate, hyper: Hyper) -> bool:
@@ -168,7 +171,7 @@ class Update:
         params, state = old
         # A graph gets its dicts in any order, and a sum over them must not depend on that.
         grads = {name: grads[name] for name in params if name in grads}
-        is_stack = isinstance(lr, Tensor) and lr.ndim
+        is_stack = not isinstance(lr, float) and lr.ndim
         descend = torch.vmap(self._descend, randomness="different") if is_stack else self._descend
         moved, state = descend(grads, state, params, lr, dict(hyper))
         return (params | moved, state), None

@@ -9,7 +9,7 @@ import optree
 import torch
 from torch import Tensor
 
-from functrain.functional.compiler.graphs import Graph
+from functrain.functional.compiler.graphs import Form, Graph
 from functrain.functional.compiler.loops import Loop
 from functrain.functional.compiler.trees import split
 from functrain.functional.keys import Stream
@@ -40,6 +40,7 @@ class Compiled:
         self._watched, self._in_place = watched, in_place
         self._graphs: list[Graph] = []
         self.last: Graph | None = None
+        self._repeated: Any = None, None, 0
         self._loops: dict[Graph, Loop] = {}
 
     def __call__(self, stream: Stream | None, *arguments: Any) -> Any:
@@ -49,18 +50,24 @@ class Compiled:
         with stream:
             return graph.run(tensors)
 
-    def repeat(self, carried: Any, series: Any) -> Any:
+    def repeat(self, carried: Any, series: Any, check: Callable[[], None]) -> Any:
         """Call the function with `carried` and each row of the arguments `series`, in one loop.
 
         It returns a pair, whose first part is carried on and whose second is stacked. So does
         this, after as many rows as suit it, or it returns None if a loop would gain nothing.
+        `check` is called first, unless the arguments are like the last ones.
         """
-        columns, structure = split(series)
-        arguments = carried, *structure.unflatten([each[0] for each in columns])
-        graph, tensors = self._find(arguments)
+        form, graph, size = self._repeated
+        if not (form and (tensors := form.tensors((carried, series))) and graph.is_current()):
+            check()
+            columns, structure = split(series)
+            graph, _ = self._find((carried, *structure.unflatten([each[0] for each in columns])))
+            tensors, structure = split((carried, series))
+            size = len(tensors) - len(columns)
+            self._repeated = Form(tensors, structure), graph, size
         if graph not in self._loops:
             self._loops[graph] = Loop(graph)
-        return self._loops[graph](tensors[: -len(columns)], columns)
+        return self._loops[graph](tensors[:size], tensors[size:])
 
     def _find(self, arguments: Any) -> tuple[Graph, list[Tensor]]:
         for graph in self._graphs:

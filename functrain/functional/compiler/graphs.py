@@ -59,6 +59,21 @@ class _ValuesRead(TorchFunctionMode):
         return result
 
 
+class Form:
+    """The structure of a tree, and the dtypes, devices, shapes and strides of its tensors."""
+
+    def __init__(self, tensors: list[Tensor], structure: optree.PyTreeSpec) -> None:
+        self._guard, self._structure = _guard(tensors), structure
+
+    def tensors(self, tree: Any) -> list[Tensor] | None:
+        """Those of `tree`, if it has this form."""
+        found = tensors_of(tree, self._structure)
+        check = self._guard.check
+        return (
+            found if found is not None and (check(*found) or check(*map(_alias, found))) else None
+        )
+
+
 class Graph:
     def __init__(
         self, function: Callable[..., Any], arguments: Any, watched: Sequence[object]
@@ -68,7 +83,7 @@ class Graph:
         with _explained(), _ValuesRead() as read, tracing():
             self.module = self._trace(function, tensors)
         self.captured = _lift_captured(self.module)
-        self._guard, self._captured_guard = _guard(tensors), _guard(self.captured)
+        self._form, self._captured_guard = Form(tensors, self._structure), _guard(self.captured)
         self._watch = Watch(watched, read.tensors)
         has_drawn = before != _host_streams()
         self.blind_spot = _HOST_RANDOM if has_drawn else self._watch.blind_spot
@@ -109,14 +124,12 @@ class Graph:
 
     def inputs(self, arguments: Any) -> list[Tensor] | None:
         """The tensors of `arguments`, if this graph is the right one for them."""
-        tensors = tensors_of(arguments, self._structure)
-        fits = (
-            tensors is not None
-            and (self._guard.check(*tensors) or self._guard.check(*map(_alias, tensors)))
-            and self._captured_guard.check(*self.captured)
-            and self._watch.unchanged()
-        )
-        return tensors if fits else None
+        tensors = self._form.tensors(arguments)
+        return tensors if tensors is not None and self.is_current() else None
+
+    def is_current(self) -> bool:
+        """Whether all that it reads besides its arguments is as it was traced."""
+        return bool(self._captured_guard.check(*self.captured)) and self._watch.unchanged()
 
     def run(self, tensors: list[Tensor]) -> Any:
         results = self._compiled(*tensors, *self.captured)
@@ -183,7 +196,7 @@ def _alias(leaf: Any) -> Any:
 
 
 def _guard(tensors: list[Tensor]) -> Any:
-    """Checks dtypes, devices, shapes and strides. It also fails if one object comes twice."""
+    """It also fails if one object comes twice."""
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
