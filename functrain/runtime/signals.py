@@ -74,6 +74,7 @@ if hasattr(os, "register_at_fork"):
 
 def exit_for(number: int) -> NoReturn:
     """Leave with the status that a shell gives a process killed by this signal."""
-    if "ipykernel" in sys.modules:
+    # Libraries import it in plain scripts too, where the status is what a scheduler reads.
+    if (kernels := sys.modules.get("ipykernel.kernelapp")) and kernels.IPKernelApp.initialized():
         raise KeyboardInterrupt  # stops the cell, where SystemExit would ask how to quit
     raise SystemExit(128 + number)

@@ -150,3 +150,10 @@ def test_the_lock_dies_with_its_owner_though_a_forked_worker_lives_on(tmp_path):
     finally:
         if child_id.value:
             os.kill(child_id.value, signal.SIGKILL)
+
+
+def test_a_script_that_has_imported_ipykernel_still_exits_with_the_signals_status(tmp_path):
+    import ipykernel.kernelapp  # noqa: F401
+
+    with pytest.raises(SystemExit, match="143"):
+        job.run(tmp_path, after_step=signal_at(1, signal.SIGTERM))
