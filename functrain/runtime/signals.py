@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterable
 from types import FrameType
@@ -10,6 +9,7 @@ from typing import Any, NoReturn
 
 from functrain.data.workers import obey_only_the_parent, was_forked_by_a_loader
 from functrain.errors import ConfigError
+from functrain.trackers.progress import is_in_a_notebook
 
 
 class Signals:
@@ -74,7 +74,6 @@ if hasattr(os, "register_at_fork"):
 
 def exit_for(number: int) -> NoReturn:
     """Leave with the status that a shell gives a process killed by this signal."""
-    # Libraries import it in plain scripts too, where the status is what a scheduler reads.
-    if (kernels := sys.modules.get("ipykernel.kernelapp")) and kernels.IPKernelApp.initialized():
+    if is_in_a_notebook():
         raise KeyboardInterrupt  # stops the cell, where SystemExit would ask how to quit
     raise SystemExit(128 + number)

@@ -11,6 +11,12 @@ from functrain.trackers.protocol import RunInfo, Tracker
 from functrain.trackers.values import printable
 
 
+def is_in_a_notebook() -> bool:
+    """Libraries import ipykernel in plain scripts too, so its kernel has to be running."""
+    kernels = sys.modules.get("ipykernel.kernelapp")
+    return kernels is not None and bool(kernels.IPKernelApp.initialized())
+
+
 class ProgressBar(Tracker):
     """Shows step, counts, rate, loss, best score and time left, and at the end why it stopped.
 
@@ -33,7 +39,7 @@ class ProgressBar(Tracker):
         self._next_line = self._started
         verb = f"Resuming from {run.resumed_from} in" if run.resumed_from else "Starting a run in"
         self._print(f"{verb} {run.folder}")
-        if self._out.isatty() or (self._stream is None and "ipykernel" in sys.modules):
+        if self._out.isatty() or (self._stream is None and is_in_a_notebook()):
             from tqdm import tqdm
 
             self._bar = tqdm(file=self._out, total=1.0, bar_format="{desc}", dynamic_ncols=True)

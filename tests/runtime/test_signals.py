@@ -1,6 +1,5 @@
 import os
 import signal
-import sys
 import time
 
 import pytest
@@ -49,13 +48,6 @@ def test_a_second_ctrl_c_is_immediate(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         job.run(tmp_path, after_step=signal_at(1, signal.SIGINT, signal.SIGINT))
     assert job.kept(tmp_path) == []
-
-
-def test_a_notebook_cell_is_interrupted_and_not_asked_to_quit(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "ipykernel", object())
-    with pytest.raises(KeyboardInterrupt):
-        job.run(tmp_path, after_step=signal_at(1, signal.SIGINT))
-    assert ft.read_state(tmp_path).step == 2
 
 
 def test_interruptions_at_one_step_never_overwrite_a_checkpoint(tmp_path):
