@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint format bench kills layouts gpu-check
+.PHONY: demo test long lint format bench kills layouts gpu-check
 
 demo: .venv/.examples  ## Train a small net on the digits
 	$(BIN)/python examples/digits.py
 
 test: lint  ## Everything that CI runs
-	$(BIN)/pytest --numprocesses 2 --quiet
+	$(BIN)/pytest --numprocesses 2 --quiet -m "not long"
+
+long: .venv/.dev  ## The tests that take too long for CI
+	$(BIN)/pytest --numprocesses 2 --quiet -m long
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

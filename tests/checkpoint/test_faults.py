@@ -115,7 +115,11 @@ def sabotage_each_operation(root, mode, background):
 
 
 @pytest.mark.parametrize(
-    ("mode", "background"), [("death", False), ("error", False), ("error", True)]
+    ("mode", "background"),
+    [
+        ("death", False),
+        *(pytest.param("error", each, marks=pytest.mark.long) for each in (False, True)),
+    ],
 )
 def test_each_resume_after_a_failed_file_operation_equals_the_unbroken_run(
     tmp_path, mode, background

@@ -61,8 +61,9 @@ def stop_and_change_at_random(root, trials):
         assert sorted(flat(everyone)) == list(range(size)), f"seed {seed}"
 
 
-def test_every_sample_is_seen_once_whatever_changes_at_each_stop(tmp_path):
-    run_ranks(stop_and_change_at_random, 3, tmp_path, 12, timeout=400)
+@pytest.mark.parametrize("seeds", [3, pytest.param(12, marks=pytest.mark.long)])
+def test_every_sample_is_seen_once_whatever_changes_at_each_stop(tmp_path, seeds):
+    run_ranks(stop_and_change_at_random, 3, tmp_path, seeds, timeout=400)
 
 
 def shuffled(batch, size=1000, **options):

@@ -91,6 +91,7 @@ def test_a_killed_run_equals_the_unbroken_one_bit_for_bit(tmp_path, one_process)
     torch.testing.assert_close(weights, one_process[0], rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_a_preempted_fsdp_run_moves_from_two_ranks_to_one_to_three(tmp_path, one_process):
     for ranks in (2, None):
         process = launch(tmp_path, ranks, "--fsdp")

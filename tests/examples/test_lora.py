@@ -28,6 +28,7 @@ def final(folder, name):
     return {key: tensor.tolist() for key, tensor in load_file(path).items()}
 
 
+@pytest.mark.long
 def test_it_resumes_exactly_after_sigkill_and_peft_opens_its_small_best_checkpoint(
     tmp_path, monkeypatch, capsys
 ):

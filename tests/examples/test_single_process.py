@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -29,6 +30,7 @@ def test_the_custom_policy_passes_its_tests_and_acts_in_a_real_run(tmp_path):
     assert "Unfreezing backbone" in run(script, cwd=tmp_path)
 
 
+@pytest.mark.long
 def test_recovery_converges_where_the_unguarded_run_does_not(tmp_path):
     output = run(EXAMPLES / "recovery.py", cwd=tmp_path)
     unguarded, guarded = map(float, re.findall(r"([\d.]+)% accuracy", output))
