@@ -90,7 +90,7 @@ def every_scenario():
     scenarios = [uneven_halves, like_ddp, masked, branches, draws, nan_on_one, alone, refusals]
     results = {scenario.__name__: scenario(rank) for scenario in scenarios}
     results["stacked"] = fn.unstack(uneven_halves(rank, members=2))[1]
-    graphs._compile = lambda module, inputs: module.forward  # Traced, without the slow part.
+    graphs._compile = lambda module, *_: module.forward  # Traced, without the slow part.
     results["compiled"] = uneven_halves(rank, compile=True)
     return results
 
