@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test long lint format bench kills layouts gpu-check
+.PHONY: demo test long lint format bench kills layouts gpu-check floors
 
 demo: .venv/.examples  ## Train a small net on the digits
 	$(BIN)/python examples/digits.py
@@ -39,6 +39,13 @@ kills: .venv/.dev  ## 230 random SIGKILLs of a run that saves every step, and 1,
 
 layouts: .venv/.dev  ## Every mesh in docs/distributed.md, on 4 and 8 ranks
 	FUNCTRAIN_TEST_ALL_LAYOUTS=1 $(BIN)/pytest --quiet tests/layouts
+
+# As in: make floors EXCEPT=torch TESTS=tests/integrations
+floors:  ## The tests on the oldest versions that pyproject.toml allows, in .venv/floors
+	$(PYTHON) -m venv .venv/floors
+	$(PYTHON) -m tests.floors $(EXCEPT) > .venv/floors/constraints.txt
+	.venv/floors/bin/pip install --quiet --constraint .venv/floors/constraints.txt --editable ".[dev]"
+	.venv/floors/bin/pytest --quiet $(TESTS)
 
 # It installs nothing and leaves .venv out, so that the torch under test is the user's own.
 gpu-check:  ## Try functrain on a GPU, with the torch and the packages that PYTHON has

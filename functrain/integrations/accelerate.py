@@ -15,13 +15,13 @@ from functrain.errors import ConfigError, EffectError
 from functrain.integrations import Embedding
 from functrain.integrations import _accelerate_private as private
 from functrain.integrations._extras import requires
-from functrain.integrations._stages import handler_under_sharding
 from functrain.runtime import runner
 from functrain.trackers import ProgressBar, TensorBoard, Tracker
 
 with requires("accelerate", "accelerate"):
-    from accelerate import Accelerator, DistributedType
+    from accelerate import Accelerator
 
+from functrain.integrations._accelerate_fsdp import check_fsdp
 from functrain.trackers.accelerate_trackers import TensorBoardTracker, as_tracker
 
 __all__ = ["Runner", "TensorBoardTracker", "as_tracker"]
@@ -151,8 +151,7 @@ class _Host(Embedding):
         trackers = [TensorBoard(), ProgressBar()] if trackers is None else trackers
         super().__init__(*arguments, trackers=trackers, **options)
         self._accelerator = accelerator
-        if self.handles_stages and accelerator.distributed_type == DistributedType.FSDP:
-            raise handler_under_sharding("Accelerate's FSDP")
+        check_fsdp(accelerator, handles_stages=self.handles_stages)
 
     def evaluate(self) -> Mapping[str, Any]:
         raise EffectError("a policy asks for an evaluation, but the runner has no evaluator")

@@ -26,7 +26,6 @@ from functrain.errors import ConfigError, EffectError, MetricError
 from functrain.integrations import Embedding
 from functrain.integrations._extras import requires
 from functrain.integrations._overrides import overridden
-from functrain.integrations._stages import handler_under_sharding
 from functrain.tensors.division import refuse_unaveraged
 
 with requires("transformers", "transformers", "accelerate"):
@@ -37,6 +36,7 @@ with requires("transformers", "transformers", "accelerate"):
     from transformers.trainer_utils import has_length
 
 from functrain.integrations import _transformers_private as private
+from functrain.integrations._accelerate_fsdp import check_fsdp
 from functrain.integrations._attempts import KEY, Attempts
 
 __all__ = ["PolicyCallback"]
@@ -95,6 +95,7 @@ class PolicyCallback(Embedding, TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer, self._ignored_keys = _calling_trainer(state)
         _check(trainer)
+        check_fsdp(trainer.accelerator, handles_stages=self.handles_stages)
         self._check_attempts(trainer)
         self.fail(ConfigError("the Trainer started again without finishing"))
         self._trainer, self._loss, self._epoch_waits = trainer, 0.0, False
@@ -121,8 +122,6 @@ class PolicyCallback(Embedding, TrainerCallback):
     def _check_attempts(self, trainer: Any) -> None:
         is_wrapped = self._attempts is not None and self._attempts.trainer is trainer
         advice = "Pass this callback in Trainer(callbacks=[...]), and not to add_callback."
-        if self.handles_stages and trainer.is_fsdp_enabled:
-            raise handler_under_sharding("the Trainer's FSDP")
         if self.handles_stages and not is_wrapped:
             raise ConfigError(f"EnterStage could not be handled in time for a resume. {advice}")
         if trainer.args.auto_find_batch_size:

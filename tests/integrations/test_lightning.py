@@ -7,7 +7,6 @@ from lightning.pytorch.callbacks import (
     ModelCheckpoint,
     RichProgressBar,
     TQDMProgressBar,
-    WeightAveraging,
 )
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
@@ -124,6 +123,11 @@ def test_each_of_several_validation_loaders_can_be_monitored(asking, tmp_path):
     }
 
 
+WeightAveraging = getattr(lightning.pytorch.callbacks, "WeightAveraging", None)
+has_averaging = pytest.mark.skipif(WeightAveraging is None, reason="it came with Lightning 2.6")
+
+
+@has_averaging
 def test_beside_weight_averaging_the_best_is_the_average_that_was_scored(tmp_path):
     scored = []
 
@@ -145,6 +149,7 @@ def test_beside_weight_averaging_the_best_is_the_average_that_was_scored(tmp_pat
     assert saved["net.weight"].item() == job.model.weight.item() == scored[0]
 
 
+@has_averaging
 def test_beside_weight_averaging_a_rollback_takes_the_live_weights(tmp_path):
     job = Job(nan_loss_at=5, host_options={"callbacks": [WeightAveraging(use_buffers=False)]})
     before_each = []
@@ -302,6 +307,8 @@ def test_with_two_optimizers_a_batch_is_one_step_and_each_can_have_a_schedule(tm
 
 @pytest.mark.parametrize("bar", [TQDMProgressBar, RichProgressBar])
 def test_it_works_beside_a_progress_bar_a_logger_and_the_default_checkpoints(bar, tmp_path):
+    if bar is RichProgressBar and lightning.__version__.startswith("2.5.0"):
+        pytest.skip("this Lightning's own bar fails with a recent rich")
     options = {
         "callbacks": [bar()],
         "enable_progress_bar": True,

@@ -1,11 +1,14 @@
 """Each host under its own FSDP, on two gloo ranks."""
 
 import os
+from importlib.metadata import version
+from unittest import mock
 
 import pytest
 import torch
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
+from accelerate.utils import compare_versions
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -69,11 +72,15 @@ def accelerate_job(sharded, **options):
 JOBS = {
     "lightning": ("lightning", lightning_job),
     "lightning with FSDP1": ("lightning", first_fsdp_job),
-    "transformers": ("transformers", accelerate_job),
-    "accelerate": ("accelerate", accelerate_job),
 }
+if compare_versions("accelerate", ">=", "1.13"):
+    JOBS |= {name: (name, accelerate_job) for name in ("transformers", "accelerate")}
 RATE = policies.follow_schedule(lambda step: 0.1 / (step + 1))
 LATEST = policies.keep_latest(ft.every(steps=2))
+
+
+def version_with_an_older_accelerate(package):
+    return "1.12.0" if package == "accelerate" else version(package)
 
 
 def trial(layout, sharded, folder):
@@ -95,6 +102,12 @@ def trial(layout, sharded, folder):
     handlers = {ft.EnterStage: print}
     with pytest.raises(errors.ConfigError, match=r"EnterStage cannot work under .*(FSDP|Parallel)"):
         HOSTS[name](RATE, folder / "staged", make(sharded, options={"handlers": handlers}))
+    if make is accelerate_job:
+        with (
+            mock.patch("importlib.metadata.version", version_with_an_older_accelerate),
+            pytest.raises(errors.ConfigError, match=r"before version 1\.13"),
+        ):
+            HOSTS[name](RATE, folder / "older", make(sharded))
     return {
         "two steps": train("resumed", 2, LATEST),
         "resumed": train("resumed", 4, LATEST),

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy
 import pytest
 
 from functrain import history
@@ -18,6 +19,8 @@ def test_the_current_format_has_a_stored_run_of_each_host():
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_a_stored_run_resumes_with_its_momentum_patience_and_best(stored, tmp_path):
+    if stored.name == "transformers" and numpy.__version__.startswith("1."):
+        pytest.skip("the Trainer pickled its random state with NumPy 2")
     folder = shutil.copytree(stored, tmp_path / "run")
     state, job = host_runs.train(stored.name, folder)
     assert (state.step, state.stopped.reason, state.best[SCORE.name].step) == (8, "early_stop", 2)
