@@ -1,15 +1,19 @@
 """Copies policies and events, and watches calls, for the law check."""
 
 import copy
+import io
+import pickle
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from types import CellType, FrameType, FunctionType, ModuleType
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from functrain.core.anatomy import contents, parts
 from functrain.core.reducer import Policy
 
+_SHARED = (FunctionType, ModuleType, CodeType, type, property, weakref.ref)
 _CLOCKS = frozenset(
     [
         f"time.{clock}{unit}"
@@ -45,32 +49,59 @@ def renewer(policy: Policy) -> Callable[[], Policy]:
     def renew() -> Policy:
         # What cannot be copied is checked as it is: the laws still apply, with less to go on.
         with suppress(Exception):
-            memo: dict[int, Any] = {}
-            for function in functions:
-                _copy_function(function, memo)
-            return copy.deepcopy(policy, memo)
+            copied: Policy = _copy_with(functions, policy)
+            return copied
         return policy
 
     return renew
 
 
-def _copy_function(function: FunctionType, memo: dict[int, Any]) -> None:
-    """Put a copy of `function` in `memo`. On its own, `deepcopy` would share it."""
-    if id(function) in memo:
-        return
-    originals = function.__closure__ or ()
-    cells = tuple(memo.setdefault(id(cell), CellType()) for cell in originals)
-    twin = FunctionType(function.__code__, function.__globals__, function.__name__, None, cells)
-    memo[id(function)] = twin
-    for cell, original in zip(cells, originals, strict=True):
-        held = original.cell_contents
-        if isinstance(held, FunctionType):
-            _copy_function(held, memo)
-        # A module cannot be copied, and a sentinel would stop being itself.
-        is_shared = isinstance(held, ModuleType) or type(held) is object
-        cell.cell_contents = held if is_shared else copy.deepcopy(held, memo)
-    for name in ("__defaults__", "__kwdefaults__", "__dict__"):
-        setattr(twin, name, copy.deepcopy(getattr(function, name), memo))
+def _copy_with(functions: list[FunctionType], policy: Policy) -> Any:
+    """A copy of `policy`, in which these functions and those in their closures are copies too."""
+    twins: dict[int, Any] = {}
+    fields: list[tuple[Any, str, Any]] = []  # a twin, its attribute, and the original's value
+    waiting = list(functions)
+    while waiting:
+        if id(function := waiting.pop()) in twins:
+            continue
+        originals = function.__closure__ or ()
+        cells = tuple(twins.setdefault(id(cell), CellType()) for cell in originals)
+        twin = FunctionType(function.__code__, function.__globals__, function.__name__, None, cells)
+        twins[id(function)] = twin
+        held = [each.cell_contents for each in originals]
+        waiting += [each for each in held if isinstance(each, FunctionType)]
+        fields += [(cell, "cell_contents", each) for cell, each in zip(cells, held, strict=True)]
+        for name in ("__defaults__", "__kwdefaults__", "__dict__"):
+            fields.append((twin, name, getattr(function, name)))
+    copied, *values = _deep_copy([policy, *(value for _, _, value in fields)], twins)
+    for (owner, name, _), value in zip(fields, values, strict=True):
+        setattr(owner, name, value)
+    return copied
+
+
+def _deep_copy(value: Any, twins: dict[int, Any]) -> Any:
+    """Through pickle, since from Python 3.14 `deepcopy` lets nothing stand in for a function."""
+    aside: list[Any] = []
+    memo: dict[int, Any] = {}
+
+    class Writer(pickle.Pickler):
+        def persistent_id(self, part: Any) -> int | None:
+            # A sentinel would stop being itself.
+            if isinstance(part, _SHARED) or type(part) is object:
+                aside.append(twins.get(id(part), part))
+            elif hasattr(type(part), "__deepcopy__"):
+                aside.append(copy.deepcopy(part, memo))
+            else:
+                return None
+            return len(aside) - 1
+
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, index: int) -> Any:
+            return aside[index]
+
+    Writer(buffer := io.BytesIO()).dump(value)
+    buffer.seek(0)
+    return Reader(buffer).load()
 
 
 @contextmanager
