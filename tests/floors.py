@@ -19,3 +19,5 @@ if __name__ == "__main__":
         sys.exit(f"{', '.join(sorted(unknown))}: not a package with a floor and a usual version")
     for name, floor in sorted(floors.items()):
         print(f"{name}=={usual[name] if name in sys.argv[1:] else floor}")
+    print("pyarrow<25")  # for `datasets`: newer ones need NumPy 2 without declaring it
+    print("setuptools<81")  # the oldest TensorBoard's server imports pkg_resources

@@ -5,6 +5,7 @@ batch. The model counts its updates in a buffer: scores are looked up by that co
 which weights a checkpoint or a restore holds.
 """
 
+import itertools
 import os
 import signal
 import warnings
@@ -32,6 +33,7 @@ from functrain.integrations import transformers as ft_transformers
 from functrain.trackers import Tracker
 
 BATCHES, ACCUMULATE = 5, 2
+PRIORITIES = itertools.count(100)
 SCORE = ft.Monitor("eval_score", mode="max")
 
 
@@ -129,6 +131,12 @@ def world_size():
 def join_as_a_launcher_would():
     """Accelerate asks for this address, though the ranks are connected already."""
     os.environ["MASTER_ADDR"] = "127.0.0.1"
+    # With several ranks on the CPU, older Trainers load to a device that torch does not know.
+    torch.serialization.register_package(
+        next(PRIORITIES),
+        lambda storage: None,
+        lambda storage, device: storage if device == "cpu:0" else None,
+    )
 
 
 def samples(batches=BATCHES):

@@ -119,8 +119,10 @@ def test_a_rollback_moves_the_tensors_and_not_the_counters(name, tmp_path):
     # Updates 3 to 5 are undone, momentum included.
     weight = torch.zeros((), requires_grad=True)
     optimizer = torch.optim.SGD([weight], momentum=0.5)
+    # An older Trainer has Accelerate divide the loss by the group's size a second time.
+    again = job.trainer.accelerator.gradient_accumulation_steps if name == "transformers" else 1
     for number in (1, 2, 6, 7):
-        weight.grad = torch.tensor(GRADIENTS[name][(number - 1) % 3])
+        weight.grad = torch.tensor(GRADIENTS[name][(number - 1) % 3] / again)
         optimizer.param_groups[0]["lr"] = number / 64
         optimizer.step()
     assert job.model.weight.item() == pytest.approx(weight.item(), rel=1e-5)

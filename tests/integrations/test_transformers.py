@@ -30,9 +30,9 @@ def language_model(folder, steps, **options):
     """A real model, with dropout, tied weights, shuffling, and two parameter groups."""
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=2)
-    rows = torch.randint(8, (14, 8))
-    rows[10:] += 8  # tokens that training never sees, so that an early evaluation is the best
-    data = [{"input_ids": row, "labels": row} for row in rows]
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(8, (14, 8))]
+    for sample in data[10:]:  # labels that training never has, so that an early score is the best
+        sample["labels"] = sample["labels"] + 8
     policy = ft.chain(
         policies.follow_schedule(schedules.warmup_cosine(peak=0.1, warmup_steps=2, total_steps=9)),
         policies.evaluate(ft.every(steps=2)),
