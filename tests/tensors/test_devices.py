@@ -75,7 +75,7 @@ def test_a_shield_starts_no_gpu_and_covers_one_that_its_block_is_first_to_use(mo
 @pytest.mark.parametrize(("kind", "pins"), [("cuda", True), ("xpu", True), ("mps", False)])
 def test_memory_is_pinned_for_any_accelerator_but_mps(monkeypatch, kind, pins):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device(kind))
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: "pinned")
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda *_: "pinned")
     feed = ft.Feed(torch.utils.data.DataLoader(range(2), 2, pin_memory=True))
     assert isinstance(feed.at(ft.TrainState()), str) == pins
     assert not devices.can_pin_for(torch.device("cpu"))
