@@ -16,6 +16,9 @@ import functrain as ft
 from functrain.errors import ConfigError, DataError
 from tests.ranks import run_ranks
 
+# A local class cannot be pickled for the workers, as Python 3.14 does by default.
+FORKED = {"multiprocessing_context": "fork"}
+
 
 class Draws(data.Dataset):
     def __init__(self, size):
@@ -139,7 +142,7 @@ def test_a_workers_setup_finds_the_users_dataset():
         def __getitem__(self, index):
             return self.size
 
-    marked = loader(Marked(2), num_workers=1, worker_init_fn=mark_dataset)
+    marked = loader(Marked(2), num_workers=1, worker_init_fn=mark_dataset, **FORKED)
     assert epoch(ft.Feed(marked)) == [[-1, -1]]
 
 
@@ -151,7 +154,7 @@ def test_a_dataset_learns_the_epoch_even_in_persistent_workers():
         def __getitem__(self, index):
             return self.epoch
 
-    feed = ft.Feed(loader(Curriculum(1), num_workers=1, persistent_workers=True))
+    feed = ft.Feed(loader(Curriculum(1), num_workers=1, persistent_workers=True, **FORKED))
     assert [epoch(feed, number) for number in (0, 1)] == [[[0]], [[1]]]
 
 
