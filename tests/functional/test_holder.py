@@ -191,6 +191,36 @@ def test_two_holders_need_names_and_then_both_are_saved(tmp_path):
     assert [each.module().weight.item() for each in (g, d)] == [0, 2]
 
 
+def _two_holders():
+    model = scalar_model(1.0)
+    step, carry = start(model, mean_output, fn.sgd())
+    return [fn.Holder(model, carry, step, lr=0.5) for _ in range(2)]
+
+
+def _train(folder, objects, step):
+    with ft.Runner(policies.stop_after(steps=4), folder, objects=objects, trackers=[]) as runner:
+        ft.fit(runner, ft.Feed([column(1)]), step)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_holder_that_unpacking_drops_is_told_of_once(tmp_path, order):
+    first, second = _two_holders()
+    one, other = (first, second)[::order]
+    with pytest.warns(UserWarning, match="the other is never saved") as caught:
+        _train(tmp_path, {**one.objects, **other.objects}, lambda x: first.step(x) | second.step(x))
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_holders_of_one_name_may_train_one_after_another_or_with_no_runner(tmp_path):
+    first, second = _two_holders()
+    _train(tmp_path, first.objects, first.step)
+    unsaved = [second, *_two_holders()]
+    for holder in unsaved * 2:
+        holder.step(column(1))
+    assert [each.module().weight.item() for each in (first, *unsaved)] == [-1, 0, 0, 0]
+
+
 def test_hyper_for_a_step_that_cannot_take_it_is_refused():
     model = scalar_model(1.0)
     step, carry = start(model, mean_output, fn.sgd())
