@@ -14,6 +14,9 @@ from functrain.errors import StateError
 
 T = TypeVar("T")
 
+_SCALARS = frozenset([bool, int, float, str])
+_fields = cache(record_fields)  # asked at every read and write of a slot
+
 
 @frozen
 class Slot(Generic[T]):
@@ -57,8 +60,11 @@ class Slot(Generic[T]):
 
 def _plain(value: Any, hint: Any, path: str) -> Any:
     kind, inner = _read(hint)
-    fields = record_fields(type(value))
-    if type(value) is not kind and value is not None and (fields or record_fields(kind)):
+    if type(value) is kind and kind in _SCALARS:
+        return value
+    given: Any = type(value)
+    fields = _fields(given)
+    if given is not kind and value is not None and (fields or _fields(kind)):
         raise StateError(
             f"{path} is given a {type(value).__name__}, and would come back as another type. A "
             "record's class must be that of the slot's default, or be in its field's annotation. "
@@ -82,7 +88,9 @@ def typed(stored: Any, hint: Any) -> Any:
     if stored is None:
         return None
     kind, inner = _read(hint)
-    if (fields := record_fields(kind)) is not None:
+    if type(stored) is kind and kind in _SCALARS:
+        return stored
+    if (fields := _fields(kind)) is not None:
         if isinstance(stored, tuple) and issubclass(kind, tuple):  # as a journal has one
             stored = dict(zip(fields, stored, strict=False))
         hints, items = _hints(kind), {**stored}.items()

@@ -152,7 +152,7 @@ def as_float(name: str, value: Any) -> float:
 
 def as_metrics(metrics: Mapping[str, Any]) -> Mapping[str, float]:
     """Return possibly nested metrics as an immutable, flat mapping of names to floats."""
-    if type(metrics) is dict:
+    if type(metrics) is dict or type(metrics) is FrozenMap:
         # This runs every step, and most steps have only numbers and 0-d tensors.
         plain: FrozenMap[float] = FrozenMap()
         for name, value in metrics.items():

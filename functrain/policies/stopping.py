@@ -112,8 +112,8 @@ class EarlyStop:
         if best and self.target is not None and not monitor.beats(self.target, best.value):
             return state.stop("target", f"{monitor.name} reached the target of {self.target:g}")
         bad = self._slot.get(state).bad
-        past_grace = evaluations_heard(state, monitor._hears) > self.progress.grace_evaluations
-        if self.patience is not None and bad >= self.patience and past_grace:
+        is_spent = self.patience is not None and bad >= self.patience
+        if is_spent and evaluations_heard(state, monitor._hears) > self.progress.grace_evaluations:
             message = f"{monitor.name} did not improve in {counted(bad, 'evaluation')}"
             return state.stop("early_stop", message)
         return state
