@@ -5,8 +5,10 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 
 from functrain.cli import compare, replay, runs, steering
+from functrain.cli.arguments import new_command
 from functrain.cli.terminal import complain
 from functrain.errors import FunctrainError
 from functrain.version import __version__
@@ -21,10 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"functrain {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    replay.add_command(commands)
-    runs.add_commands(commands)
-    compare.add_command(commands)
-    steering.add_commands(commands)
+    for module in (replay, runs, compare, steering):
+        module.add_commands(partial(new_command, commands))
     options = parser.parse_args(arguments)
     try:
         with warnings.catch_warnings():

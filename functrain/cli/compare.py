@@ -8,6 +8,7 @@ from typing import Any
 
 from attrs import asdict
 
+from functrain.cli.arguments import NewCommand
 from functrain.cli.plot import check_plot
 from functrain.cli.terminal import complain, say, table
 from functrain.core import checks
@@ -19,15 +20,13 @@ from functrain.journal.format import FILE_NAME as JOURNAL
 _WIDEST = 40
 
 
-def add_command(commands: Any) -> None:
+def add_commands(new_command: NewCommand) -> None:
     summary = "set runs side by side, with the settings that differ"
-    parser = commands.add_parser("compare", help=summary, description=summary.capitalize() + ".")
-    add = parser.add_argument
+    add = new_command("compare", _compare, summary).add_argument
     add("runs", metavar="RUN", nargs="+", help="a run, a folder of runs, or a storage's URL")
     add("--metric", metavar="NAME", help="sort by its best, and draw and compare only it")
     add("--json", action="store_true", help="print one JSON object")
     add("--plot", metavar="FILE", help="draw the curves, as .png, .svg or .pdf")
-    parser.set_defaults(command=_compare)
 
 
 def _compare(options: argparse.Namespace) -> int:

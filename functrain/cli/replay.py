@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from functrain import history
+from functrain.cli.arguments import NewCommand
 from functrain.cli.plot import check_plot, plot_replay
 from functrain.cli.policy_file import policy_from
 from functrain.cli.terminal import complain, say, table
@@ -20,10 +21,9 @@ from functrain.history.patience import leaders
 _MOST_LISTED = 20
 
 
-def add_command(commands: Any) -> None:
+def add_commands(new_command: NewCommand) -> None:
     summary = "say what early stopping, or any policy, would have done in a recorded run"
-    parser = commands.add_parser("replay", help=summary, description=summary.capitalize() + ".")
-    add = parser.add_argument
+    add = new_command("replay", _replay, summary).add_argument
     add(
         "path", metavar="PATH", help="a run or TensorBoard folder, or a JSON, JSON Lines or CSV log"
     )
@@ -43,7 +43,6 @@ def add_command(commands: Any) -> None:
     add("--step-column", metavar="NAME", help="the column that numbers a log's rows")
     add("--plot", metavar="FILE", help="draw the curve and its marks, as .png, .svg or .pdf")
     add("--json", action="store_true", help="print JSON, and put any notes on standard error")
-    parser.set_defaults(command=_replay)
 
 
 def _replay(options: argparse.Namespace) -> int:

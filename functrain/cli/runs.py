@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from functrain.checkpoint.catalog import Catalog, Listing
 from functrain.checkpoint.lineage import Lineage
@@ -12,6 +11,7 @@ from functrain.checkpoint.lookup import last_steps
 from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.storage import is_url
 from functrain.checkpoint.survey import Survey
+from functrain.cli.arguments import Command, NewCommand, step_or_name
 from functrain.cli.terminal import complain, say, size, table
 from functrain.core.checks import counted, whole
 from functrain.core.state import TrainState
@@ -21,11 +21,10 @@ from functrain.history.readers.journal import JournalRecording
 from functrain.journal.format import FILE_NAME as JOURNAL
 
 
-def add_commands(commands: Any) -> None:
-    def add(name: str, command: Any, summary: str) -> Any:
-        parser = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+def add_commands(new_command: NewCommand) -> None:
+    def add(name: str, command: Command, summary: str) -> argparse.ArgumentParser:
+        parser = new_command(name, command, summary)
         parser.add_argument("run", metavar="RUN", help="a run folder, or its storage's URL")
-        parser.set_defaults(command=command)
         return parser
 
     add("show", _show, "show a run's progress, best scores and checkpoints")
@@ -38,10 +37,6 @@ def add_commands(commands: Any) -> None:
     export.add_argument("--monitor", metavar="NAME", help="whose best, if the run has several")
     export.add_argument("--name", default="model", help="the key in the runner's objects")
     export.add_argument("--rank", type=int, help="whose weights, if the ranks' cannot be joined")
-
-
-def step_or_name(text: str) -> int | str:
-    return int(text) if text.isascii() and text.isdecimal() else text
 
 
 def _open(run: str) -> tuple[Catalog, Listing, JournalRecording | None]:

@@ -2,10 +2,9 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from functrain.checkpoint.catalog import Catalog
-from functrain.cli.runs import step_or_name
+from functrain.cli.arguments import NewCommand, step_or_name
 from functrain.cli.terminal import say
 from functrain.core.events import COMMANDS
 from functrain.history.forking import fork
@@ -14,13 +13,9 @@ from functrain.journal.mailbox import tell
 from functrain.journal.parent import read_parent
 
 
-def add_commands(commands: Any) -> None:
-    def add(name: str, command: Any, summary: str) -> Any:
-        parser = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
-        parser.set_defaults(command=command)
-        return parser.add_argument
-
-    option = add("fork", _fork, "make a new run that goes on from another's checkpoint")
+def add_commands(new_command: NewCommand) -> None:
+    summary = "make a new run that goes on from another's checkpoint"
+    option = new_command("fork", _fork, summary).add_argument
     option("parent", metavar="PARENT", help="a run folder, or its storage's URL")
     option("folder", metavar="FOLDER", help="the new run's folder")
     option(
@@ -28,7 +23,8 @@ def add_commands(commands: Any) -> None:
     )
     option("--monitor", metavar="NAME", help="whose best, if the run has several")
     option("--storage", metavar="URL", help="the storage= that the new run will have")
-    option = add("tell", _tell, "give a live run a command, and exit with 1 if it has not answered")
+    summary = "give a live run a command, and exit with 1 if it has not answered"
+    option = new_command("tell", _tell, summary).add_argument
     option("run", metavar="RUN", help="a run folder")
     option("order", metavar="COMMAND", choices=COMMANDS, help=", ".join(COMMANDS))
     option("value", metavar="FACTOR", nargs="?", type=float, help="for scale-rate")

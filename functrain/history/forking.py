@@ -174,13 +174,13 @@ def _fill(
     apart: Catalog | None,
     asked: tuple[str, str],
 ) -> None:
+    # A live parent moves on, so this survey must be no older than the origin.
     catalog, survey = apart or Catalog(folder), Survey(source)
     # Machines that share only a storage must arrive at the same one.
     place = _address(apart.storage if apart else LocalStorage(target))
     mark = xxhash.xxh3_64_hexdigest(os.fsencode(f"{origin.bookmarks.get('journal')} {place}"))
-    if (Owner.read(catalog.storage).lineage.cuts or catalog.names()) and (
-        Owner.read(catalog.storage).lineage.latest != mark
-    ):
+    present = Owner.read(catalog.storage).lineage
+    if (present.cuts or catalog.names()) and present.latest != mark:
         raise RunFolderError(f"{place} has another run's checkpoints. Choose a new storage.")
     lineage = survey.past_of(origin.bookmarks, origin.state, mark)
     Owner(None, lineage).write(catalog.storage)

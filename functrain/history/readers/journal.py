@@ -47,6 +47,10 @@ _TRAINING = "train/"
 Point = tuple[int, Mapping[str, float]]
 
 
+def _names(points: Iterable[Point]) -> set[str]:
+    return {name for _, metrics in points for name in metrics}
+
+
 @define
 class Segment:
     """One start of the runner: its first line, and how many events belong to the history.
@@ -198,8 +202,8 @@ class JournalRecording(Recording):
 
     def curve(self, name: str) -> tuple[Sequence[int], Sequence[float]]:
         evaluations = list(self._evaluations())
-        is_score = any(name in metrics for _, metrics in evaluations)
-        points = evaluations if is_score else self._points()
+        scored = _names(evaluations)
+        points = evaluations if name in scored else self._points_beside(scored)
         return self._picked(name, points, "step or evaluation", name.removeprefix(_TRAINING))
 
     def _scores(self, name: str) -> tuple[Sequence[int], Sequence[float]]:
@@ -235,7 +239,10 @@ class JournalRecording(Recording):
                 yield event
 
     def _points(self) -> Iterator[Point]:
-        scored = {name for _, metrics in self._evaluations() for name in metrics}
+        return self._points_beside(_names(self._evaluations()))
+
+    def _points_beside(self, scored: set[str]) -> Iterator[Point]:
+        """A training metric gives way if its name is among those `scored` by an evaluation."""
         for each in self._evaluations(and_steps=True):
             if type(each) is not Measured:
                 yield each
