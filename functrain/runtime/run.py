@@ -166,7 +166,7 @@ class Run:
         if resumed:
             # A host has loaded its optimizers already, so how they were built cannot be seen.
             built = {} if self._payload else resumed.bookmarks.get("optimizers", {})
-            self.optimizers.after_resume(built)
+            self.optimizers.after_resume(built, state)
         is_new_fork = self.ranks.on_main(lambda: self.logs.open(self._root, state, resumed))
         if self.evaluators and not self._payload:  # a host may evaluate on its own schedule
             oversights.warn_if_nothing_evaluates(self._policy)
@@ -177,6 +177,7 @@ class Run:
         self.store.restore_streams()
         state = driver.start(self.store.missing(state), is_new_fork=is_new_fork)
         self.store.restore_streams(finally_=True)
+        self.optimizers.after_start(trains_on=not state.stopped)
         if resumed and self.ranks.is_main and not cursors(self._own).keys() & resumed.objects:
             oversights.warn_if_ranks_changed(state, resumed.ranks, self.ranks.size)
         if self._onlooker is not None:
@@ -258,6 +259,8 @@ class Run:
         return driver.dispatch(self._world.agree(event))
 
     def log(self, values: Mapping[str, Any]) -> None:
+        if self.entrances.repeating is not None:
+            return  # logged when the stage was first entered
         if self.driver is None or self.phase == "closed":
             raise ConfigError("log() works between start() and the end of the with block")
         step = self.driver.state.step

@@ -19,6 +19,8 @@ class Entrances:
     def __init__(self, run: "Run", policy: Policy) -> None:
         self._run, self._policy = run, policy
         self._entered: set[str] = set()
+        # The state that a handler is given, while a resume calls it again.
+        self.repeating: TrainState | None = None
 
     def enter(self, effect: EnterStage, state: TrainState) -> None:
         if effect.name in self._entered:
@@ -33,7 +35,14 @@ class Entrances:
 
     def repeat(self, state: TrainState) -> None:
         """Bring the objects into the shape that they had in `state`, before its tensors load."""
-        enter_again(self._policy, state, self.enter)
+        try:
+            enter_again(self._policy, state, self._enter_again)
+        finally:
+            self.repeating = None
+
+    def _enter_again(self, effect: EnterStage, state: TrainState) -> None:
+        self.repeating = state
+        self.enter(effect, state)
 
 
 def enter_again(policy: Policy, state: TrainState, enter: Handler) -> None:

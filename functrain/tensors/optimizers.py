@@ -8,6 +8,7 @@ import torch
 
 from functrain.core import checks
 from functrain.core.effects import SetRate
+from functrain.core.state import ScheduleState, TrainState
 from functrain.errors import EffectError
 from functrain.tensors import schedule_free
 from functrain.tensors.optimizer_loading import setting_in_place
@@ -37,6 +38,8 @@ class Optimizers:
         self._claimed: set[tuple[str, str, int | None]] = set()
         self._is_alone = len(self._all) == 1  # and with no narrower schedule
         self._as_built = self.settings()
+        # The settings that a resume found where a schedule had left them, until one sets them.
+        self._left: set[tuple[str, int, str]] = set()
         self.own_rate = OwnRate()
 
     def applied_rate(self) -> Any:
@@ -95,9 +98,12 @@ class Optimizers:
             for name, groups in self._as_built.items()
         }
 
-    def after_resume(self, built_then: Mapping[str, list[dict[str, str]]]) -> None:
+    def after_resume(
+        self, built_then: Mapping[str, list[dict[str, str]]], state: TrainState
+    ) -> None:
         """Take the groups' ratios from this program, and not from the one that saved."""
         built_now = self.as_built()
+        rates = state.schedule if state.schedule.position == state.step else ScheduleState()
         for name, optimizer in self._all.items():
             for index, built in enumerate(self._as_built[name]):
                 group = optimizer.param_groups[index]
@@ -106,10 +112,28 @@ class Optimizers:
                     if key in built or _has(built, setting):
                         group[key] = built[key] if key in built else float(_get(built, setting))
                 if index < len(built_then.get(name, ())):
-                    _warn_of_changes(name, group, built_then[name][index], built_now[name][index])
+                    then, now = built_then[name][index], built_now[name][index]
+                    _warn_of_changes(name, group, then, now)
+                    # A policy that sets the rate only now and then may rely on the checkpoint's.
+                    is_missed = bool(rates.targeted) or then.get("lr") != now.get("lr")
+                    with_rate = rates.value is not None or (is_missed and _INITIAL_RATE in group)
+                    moved = _moved(group, built, with_rate=with_rate)
+                    self._left.update((name, index, setting) for setting in moved)
+
+    def after_start(self, *, trains_on: bool) -> None:
+        """Every schedule has now set its values, so what is left has lost its schedule."""
+        left, self._left = sorted(self._left), set()
+        firsts = {(name, setting): index for name, index, setting in reversed(left)}
+        for (name, setting), index in firsts.items() if trains_on else ():
+            value = float(_get(self._all[name].param_groups[index], setting))
+            warnings.warn(
+                f"no schedule sets the {setting} of {name!r} now, so it stays at {value:g}, where "
+                "the last one left it. To change it, use follow_schedule.",
+                stacklevel=2,
+            )
 
     def apply(self, effect: SetRate) -> None:
-        if effect.group is None and effect.optimizer is None and self._is_alone:
+        if effect.group is None and effect.optimizer is None and self._is_alone and not self._left:
             # The usual case, in brief: one group, with a plain rate that was set before.
             groups = self._first.param_groups
             is_plain = effect.setting == "lr" and _INITIAL_RATE in groups[0]
@@ -123,6 +147,7 @@ class Optimizers:
         setting = effect.setting
         built = [built_with(group, setting) for _, _, group in groups]
         for place, (name, index, group) in enumerate(groups):
+            self._left.discard((name, index, setting))
             if not (self._claimed and self._has_own_schedule(effect, name, index)):
                 factor = ratio(built, place, setting, EffectError)
                 set_value(group, setting, effect.value if factor == 1 else effect.value * factor)
@@ -201,6 +226,17 @@ def ratio(built: Sequence[Any], index: int, setting: str, error: type[Exception]
             "optimizer with the peak values, or give each group a schedule of its own."
         )
     return float(built[index] / built[0])
+
+
+def _moved(group: Mapping[str, Any], built: Mapping[str, Any], *, with_rate: bool) -> list[str]:
+    """The settings that a schedule has changed, less any that a torch scheduler now has."""
+    marked = {key.removeprefix(_INITIAL) for key in group if key.startswith(_INITIAL)} - {"lr"}
+    return [
+        setting
+        for setting in (marked | {"lr"} if with_rate else marked)
+        if _INITIAL + setting not in built and _has(built, setting) and _has(group, setting)
+        if float(_get(group, setting)) != float(_get(built, setting))
+    ]
 
 
 def _warn_of_changes(

@@ -221,6 +221,18 @@ def test_holders_of_one_name_may_train_one_after_another_or_with_no_runner(tmp_p
     assert [each.module().weight.item() for each in (first, *unsaved)] == [-1, 0, 0, 0]
 
 
+def test_a_holder_whose_schedule_is_dropped_says_so(tmp_path):
+    def train(holder, *chain):
+        policy = ft.chain(policies.keep_latest(ft.every(steps=1)), *chain)
+        with ft.Runner(policy, tmp_path, objects=holder.objects, trackers=[]) as runner:
+            runner.step(runner.start(), holder.step(column(1)))
+
+    first, second = _two_holders()
+    train(first, policies.follow_schedule(lambda step: 0.0))
+    with pytest.warns(UserWarning, match="no schedule sets the lr of 'optimizer' now"):
+        train(second)
+
+
 def test_hyper_for_a_step_that_cannot_take_it_is_refused():
     model = scalar_model(1.0)
     step, carry = start(model, mean_output, fn.sgd())

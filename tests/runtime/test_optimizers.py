@@ -138,3 +138,28 @@ def test_a_changed_setting_that_the_checkpoint_overrides_is_a_warning(tmp_path):
         UserWarning, match=r"built with lr=0.5, but resumes with the checkpoint's 0.1"
     ):
         run(tmp_path, {"optimizer": optimizer(0.5)})
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+@pytest.mark.parametrize("options", [{}, {"group": 1}, {"setting": "momentum"}])
+def test_a_setting_whose_schedule_is_dropped_is_one_warning(tmp_path, options, rate):
+    schedule = policies.follow_schedule(lambda step: 0.75, **options)
+    run(tmp_path, {"optimizer": optimizer(0.1, 0.1)}, schedule, policies.keep_latest(EACH))
+    with pytest.warns(UserWarning) as caught:
+        run(tmp_path, {"optimizer": optimizer(rate, rate)})
+    told = [str(each.message) for each in caught if "no schedule sets" in str(each.message)]
+    assert len(told) == 1 and options.get("setting", "lr") in told[0] and "at 0.75," in told[0]
+
+
+@pytest.mark.filterwarnings("error")
+def test_rates_that_are_still_looked_after_bring_no_warning(tmp_path):
+    schedule = policies.follow_schedule(lambda step: step + 2, optimizer="scheduled")
+    policy = ft.chain(schedule, policies.keep_latest(EACH))
+    for _ in range(2):
+        objects = {name: optimizer(1.0) for name in ("scheduled", "by_torch", "by_hand")}
+        objects["scheduler"] = torch.optim.lr_scheduler.ConstantLR(objects["by_torch"], 0.5)
+        with ft.Runner(policy, tmp_path, objects=objects, trackers=[]) as runner:
+            state = runner.start()
+            objects["by_hand"].param_groups[0]["lr"] /= 2
+            runner.step(state)
+    assert rates_of(*list(objects.values())[:3]) == [4, 0.5, 0.25]
