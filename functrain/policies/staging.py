@@ -23,7 +23,7 @@ from functrain.core.events import (
     StageEnded,
     StageStarted,
 )
-from functrain.core.reducer import Policy, Transition, apply, check_policy, describe
+from functrain.core.reducer import Policy, Transition, apply, check_policy, describe, members
 from functrain.core.state import ScheduleState, Stop, TrainState, as_origin, replace
 from functrain.core.toolkit import hold_best, observe, with_schedule
 from functrain.core.values import EMPTY, FrozenMap, assoc
@@ -64,6 +64,10 @@ class Stages:
             evaluations=inner.evaluations,
         )
 
+    @property
+    def _stages(self) -> dict[str, Policy]:
+        return dict(zip(self.names, self.policies, strict=True))
+
     def __call__(self, state: TrainState, event: Event) -> Transition:
         if not state.stages:
             return self._enter_next(state, event)
@@ -90,9 +94,13 @@ class Stages:
     def _keep_earlier_bests(self, state: TrainState, event: Evaluated) -> Transition:
         """`state.best` is the run's, so it must not stand still once a monitor's stage is over."""
         effects: list[Effect] = []
-        for policy in self.policies[: len(state.stages) - 1]:
-            for monitor in declaration_of(policy).monitors:
-                is_saved = state.best_saved(monitor) is not None
+        earlier = self.policies[: len(state.stages) - 1]
+        for declared in (declaration_of(each) for policy in earlier for each in members(policy)):
+            for monitor in declared.monitors:
+                # It may have no checkpoint yet, or a fork may lack it.
+                jobs = {*declared.manages, *declared.memory}
+                is_kept = bool(jobs & {"restore_best", f"keep_top_k/{monitor.name}"})
+                is_saved = is_kept or state.best_saved(monitor) is not None
                 with suppress(MonitorError):  # a later stage may be scored otherwise
                     state, score = observe(monitor, state, event)
                     if is_saved:
@@ -161,7 +169,7 @@ class Stages:
         return ScheduleState(position, value, _scale_outside(state), targeted)
 
     def __repr__(self) -> str:
-        pairs = zip(self.names, self.policies, strict=True)
+        pairs = self._stages.items()
         return f"stages({', '.join(f'{name}=[{_listed(each)}]' for name, each in pairs)})"
 
 

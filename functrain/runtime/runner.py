@@ -82,9 +82,10 @@ class Runner:
     @property
     def state(self) -> TrainState:
         """The current state, from `start` on, as for a loss that follows a schedule."""
-        if self._run.driver is None:
+        driver = self._run.driver
+        if (state := driver.state if driver else self._run.entrances.repeating) is None:
             raise ConfigError("a runner has a state only once start() or fit() has been called")
-        return self._run.driver.state
+        return state
 
     def __enter__(self) -> Self:
         self._run.open()

@@ -146,6 +146,13 @@ def test_the_best_and_its_weights_move_on_after_the_stage_that_ranked():
     check_laws(policy, steps=6)
 
 
+@pytest.mark.parametrize("keep", [p.keep_top_k, p.restore_best])
+def test_they_move_on_even_if_that_stage_saved_none(keep):
+    parts = {"head": lasting(1, keep(LOSS)), "full": lasting(3)}
+    run = simulate(chain(p.stages(parts), p.evaluate(every(steps=1))), [nan, 0.8, 0.1, 0.5])
+    assert run.state.best_saved(LOSS).value == 0.1 and 3 in run.checkpoint_steps
+
+
 @pytest.mark.parametrize("steps", [19, 20])
 def test_a_stages_last_steps_are_scored_before_its_best_is_restored(steps):
     parts = {"head": lasting(steps, p.restore_best(LOSS)), "full": lasting(1)}

@@ -84,3 +84,35 @@ def test_with_several_optimizers_every_rate_is_logged_simulated_and_recorded(tmp
     logs = simulate(policy, losses=[1, 1]).logs
     assert (logs["train/lr/g"], logs["train/lr/d"]) == ({1: 1.0, 2: 2.0}, {1: 0.5, 2: 0.5})
     assert list(history.read(tmp_path).curve("lr/g")[1]) == [1.0, 2.0]
+
+
+ONLY_VAL, LIMIT = p.evaluate(every(steps=2), name="val"), p.stop_after(steps=2)
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [
+        (chain(ONLY_VAL, p.keep_top_k(BENCH)), "has 'bench/score', so"),
+        (chain(p.stages({"a": ONLY_VAL}), p.keep_top_k(BENCH)), "has 'bench/score', so"),
+        (
+            p.stages({"a": chain(ONLY_VAL, LIMIT), "b": p.early_stop(VAL, patience=1)}),
+            "has 'val/loss' in the stage 'b'",
+        ),
+    ],
+)
+def test_a_monitor_that_nothing_evaluates_for_is_a_warning_at_the_start(tmp_path, policy, message):
+    with pytest.warns(UserWarning, match=message):
+        toy(tmp_path, policy)[0].run(1)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "policy",
+    [
+        chain(ONLY_VAL, p.evaluate(every(steps=2)), p.keep_top_k(BENCH)),
+        chain(p.stages({"a": LIMIT, "b": ONLY_VAL}), p.keep_top_k(VAL)),
+        chain(p.stages({"a": LIMIT, "b": p.keep_top_k(VAL)}), ONLY_VAL),
+    ],
+)
+def test_one_that_is_evaluated_for_from_elsewhere_is_not(tmp_path, policy):
+    assert toy(tmp_path, policy)[0].run(4).best

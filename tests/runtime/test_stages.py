@@ -72,3 +72,26 @@ def on_two_ranks(folder):
 
 def test_unfreezing_resumes_exactly_on_ranks_and_is_refused_where_ddp_would_not_average(tmp_path):
     assert run_ranks(on_two_ranks, 2, tmp_path) == [0, 1]
+
+
+def test_a_handler_can_use_the_runner_on_a_resume_too_and_logs_once(tmp_path):
+    entered = []
+
+    def enter(effect, state):
+        entered.append((effect.name, runner.state.stage))
+        runner.log({effect.name: 1})
+
+    for until in (4, 6):
+        with ft.Runner(
+            POLICY,
+            tmp_path,
+            objects={"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())},
+            handlers={ft.EnterStage: enter},
+            trackers=[ft.trackers.TensorBoard()],
+        ) as runner:
+            state = runner.start()
+            while state.step < until:
+                state = runner.step(state)
+    assert entered == [("head", "head"), ("full", "full")] * 2
+    logged = history.read(tmp_path / "tensorboard")
+    assert [list(logged.curve(name)[0]) for name in PARTS] == [[0], [3]]
