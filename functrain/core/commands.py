@@ -11,6 +11,9 @@ from functrain.core.reducer import Transition
 from functrain.core.state import TrainState
 from functrain.core.toolkit import hold_next, scale_rate
 
+#: The owner of the checkpoints that were saved on a command.
+TOLD = "told"
+
 
 def refusal(state: TrainState, event: Told) -> str | None:
     """Why a run in this state cannot do that."""
@@ -28,7 +31,7 @@ def obey(state: TrainState, event: Event) -> Transition:
     """Every command ends in a resumable checkpoint, so that a crash cannot undo it."""
     match event:
         case Told("save"):
-            return hold_next(state, "told")
+            return hold_next(state, TOLD)
         case Told("evaluate"):
             return state, (Evaluate(), Save())
         case Told("scale-rate", float(factor)):

@@ -19,7 +19,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from functrain.core.audience import Audience
-from functrain.core.commands import obey, refusal
+from functrain.core.commands import TOLD, obey, refusal
 from functrain.core.counts import still_awaited
 from functrain.core.declaration import declaration_of
 from functrain.core.disk import Kind
@@ -291,6 +291,7 @@ class Driver:
         removals = [each for each in requests if isinstance(each, RemoveCheckpoints)]
         if removals:
             keep = _bests(state) if all(each.keep_best for each in removals) else frozenset()
+            keep = keep.union(state.held.get(TOLD, ()))  # someone was promised these
             self._world.remove(keep)
             later: list[Effect] = []
             self.settle(CheckpointsRemoved(sorted(state.checkpoints - keep)), later)

@@ -186,6 +186,6 @@ def remove_checkpoints(*, keep_best: bool = True) -> Policy:
     """At a normal end, delete the run's checkpoints, except each monitor's best if `keep_best`.
 
     If no best was saved, the newest stays in its place. `restore_best` acts first.
-    The run cannot be continued afterwards.
+    Those that the run was told to save stay too. The run cannot be continued afterwards.
     """
     return RemoveAtEnd(checks.flag("keep_best", keep_best))

@@ -148,3 +148,10 @@ def test_two_ranks_save_halve_and_finish_once_each_across_a_kill(tmp_path):
     assert told == [ft.Told("save"), ft.Told("scale-rate", 0.5), ft.Told("finish")]
     assert steps_on_disk(tmp_path) == [saved, state.step]
     assert history.replay(ENDLESS, tmp_path).state == state
+
+
+@pytest.mark.parametrize(("keep_best", "left"), [(True, [2, 5]), (False, [2])])
+def test_a_told_save_outlasts_the_removal_of_checkpoints(tmp_path, keep_best, left):
+    kept = p.keep_latest(ft.every(steps=1), n=3), p.remove_checkpoints(keep_best=keep_best)
+    Toy(tmp_path, *kept, evaluate=None).run(5, after_step=telling(tmp_path, {1: ["save"]}))
+    assert steps_on_disk(tmp_path) == left
