@@ -301,3 +301,12 @@ def test_a_journal_with_any_bytes_in_it_gives_a_result_or_our_error(plain_run, p
         except ft.FunctrainError:
             return
     assert 0 <= result.state.step <= 45
+
+
+@pytest.mark.parametrize("name", ["stepended", "StepEnded.", " StepEnded"])
+def test_a_step_whose_name_is_damaged_is_an_error_and_shifts_nothing(tmp_path, name):
+    train(policies.stop_after(steps=3), tmp_path)
+    path = tmp_path / "journal.jsonl"
+    path.write_text(path.read_text().replace("StepEnded", name, 1))
+    with pytest.raises(HistoryError, match=r"line 3: .* neither built in"):
+        history.read(tmp_path).curve("loss")

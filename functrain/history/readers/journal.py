@@ -263,6 +263,9 @@ class JournalRecording(Recording):
             if FLOAT_TAG in line:
                 fields = decode(fields)
             if name not in BUILT_IN_EVENTS:
+                if "fields" not in fields and "repr" not in fields:
+                    # If it was a step, leaving it out would shift all that follows.
+                    raise ValueError("it is neither built in, nor written as a user's event is")
                 return None if quiet else self._users_event(name, fields)
             return built_in_event(name, fields)
         except _MALFORMED as error:

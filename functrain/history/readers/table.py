@@ -160,7 +160,8 @@ class _Table(Sheet):
 
     def _fit(self, line: int, cells: list[str]) -> None:
         if any(cell.strip() for cell in cells[self._width :]):
-            raise self._misfit(line, len(cells), "A decimal comma needs quotes or semicolons.")
+            advice = "A last column needs a name, and a decimal comma needs quotes or semicolons."
+            raise self._misfit(line, len(cells), advice)
         if len(cells) < self._width:
             if self.layout.delimiter is None:
                 raise self._misfit(line, len(cells), "Write - in an empty cell.")
