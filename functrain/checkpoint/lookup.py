@@ -113,7 +113,8 @@ def _best(state: TrainState, monitor: Monitor | str | None) -> Score:
             "finite score, or it is gone. Ask for which='latest'."
         )
     if monitor is None and len(saved) > 1:
-        raise ConfigError(f"this run ranks by {', '.join(sorted(saved))}. Choose with monitor=.")
+        names = ", ".join(sorted(saved))
+        raise ConfigError(f"this run ranks by {names}. Choose with monitor=, or with --monitor.")
     name = monitor.name if isinstance(monitor, Monitor) else monitor or next(iter(saved))
     if name not in saved:
         raise ConfigError(f"this run does not rank by {name!r}. {checks.alternatives(name, saved)}")

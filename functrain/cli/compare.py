@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from functrain.history import RunSummary, compare
 from functrain.journal.format import FILE_NAME as JOURNAL
 
 _WIDEST = 40
+_CONTEXT = 60  # characters on each side of where policies differ
 
 
 def add_commands(new_command: NewCommand) -> None:
@@ -96,7 +98,20 @@ def _print_policies(runs: Sequence[RunSummary]) -> None:
     if any(run.policies for run in runs) and (len(runs) == 2 or not is_told_apart):
         say()
         say("Policies that differ:")
-        table([(run.name, ", ".join(run.policies) or "-") for run in runs])
+        texts = _without_shared_ends([", ".join(run.policies) for run in runs])
+        table([(run.name, text or "-") for run, text in zip(runs, texts, strict=True)])
+
+
+def _without_shared_ends(texts: Sequence[str]) -> list[str]:
+    """All the stages are one policy, which would bury the one number that differs."""
+    head = _shared_length(texts)
+    tail = _shared_length([text[head:][::-1] for text in texts])
+    start, cut = (each - _CONTEXT if each > 2 * _CONTEXT else 0 for each in (head, tail))
+    return ["..." * bool(start) + t[start : len(t) - cut] + "..." * bool(cut) for t in texts]
+
+
+def _shared_length(texts: Sequence[str]) -> int:
+    return len(list(takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False))))
 
 
 def _print_parting(parting: tuple[int, dict[str, list[float]]] | None) -> None:

@@ -119,3 +119,14 @@ def test_the_fork_and_tell_commands_say_what_happened(runs, capsys):
     )
     assert not (ft.fork(runs / "c", runs / "d") / "commands").exists()
     assert output(capsys, "tell", runs / "a", "save", status=2) == []
+
+
+def test_long_policies_are_cut_down_to_where_they_differ(tmp_path, capsys):
+    for name, steps in (("a", 7), ("b", 8)):
+        long = ft.chain(p.evaluate(every(steps=2)), p.keep_top_k(SCORE), p.stop_after(steps=2))
+        parts = {"first": long, "second": p.stop_after(steps=steps), "third": long}
+        Toy(tmp_path / name, p.stages(parts), scores=[1]).run(2)
+    lines = output(capsys, "compare", tmp_path)
+    rows = lines[lines.index("Policies that differ:") + 1 :][:2]
+    assert "second=[StopAfter(steps=7" in rows[0] and "second=[StopAfter(steps=8" in rows[1]
+    assert all(len(row) < 140 and row.count("...") == 2 for row in rows)
