@@ -28,9 +28,10 @@ class Transformer(nn.Module):
     def __init__(self, dropout):
         super().__init__()
         self.tokens, self.positions = nn.Embedding(256, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        # ReLU's kink would magnify the rounding that differs between numbers of ranks.
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(
-                WIDTH, 4, 4 * WIDTH, dropout, batch_first=True, norm_first=True
+                WIDTH, 4, 4 * WIDTH, dropout, "gelu", batch_first=True, norm_first=True
             )
             for _ in range(2)
         )

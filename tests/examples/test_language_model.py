@@ -60,7 +60,7 @@ def assert_matches(folder, expected):
     # A key's bias has no effect, so its gradient is rounding noise, which Adam scales up.
     names = [name for name in weights if "in_proj_bias" not in name]
     for name in names:
-        torch.testing.assert_close(weights[name], expected[0][name], rtol=0, atol=1e-4)
+        torch.testing.assert_close(weights[name], expected[0][name], rtol=0, atol=1e-5)
 
 
 @pytest.fixture(scope="module")
