@@ -36,8 +36,10 @@ def _unheard(policy: Policy) -> Iterator[str]:
     stages: dict[str, Policy] = {}
     outside: list[Policy] = []
     for member in members(policy):
-        stages |= (own := getattr(member, "_stages", {}))
-        outside += [] if own else [member]
+        if "stages" in declaration_of(member).manages and (own := getattr(member, "_stages", {})):
+            stages |= own
+        else:
+            outside.append(member)
     inside = [each for stage in stages.values() for each in members(stage)]
     yield from _unheard_among(outside, [*outside, *inside])
     for name, stage in stages.items():

@@ -116,3 +116,13 @@ def test_a_monitor_that_nothing_evaluates_for_is_a_warning_at_the_start(tmp_path
 )
 def test_one_that_is_evaluated_for_from_elsewhere_is_not(tmp_path, policy):
     assert toy(tmp_path, policy)[0].run(4).best
+
+
+def test_a_users_policy_with_stages_of_its_own_is_not_taken_for_ours(tmp_path):
+    class Curriculum:
+        _stages = ("easy", "hard")
+
+        def __call__(self, state, event):
+            return state, ()
+
+    assert toy(tmp_path, chain(Curriculum(), ONLY_VAL, p.keep_top_k(VAL)))[0].run(4).best
