@@ -18,7 +18,7 @@ from pathlib import Path
 
 import functrain as ft
 from functrain import policies
-from functrain.journal.mailbox import Mailbox
+from functrain.journal.commands import Mailbox
 
 LOSS = ft.Monitor("val/loss", mode="min")
 

@@ -56,23 +56,23 @@ _LAZY = {
     "on_main_rank": "runtime.handlers",
     "plot_schedule": "training.plots",
     "read_state": "checkpoint.lookup",
-    "tell": "journal.mailbox",
+    "tell": "journal.commands",
     "train_step": "training.step",
-    "trainable": "checkpoint.trainable",
+    "trainable": "serialization.trainable",
 }
 
 _LAZY_MODULES = ("functional", "history", "integrations", "testing", "trackers")
 
 if TYPE_CHECKING:
     from functrain.checkpoint.lookup import read_state
-    from functrain.checkpoint.trainable import trainable
     from functrain.checkpoint.weights import export_weights, load_weights
     from functrain.data.feed import Feed
     from functrain.distributed.interruption import interruption_point
     from functrain.history.forking import fork
-    from functrain.journal.mailbox import tell
+    from functrain.journal.commands import tell
     from functrain.runtime.handlers import on_main_rank
     from functrain.runtime.runner import Runner
+    from functrain.serialization.trainable import trainable
     from functrain.tensors.batches import MicroBatches
     from functrain.trackers.image import Image
     from functrain.training.average import WeightAverage

@@ -8,11 +8,11 @@ import torch
 from functrain.gpu_check import __main__ as program
 from functrain.gpu_check import checks
 from functrain.gpu_check.harness import Check
-from functrain.tensors import random_streams
+from functrain.tensors import rng
 
 
 def forgets_the_random_streams(device, folder):
-    random_streams.restore = lambda *arguments, **options: None
+    rng.restore = lambda *arguments, **options: None
     checks.resume(device, folder)
 
 

@@ -11,7 +11,7 @@ them from ones put back later.
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,13 @@ from attrs import evolve, frozen
 
 from functrain.checkpoint import manifest as manifests
 from functrain.checkpoint.manifest import FileRecord, Manifest, stays_inside
-from functrain.checkpoint.storage import Location, open_storage
 from functrain.core.disk import unused
 from functrain.distributed import progress
 from functrain.errors import CheckpointError, DamagedCheckpointError
+from functrain.serialization.layout import LARGEST_MANIFEST
+from functrain.storage.local import SET_ASIDE, Location, cannot_read, open_storage, read_up_to
 
 FOLDER = "checkpoints"
-SET_ASIDE = "set-aside"
 
 _STAGING = ".staging"
 _REMOVING = ".removing"
@@ -54,6 +54,9 @@ class Catalog:
     def path(self, name: str) -> Path:
         """A checkpoint's folder, for a host. Hosts write to a local disk only."""
         return self.storage.local_path(f"{FOLDER}/{name}")
+
+    def local_copies(self, name: str) -> Callable[[str], AbstractContextManager[Path]]:
+        return lambda file: self.storage.local_copy(f"{FOLDER}/{name}/{file}")
 
     def names(self) -> list[str]:
         """Folders named like checkpoints, whatever is in them."""
@@ -98,7 +101,7 @@ class Catalog:
         where = f"{self.describe(name)}/{file}"
         try:
             with self.storage.open(f"{FOLDER}/{name}/{file}") as stream:
-                return manifests.parse(read_up_to(stream, manifests.LARGEST + 1), where)
+                return manifests.parse(read_up_to(stream, LARGEST_MANIFEST + 1), where)
         except FileNotFoundError:
             raise DamagedCheckpointError(f"{where} is missing") from None
         except OSError as error:
@@ -310,16 +313,3 @@ def blocks_of(path: Path) -> Iterator[memoryview]:
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(block):
             yield block[:count]
-
-
-def read_up_to(stream: Any, size: int) -> bytes:
-    """In blocks, since one `read(size)` would set aside that much memory at once."""
-    data = bytearray()
-    while len(data) < size and (block := stream.read(1 << 22)):
-        data += block
-    return bytes(data)
-
-
-def cannot_read(where: str, error: OSError) -> CheckpointError:
-    # Not damage: a network fault or a permission must not get a good checkpoint set aside.
-    return CheckpointError(f"cannot read {where}: {error}. The checkpoints are as they were.")

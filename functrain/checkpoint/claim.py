@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from functrain.checkpoint.lineage import Lineage, Owner
-from functrain.checkpoint.mirror import Mirror, stored_parent
-from functrain.checkpoint.storage import Storage
 from functrain.errors import CheckpointError, FunctrainError, RunFolderError
 from functrain.journal.parent import read_parent
 from functrain.journal.reader import last_resumable, notes_backwards, segment_of
+from functrain.storage.local import Storage
+from functrain.storage.log_mirror import Mirror, stored_parent
 
 
 class Claim:

@@ -12,12 +12,11 @@ from functrain.checkpoint.catalog import Catalog, blocks_of, record_of
 from functrain.checkpoint.claim import Claim
 from functrain.checkpoint.keeping import Keeper
 from functrain.checkpoint.manifest import FileRecord, Manifest, stays_inside
-from functrain.checkpoint.snapshot import Snapshot
-from functrain.checkpoint.tensor_file import blocks
-from functrain.core.disk import Kind
-from functrain.core.state import TrainState, step_of
+from functrain.core.state import Kind, TrainState, step_of
 from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError, RunFolderError
+from functrain.serialization.snapshot import Snapshot
+from functrain.serialization.tensor_file import blocks
 from functrain.version import __version__
 
 

@@ -6,12 +6,13 @@ from contextlib import suppress
 
 from attrs import Factory, define
 
-from functrain.checkpoint.catalog import SET_ASIDE, Catalog
+from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.lineage import Lineage
 from functrain.checkpoint.manifest import FILE_NAME, Manifest
 from functrain.core.disk import Disk
 from functrain.core.state import TrainState
 from functrain.errors import DamagedCheckpointError
+from functrain.storage.local import SET_ASIDE
 
 
 @define

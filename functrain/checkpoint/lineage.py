@@ -12,10 +12,9 @@ from typing import Any
 
 from attrs import field, frozen
 
-from functrain.checkpoint.catalog import cannot_read, read_up_to
-from functrain.checkpoint.manifest import LARGEST
-from functrain.checkpoint.storage import Storage
 from functrain.journal.reader import notes_backwards
+from functrain.serialization.layout import LARGEST_MANIFEST
+from functrain.storage.local import Storage, cannot_read, read_up_to
 
 _OWNER = ".owner"
 
@@ -85,7 +84,7 @@ class Owner:
     def read(cls, storage: Storage) -> "Owner":
         try:
             with storage.open(_OWNER) as file:
-                content = json.loads(read_up_to(file, LARGEST))
+                content = json.loads(read_up_to(file, LARGEST_MANIFEST))
             cuts = {key: cut and int(cut) for key, cut in content["lineage"].items()}
             return cls(content["segment"], Lineage(cuts))
         except (FileNotFoundError, NotADirectoryError):

@@ -9,7 +9,6 @@ from attrs import evolve
 
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.manifest import Manifest
-from functrain.checkpoint.storage import Location
 from functrain.checkpoint.survey import Survey, scores_in
 from functrain.core import checks
 from functrain.core.events import CheckpointsRemoved
@@ -17,6 +16,7 @@ from functrain.core.monitor import Monitor
 from functrain.core.reducer import advance
 from functrain.core.state import Score, TrainState, step_of
 from functrain.errors import CheckpointError, ConfigError, DamagedCheckpointError
+from functrain.storage.local import Location
 
 _NONE_AT_ALL = "It has none at all. If its runner had storage=, give that path or URL."
 

@@ -9,14 +9,13 @@ import xxhash
 from attrs import frozen
 
 from functrain.core import checks
-from functrain.core.disk import Kind
 from functrain.core.serialize import DEEPEST, from_plain, nests_too_deeply, to_plain
-from functrain.core.state import TrainState
+from functrain.core.state import Kind, TrainState
 from functrain.errors import CheckpointError, DamagedCheckpointError
+from functrain.serialization.layout import LARGEST_MANIFEST, files_of
 
 FORMAT = 2
 FILE_NAME = "manifest.json"
-LARGEST = 1 << 28
 
 
 @frozen
@@ -59,10 +58,10 @@ class Manifest:
         content["checksum"] = _checksum(content)
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
         data = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
-        if len(data) > LARGEST or nests_too_deeply(content):
+        if len(data) > LARGEST_MANIFEST or nests_too_deeply(content):
             raise CheckpointError(
-                f"its manifest would be over {LARGEST >> 20} MiB, or nest deeper than {DEEPEST} "
-                "levels. Keep bulky values in tensors, and not in lists or slots"
+                f"its manifest would be over {LARGEST_MANIFEST >> 20} MiB, or nest deeper than "
+                f"{DEEPEST} levels. Keep bulky values in tensors, and not in lists or slots"
             )
         return data
 
@@ -83,8 +82,8 @@ def _checksum(content: Mapping[str, Any]) -> str:
 
 def parse(data: bytes, where: str) -> Manifest:
     """Read and verify a manifest. `where` names it in errors."""
-    if len(data) > LARGEST:
-        raise DamagedCheckpointError(f"{where} is over the limit of {LARGEST >> 20} MiB")
+    if len(data) > LARGEST_MANIFEST:
+        raise DamagedCheckpointError(f"{where} is over the limit of {LARGEST_MANIFEST >> 20} MiB")
     try:
         content = json.loads(data)
         checks.readable_format(where, content["format"], FORMAT)
@@ -106,34 +105,6 @@ def parse(data: bytes, where: str) -> Manifest:
         if path not in manifest.files or not stays_inside(path):
             raise DamagedCheckpointError(f"{where} names {path!r}, which is not one of its files")
     return manifest
-
-
-def files_of(layout: Mapping[str, Any]) -> list[str]:
-    """The files with an object's tensors."""
-    parts = (layout, *layout.get("ranks", {}).values())
-    tensors = [tensor for part in parts for tensor in part["tensors"].values()]
-    places = [*tensors, *(chunk for tensor in tensors for chunk in tensor.get("chunks", ()))]
-    return sorted({layout["file"], *(place["file"] for place in places if "file" in place)})
-
-
-def layout_for(layout: Mapping[str, Any], rank: int) -> dict[str, Any]:
-    """The layout of an object as this rank had it. `checkpoint/placement.py` explains the form."""
-    if not (own := layout.get("ranks", {}).get(str(rank))):
-        return {key: each for key, each in layout.items() if key != "ranks"}
-    base = layout_for(layout, like if 0 < (like := own.get("like", 0)) < rank else 0)
-    changed = {
-        key: each for key, each in (base | own).items() if each is not None or key == "values"
-    }
-    return changed | {"tensors": base["tensors"] | own["tensors"]}
-
-
-def variants(layout: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
-    """Each form in which ranks had an object, under the first rank to have it."""
-    others = layout.get("ranks", {}).items()
-    ranks = [
-        int(rank) for rank, own in others if own["tensors"] or own.keys() - {"tensors", "like"}
-    ]
-    return {rank: layout_for(layout, rank) for rank in (0, *ranks)}
 
 
 def stays_inside(path: str) -> bool:

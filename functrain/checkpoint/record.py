@@ -7,9 +7,8 @@ import attrs
 from attrs import frozen
 
 from functrain.core import checks
-from functrain.core.disk import Kind
 from functrain.core.serialize import from_plain, to_plain
-from functrain.core.state import TrainState
+from functrain.core.state import Kind, TrainState
 from functrain.errors import StateError
 
 FORMAT = 1

@@ -1,12 +1,8 @@
 """Loading one of a live run's own checkpoints: a rollback, or the best weights."""
 
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
-from torch.optim.lr_scheduler import LRScheduler
-
-from functrain.checkpoint import objects as stateful
 from functrain.checkpoint.lookup import find
 from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.resume import Verify
@@ -15,6 +11,7 @@ from functrain.core.disk import check_restorable
 from functrain.core.effects import Restore
 from functrain.distributed.ranks import Ranks
 from functrain.errors import DamagedCheckpointError
+from functrain.serialization.loading import restored
 
 
 class Restorer:
@@ -55,11 +52,7 @@ class Restorer:
         return manifest
 
     def _restored(self, effect: Restore, manifest: Manifest) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in self._store.objects.items()
-            if name in manifest.objects and _is_restored(effect, value, manifest.objects[name])
-        }
+        return restored(self._store.objects, manifest.objects, weights_only=effect.weights_only)
 
     def restore(self, effect: Restore) -> None:
         """Load a checkpoint's tensors into the live objects."""
@@ -78,11 +71,3 @@ class Restorer:
         if payload := self._payload:
             folder = self._catalog.path(name)
             self._ranks.all_do(lambda: payload.restore(folder, effect.weights_only))
-
-
-def _is_restored(effect: Restore, value: Any, layout: Mapping[str, Any]) -> bool:
-    if effect.weights_only or layout["weights"]:
-        return bool(layout["weights"])
-    # A rollback moves tensors only. Schedulers, feeds and other counters go forward.
-    has_tensors = bool(layout["tensors"]) and not isinstance(value, LRScheduler | stateful.Cursor)
-    return has_tensors or stateful.is_optimizer(value)

@@ -8,36 +8,38 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from attrs import frozen
+from attrs import evolve, frozen
 
-from functrain.checkpoint import objects as stateful
-from functrain.checkpoint import resume, tree
-from functrain.checkpoint import snapshot as snapshots
+from functrain.checkpoint import resume
 from functrain.checkpoint.background import Background
-from functrain.checkpoint.buffers import Buffers
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.claim import Claim
 from functrain.checkpoint.commit import Committer, Draft
-from functrain.checkpoint.folder import unwritable
-from functrain.checkpoint.joining import Seat, keys_elsewhere
 from functrain.checkpoint.lineage import Lineage
-from functrain.checkpoint.loading import (
+from functrain.checkpoint.manifest import Manifest
+from functrain.checkpoint.record import Record
+from functrain.checkpoint.resume import Verify
+from functrain.checkpoint.verifying import on_main_verifying
+from functrain.core.disk import Disk, free_name, unused
+from functrain.core.state import Kind, TrainState
+from functrain.distributed.agreement import check_same_state
+from functrain.distributed.dtensor import is_sharded
+from functrain.distributed.ranks import Ranks
+from functrain.errors import CheckpointError
+from functrain.serialization import objects as stateful
+from functrain.serialization import snapshot as snapshots
+from functrain.serialization import tree
+from functrain.serialization.buffers import Buffers
+from functrain.serialization.loading import (
     check_names,
     load_objects,
     read_state_dict,
     warn_of_lost_differences,
 )
-from functrain.checkpoint.manifest import Manifest
-from functrain.checkpoint.record import Record
-from functrain.checkpoint.resume import Verify
-from functrain.checkpoint.verifying import on_main_verifying
-from functrain.core.disk import Disk, Kind, free_name, unused
-from functrain.core.state import TrainState
-from functrain.distributed.agreement import check_same_state
-from functrain.distributed.ranks import Ranks
-from functrain.distributed.sharding import is_sharded
-from functrain.errors import CheckpointError
-from functrain.tensors import random_streams
+from functrain.serialization.reshard import Seat, keys_elsewhere
+from functrain.serialization.stored import Files
+from functrain.storage.lock import unwritable
+from functrain.tensors import rng
 
 T = TypeVar("T")
 Export = Callable[[Path, TrainState], object]
@@ -117,7 +119,9 @@ class Store:
         if start := chosen or loaded:
             prepare(start.state)
         self.elsewhere = keys_elsewhere(self.objects, self._ranks)
-        chosen = chosen and stateful.with_cursor_renamed(chosen, self.objects)
+        chosen = chosen and evolve(
+            chosen, objects=stateful.with_cursor_renamed(chosen.objects, self.objects)
+        )
         self.run_id = loaded.run if loaded else self.claim.segment
         if not all(self._ranks.on_each(lambda: self._ranks.is_main or self.claim.is_visible())):
             warnings.warn(
@@ -178,22 +182,25 @@ class Store:
         return self._committer.keeper.lineage
 
     def _load_all(self, manifest: Manifest) -> None:
-        check_names(manifest, self.objects, self.catalog.describe(manifest.name))
+        check_names(manifest.objects, self.objects, self.catalog.describe(manifest.name))
         present = {name: each for name, each in self.objects.items() if name in manifest.objects}
         self.load(manifest, present)
-        streams = read_state_dict(self.catalog, manifest, manifest.random or {})
+        streams = read_state_dict(self._files(manifest), manifest.random or {})
         # Ranks that the saved run did not have keep the streams that they started with.
         self._streams = streams[self._ranks.rank] if self._ranks.rank < len(streams) else None
 
     def load(self, manifest: Manifest, objects: Mapping[str, Any]) -> None:
         rank = self._ranks.rank if manifest.ranks == self._ranks.size else None
         if rank is None:
-            warn_of_lost_differences(manifest, objects)
-        load_objects(self.catalog, manifest, objects, Seat(rank, self.elsewhere))
+            warn_of_lost_differences(manifest.objects, manifest.ranks, objects)
+        load_objects(self._files(manifest), manifest.objects, objects, Seat(rank, self.elsewhere))
+
+    def _files(self, manifest: Manifest) -> Files:
+        return Files(self.catalog.describe(manifest.name), self.catalog.local_copies(manifest.name))
 
     def restore_streams(self, *, finally_: bool = False) -> None:
         if self._streams is not None:
-            random_streams.restore(self._streams)
+            rng.restore(self._streams)
         self._streams = None if finally_ else self._streams
 
     def missing(self, state: TrainState) -> list[str]:

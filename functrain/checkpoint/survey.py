@@ -10,9 +10,9 @@ from itertools import chain
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.lineage import Bookmarks, Lineage, Owner
 from functrain.checkpoint.manifest import Manifest
-from functrain.checkpoint.storage import LocalStorage
 from functrain.core.state import Score, TrainState, step_of
 from functrain.errors import DamagedCheckpointError
+from functrain.storage.local import LocalStorage
 
 
 class Survey:

@@ -6,13 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from attrs import evolve
 from torch import nn
 
-from functrain.checkpoint import tensor_file
-from functrain.checkpoint.averaging import MeanFiles, Source
 from functrain.checkpoint.catalog import Catalog
-from functrain.checkpoint.joining import (
+from functrain.checkpoint.lookup import find
+from functrain.checkpoint.manifest import Manifest
+from functrain.core import checks
+from functrain.core.monitor import Monitor
+from functrain.core.state import TrainState
+from functrain.errors import CheckpointError, ConfigError
+from functrain.serialization import tensor_file
+from functrain.serialization.averaging import MeanFiles
+from functrain.serialization.layout import files_of, layout_for, variants
+from functrain.serialization.loading import load_objects
+from functrain.serialization.objects import check_objects
+from functrain.serialization.reshard import (
     Layout,
     Seat,
     entries,
@@ -22,16 +30,11 @@ from functrain.checkpoint.joining import (
     saved_keys,
     tensor_keys,
 )
-from functrain.checkpoint.loading import load_objects
-from functrain.checkpoint.lookup import find
-from functrain.checkpoint.manifest import Manifest, files_of, layout_for, variants
-from functrain.checkpoint.objects import check_objects
-from functrain.checkpoint.storage import LocalStorage, Location
-from functrain.checkpoint.trainable import BASE, Trainable
-from functrain.core import checks
-from functrain.core.monitor import Monitor
-from functrain.core.state import TrainState
-from functrain.errors import CheckpointError, ConfigError
+from functrain.serialization.stored import Files
+from functrain.serialization.trainable import BASE, Trainable
+from functrain.storage.local import LocalStorage, Location
+
+Source = tuple[Manifest, Layout]
 
 
 def load_weights(
@@ -64,8 +67,7 @@ def load_weights(
     manifest, layout = sources[-1]
     if isinstance(model, nn.Module) and BASE in entries(layout):
         model = Trainable(model, remembers=False)
-    only = evolve(manifest, objects={"model": layout})
-    load_objects(catalog, only, {"model": model}, Seat(), MeanFiles(catalog, sources))
+    load_objects(_mean_of(catalog, sources), {"model": layout}, {"model": model}, Seat())
     return manifest.state
 
 
@@ -93,7 +95,7 @@ def export_weights(
     catalog = Catalog(folder, storage_options)
     sources = _all_verified(catalog, which, monitor, name, rank, None)
     manifest, layout = sources[-1]
-    with MeanFiles(catalog, sources) as files:
+    with _mean_of(catalog, sources) as files:
         tensors = {key: stored.new() for key, stored in files.tensors(layout).items()}
     storage, partial = LocalStorage(target.parent), f".{target.name}.{os.getpid()}.partial"
     try:
@@ -106,6 +108,15 @@ def export_weights(
     except OSError as error:
         raise CheckpointError(f"cannot write {target}: {error}") from error
     return manifest.state
+
+
+def _mean_of(catalog: Catalog, sources: Sequence[Source]) -> MeanFiles:
+    return MeanFiles(
+        [
+            (Files(catalog.describe(each.name), catalog.local_copies(each.name)), layout)
+            for each, layout in sources
+        ]
+    )
 
 
 def _all_verified(

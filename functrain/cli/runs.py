@@ -9,16 +9,16 @@ from functrain.checkpoint.catalog import Catalog, Listing
 from functrain.checkpoint.lineage import Lineage
 from functrain.checkpoint.lookup import last_steps
 from functrain.checkpoint.manifest import Manifest
-from functrain.checkpoint.storage import is_url
 from functrain.checkpoint.survey import Survey
 from functrain.cli.arguments import Command, NewCommand, step_or_name
 from functrain.cli.terminal import complain, say, size, table
 from functrain.core.checks import counted, whole
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError, DamagedCheckpointError, HistoryError, RunFolderError
-from functrain.history.glance import Glance, glance
 from functrain.history.readers.journal import JournalRecording
+from functrain.history.status import Status, read_status
 from functrain.journal.format import FILE_NAME as JOURNAL
+from functrain.storage.local import is_url
 
 
 def add_commands(new_command: NewCommand) -> None:
@@ -65,7 +65,7 @@ def _show(options: argparse.Namespace) -> int:
     catalog, listing, journal = _open(options.run)
     final = journal.final_state if journal else None
     state = final or _newest_state(catalog)
-    now = glance(catalog) if journal or state else None
+    now = read_status(catalog) if journal or state else None
     rows = [("Status", _status(final or (None if journal else state), now if journal else None))]
     if now and now.parent:
         rows.append(("Fork of", f"{now.parent.folder} at step {now.parent.step}"))
@@ -101,7 +101,7 @@ def _point_to_storage(journal: JournalRecording | None) -> None:
         say(f"The run keeps its checkpoints in storage={storage!r}. Give that path or URL.")
 
 
-def _status(state: TrainState | None, now: Glance | None) -> str:
+def _status(state: TrainState | None, now: Status | None) -> str:
     if state and state.stopped:
         return f"{state.stopped.reason}: {state.stopped.message}"
     if now is None:

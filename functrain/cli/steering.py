@@ -8,8 +8,8 @@ from functrain.cli.arguments import NewCommand, step_or_name
 from functrain.cli.terminal import say
 from functrain.core.events import COMMANDS
 from functrain.history.forking import fork
-from functrain.history.glance import glance
-from functrain.journal.mailbox import tell
+from functrain.history.status import read_status
+from functrain.journal.commands import tell
 from functrain.journal.parent import read_parent
 
 
@@ -47,7 +47,7 @@ def _tell(options: argparse.Namespace) -> int:
     if step is not None:
         say(f"The run carried out {options.order} at step {step}.")
         return 0
-    is_alive = glance(Catalog(options.run)).status in ("running", "silent")
+    is_alive = read_status(Catalog(options.run)).status in ("running", "silent")
     when = "after its next step" if is_alive else "when it is resumed, as it is not running"
     say(f"The run has not answered. It will carry out {options.order} {when}.")
     say(f"To withdraw the command, delete its file in {Path(options.run, 'commands')}.")

@@ -2,16 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterable
-from typing import Literal
 
 from attrs import define, field
 
 from functrain.core.effects import Restore
-from functrain.core.state import TrainState, step_of
+from functrain.core.state import Kind, TrainState, step_of
 from functrain.errors import CheckpointError
-
-# A dump is written as an exception ends the run. It is never resumed from, and never deleted.
-Kind = Literal["resumable", "weights", "dump"]
 
 
 @define

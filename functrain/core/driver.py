@@ -22,7 +22,6 @@ from functrain.core.audience import Audience
 from functrain.core.commands import TOLD, obey, refusal
 from functrain.core.counts import still_awaited
 from functrain.core.declaration import declaration_of
-from functrain.core.disk import Kind
 from functrain.core.effects import (
     Effect,
     EndStage,
@@ -51,7 +50,7 @@ from functrain.core.events import (
     Told,
 )
 from functrain.core.reducer import Policy, advance, apply
-from functrain.core.state import TrainState, after_step, replace, step_name
+from functrain.core.state import Kind, TrainState, after_step, replace, step_name
 from functrain.core.world import World
 from functrain.errors import ConfigError, EffectError
 

@@ -190,7 +190,12 @@ class Told:
 
 @frozen
 class Forked:
-    """The run is a fork that starts from its parent's checkpoint. `RunStarted` comes next."""
+    """The run is a fork that starts from its parent's checkpoint. `RunStarted` comes next.
+
+    It `lacks` those that the parent had deleted by then, so their scores are not the fork's best.
+    """
+
+    lacks: tuple[str, ...] = field(default=(), converter=_names)
 
 
 def class_name(kind: type) -> str:

@@ -70,7 +70,8 @@ def advance(state: TrainState, event: Event) -> TrainState:
             return state.with_slot(_FINISHED, True).stop(*astuple(_TOLD_TO_FINISH))
         case Told("pause"):
             return state.stop("interrupted", "told to pause")
-        case Forked() if _FINISHED in state.slots:
+        case Forked(lacks):
+            state = _forget(_without_bests_in(state, lacks), frozenset(lacks))
             return evolve(state, slots={k: v for k, v in state.slots.items() if k != _FINISHED})
         case Interrupted():
             return state.stop("interrupted", f"interrupted by {event.cause}")
@@ -81,6 +82,17 @@ def advance(state: TrainState, event: Event) -> TrainState:
         case type():
             raise ConfigError(f"an event is an instance: write {event.__name__}(), with brackets")
     return state
+
+
+def _without_bests_in(state: TrainState, gone: Sequence[str]) -> TrainState:
+    best = {}
+    for name, score in state.best.items():
+        ranked = (
+            each for each in (score, *state.top_k.get(name, ())) if each.checkpoint not in gone
+        )
+        if first := next(ranked, None):
+            best[name] = first
+    return evolve(state, best=best)
 
 
 def _forget(state: TrainState, gone: frozenset[str]) -> TrainState:

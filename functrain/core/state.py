@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from functrain.core.monitor import Monitor
 
 Mode = Literal["min", "max"]
+# Of checkpoints. A dump is written as an exception ends the run, and is never resumed or deleted.
+Kind = Literal["resumable", "weights", "dump"]
 
 # When policies stop a run at once, the weightiest reason wins, whatever their order.
 _WEIGHT = {"diverged": 4, "failed": 3, "interrupted": 2, "finished": 1}

@@ -4,10 +4,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Protocol
 
-from functrain.core.disk import Kind
 from functrain.core.effects import Effect, Evaluate, Restore
 from functrain.core.events import Event, Interrupted, Measured
-from functrain.core.state import TrainState
+from functrain.core.state import Kind, TrainState
 
 
 class World(Protocol):

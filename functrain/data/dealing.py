@@ -21,7 +21,7 @@ from functrain.data.streams import Stream
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, DataError
 from functrain.tensors.batches import MicroBatches
-from functrain.tensors.random_streams import derive_seed
+from functrain.tensors.rng import derive_seed
 
 _IF_SPLIT = "If each rank has its own part of the data, pass sharded=True."
 

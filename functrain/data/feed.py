@@ -8,18 +8,18 @@ from typing import Any
 import attrs
 import torch.distributed as dist
 
-from functrain.checkpoint.objects import Cursor
 from functrain.core import checks
 from functrain.core.state import TrainState
 from functrain.data.dealing import Dealer
-from functrain.data.onlooker import ONLOOKER
+from functrain.data.observer import OBSERVER
 from functrain.data.position import Anchor, Layout
 from functrain.data.source import Start
 from functrain.distributed.ranks import Ranks
 from functrain.errors import DataError
+from functrain.serialization.objects import Cursor
 from functrain.tensors import fillers
 from functrain.tensors.batches import Device, MicroBatches, to_device
-from functrain.tensors.random_streams import forget_spare_gaussian
+from functrain.tensors.rng import forget_spare_gaussian
 
 _NONE_AS_BATCH = "the loader gave None as a batch, which would read as the epoch's end"
 
@@ -105,8 +105,8 @@ class Feed(Cursor):
                     state, previous == (state.epoch, state.batch - 1, position[2])
                 )
             self._position = position
-            if (onlooker := ONLOOKER.get()) and self._batch is not None:
-                onlooker.see_batch(self._batch)
+            if (observer := OBSERVER.get()) and self._batch is not None:
+                observer.see_batch(self._batch)
         if self._is_distributed or fillers.open_deals:
             fillers.note(self._name, self._batch, is_filler=self._is_filler, is_repeat=is_repeat)
         return self._batch

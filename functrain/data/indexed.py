@@ -19,7 +19,7 @@ from functrain.data.source import Source, Start, Steps, warn_inexact
 from functrain.distributed import progress
 from functrain.tensors.batches import MicroBatches
 from functrain.tensors.digests import digest
-from functrain.tensors.random_streams import Seeded, derive_seed, nth_seed
+from functrain.tensors.rng import Seeded, derive_seed, nth_seed
 
 # Samplers run under their own streams too. Swapping those for each batch would be slow.
 _CHUNK = 256

@@ -17,7 +17,7 @@ from functrain.data import parts
 from functrain.data.workers import ExitNotice, obey_only_the_parent
 from functrain.errors import DataError
 from functrain.tensors.devices import can_pin_for
-from functrain.tensors.random_streams import Seeded, seed_host
+from functrain.tensors.rng import Seeded, seed_host
 from functrain.tensors.torch_private import pin_memory
 
 Job = tuple[int, Any]  # a seed, and the indices of a batch

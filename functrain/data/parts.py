@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, DistributedSampler, Sampler
 
-from functrain.tensors.random_streams import derive_seed
+from functrain.tensors.rng import derive_seed
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _OPAQUE = (str, bytes, int, float, type(None), type, ModuleType, torch.Tensor, np.ndarray)

@@ -11,7 +11,7 @@ from functrain.data import parts
 from functrain.errors import ResumeWarning
 from functrain.tensors.batches import MicroBatches
 from functrain.tensors.digests import digest
-from functrain.tensors.random_streams import Seeded, derive_seed, nth_seed
+from functrain.tensors.rng import Seeded, derive_seed, nth_seed
 
 # For each step, this rank's items and how many of them are fillers.
 Steps = Iterable[tuple[list[Any], int]]

@@ -12,15 +12,15 @@ import torch
 from attrs import define, frozen
 from torch.utils.data import DataLoader, IterableDataset
 
-from functrain.checkpoint import tree
 from functrain.data import parts
 from functrain.data.loading import WorkerSetup, is_plain, rebuilt
 from functrain.data.source import Source, Start, Steps, warn_inexact
 from functrain.distributed import progress
 from functrain.errors import DataError
+from functrain.serialization import tree
 from functrain.tensors.batches import MicroBatches
 from functrain.tensors.digests import digest
-from functrain.tensors.random_streams import Seeded, derive_seed
+from functrain.tensors.rng import Seeded, derive_seed
 
 _LONG_WAY = 10_000
 _END, _AS_IT_IS = object(), nullcontext()

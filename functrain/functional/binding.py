@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from functrain.distributed.sharding import is_sharded
+from functrain.distributed.dtensor import is_sharded
 from functrain.errors import ConfigError
 from functrain.functional.tensors import Tensors
 from functrain.tensors.torch_private import (

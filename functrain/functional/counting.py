@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from functrain.core.counts import Count, add_up, as_nothing
-from functrain.distributed.totals import Totals
+from functrain.distributed.reductions import Totals
 from functrain.functional.gradient import Counted
 
 

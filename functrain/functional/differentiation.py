@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from functrain.core import checks
 from functrain.core.events import SKIPPED
 from functrain.distributed.ranks import Ranks
-from functrain.distributed.totals import Totals
+from functrain.distributed.reductions import Totals
 from functrain.errors import ConfigError
 from functrain.functional.averaging import Total, check_same_weights
 from functrain.functional.binding import Binding

@@ -11,7 +11,6 @@ import torch
 from attrs import define
 from torch import Tensor, nn
 
-from functrain.checkpoint.objects import Stack
 from functrain.core import checks
 from functrain.core.counts import Count, split_counts
 from functrain.core.events import DIVERGED
@@ -30,6 +29,7 @@ from functrain.functional.inference import to_module
 from functrain.functional.settings import MEMBERS, Settings
 from functrain.functional.step import Step
 from functrain.functional.tensors import Tensors
+from functrain.serialization.objects import Stack
 from functrain.tensors.modules import load_plain_state_dict, plain_state_dict
 
 # Under each name, the holder that took the last step.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from functrain.errors import ConfigError
-from functrain.tensors.random_streams import derive_seed
+from functrain.tensors.rng import derive_seed
 from functrain.tensors.torch_private import mps_generator_of
 
 _ONE_STEP = torch.tensor([0, 1], dtype=torch.int64, device="cpu")

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import functrain as ft
 from functrain import functional, policies, schedules
-from functrain.distributed.sharding import local
+from functrain.distributed.dtensor import local
 
 STEPS, BATCH, FEATURES = 12, 16, 32
 RATE = schedules.warmup_cosine(peak=0.01, warmup_steps=2, total_steps=30, start=0.002)

@@ -1,4 +1,4 @@
-"""`compare`: a row for each run, from a glance at it. Only the curves need whole journals."""
+"""`compare`: a row for each run, from a read_status at it. Only the curves need whole journals."""
 
 import math
 import os
@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 from attrs import frozen
 
 from functrain.checkpoint.catalog import FOLDER, Catalog
-from functrain.checkpoint.storage import Location, is_url
 from functrain.core.state import Score
 from functrain.errors import ConfigError, FunctrainError, RunFolderError
-from functrain.history.glance import Glance, glance
 from functrain.history.pictures import plot_runs
 from functrain.history.readers.sources import read
 from functrain.history.recording import Recording
+from functrain.history.status import Status, read_status
 from functrain.journal.format import FILE_NAME as JOURNAL
+from functrain.storage.local import Location, is_url
 from functrain.trackers.settings import stable, stable_config
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ def compare(*runs: Location, storage_options: Mapping[str, Any] | None = None) -
     """
     if not runs:
         raise ConfigError("compare needs a run, or a folder of runs")
-    found: dict[str, Glance] = {}
+    found: dict[str, Status] = {}
     for given in runs:
         catalog = Catalog(given, storage_options)
         root = catalog.storage.local_path("") if catalog.storage.renames_folders else None
@@ -107,10 +107,10 @@ def compare(*runs: Location, storage_options: Mapping[str, Any] | None = None) -
             raise RunFolderError(f"{given} is not a run's folder, and has none in it.")
         if not inner:
             location = str(root.resolve()) if root else catalog.storage.describe("")[:-1]
-            found[location] = glance(catalog)
+            found[location] = read_status(catalog)
         for folder in inner:
             try:
-                found[str(folder.resolve())] = glance(Catalog(folder))
+                found[str(folder.resolve())] = read_status(Catalog(folder))
             except (FunctrainError, OSError) as error:  # one must not hide the others
                 warnings.warn(f"leaving out {folder}: {error}", stacklevel=2)
     return Comparison(tuple(_summaries(found)))
@@ -125,7 +125,7 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
         yield from [inner] if _is_run(inner) else _runs_in(inner, depth - 1)
 
 
-def _summaries(found: Mapping[str, Glance]) -> Iterator[RunSummary]:
+def _summaries(found: Mapping[str, Status]) -> Iterator[RunSummary]:
     local = [each for each in found if not is_url(each)]
     top = os.path.commonpath([Path(each).parent for each in local]) if local else ""
     names = {each: os.path.relpath(each, top) for each in local}

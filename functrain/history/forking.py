@@ -16,13 +16,10 @@ from typing import Any
 
 import xxhash
 
-from functrain.checkpoint import folder as folders
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.lineage import Owner
 from functrain.checkpoint.lookup import at_step, find
 from functrain.checkpoint.manifest import Manifest
-from functrain.checkpoint.mirror import Mirror, stored_parent
-from functrain.checkpoint.storage import LocalStorage, Location, Storage, sync_folder
 from functrain.checkpoint.survey import Survey
 from functrain.core import checks
 from functrain.core.monitor import Monitor
@@ -35,6 +32,9 @@ from functrain.errors import (
 )
 from functrain.history.inheritance import inherit_logs
 from functrain.journal.parent import FILE_NAME, Parent, read_parent
+from functrain.storage import lock as folders
+from functrain.storage.local import LocalStorage, Location, Storage, sync_folder
+from functrain.storage.log_mirror import Mirror, stored_parent
 
 
 def fork(

@@ -10,10 +10,10 @@ from typing import IO, Any
 
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.manifest import Manifest
-from functrain.checkpoint.mirror import CURVES, Mirror
 from functrain.journal.format import EVENT, FILE_NAME, NOTE
 from functrain.journal.reader import notes_backwards
 from functrain.journal.writer import Journal
+from functrain.storage.log_mirror import CURVES, Mirror
 
 _EVENT, _START = EVENT.encode(), f'{NOTE}"start"'.encode()
 _HPARAMS, _FORMER = b"hparams", b"_former"

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from functrain.core.disk import Disk, Kind
+from functrain.core.disk import Disk
 from functrain.core.effects import Effect, Evaluate, Restore
 from functrain.core.events import (
     CheckpointsRemoved,
@@ -19,7 +19,7 @@ from functrain.core.events import (
     StepEnded,
     TrialEvaluated,
 )
-from functrain.core.state import TrainState
+from functrain.core.state import Kind, TrainState
 from functrain.history.recording import StepsSkipped
 
 _STEPS = (StepEnded, StepsSkipped)

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from functrain.checkpoint.objects import holds_weights
 from functrain.integrations._overrides import overridden
+from functrain.serialization.objects import holds_weights
 
 
 def save_state(accelerator: Any, folder: str, weights_only: bool) -> None:

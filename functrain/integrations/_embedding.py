@@ -20,7 +20,7 @@ from functrain.integrations._position import Position
 from functrain.integrations._rates import RateWatch
 from functrain.runtime.run import Run
 from functrain.runtime.stages import enter_again
-from functrain.tensors import random_streams
+from functrain.tensors import rng
 
 
 class Embedding(Hosted):
@@ -209,7 +209,7 @@ class Embedding(Hosted):
             self._rate_watch.watch(scaler)
             self._heed(self._running().start(record))
             if self._position.evaluation_was_due(self.state) and self._wants_hosts_score:
-                with random_streams.shielded():
+                with rng.shielded():
                     scores = self.evaluate()
                 self.evaluated(scores)
             if self._position.epoch_is_over(self.state):

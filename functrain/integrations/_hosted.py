@@ -8,10 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
-from functrain.checkpoint import folder as folders
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.lookup import find
-from functrain.checkpoint.objects import check_objects
 from functrain.checkpoint.resume import newest_sound
 from functrain.checkpoint.store import Export
 from functrain.checkpoint.survey import Survey
@@ -26,6 +24,8 @@ from functrain.runtime.evaluators import Evaluator, check_evaluators
 from functrain.runtime.handlers import Handler, check_handlers
 from functrain.runtime.run import Run
 from functrain.runtime.watchdog import check_stall_seconds
+from functrain.serialization.objects import check_objects
+from functrain.storage import lock as folders
 from functrain.trackers import TensorBoard, Tracker
 from functrain.trackers.report import Summary
 

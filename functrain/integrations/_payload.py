@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from functrain.checkpoint.objects import module_of
 from functrain.checkpoint.store import Payload
 from functrain.distributed.progress import watched
+from functrain.serialization.objects import module_of
 from functrain.tensors.modules import reshard
 
 

@@ -10,7 +10,7 @@ import torch
 from functrain.core.effects import Effect, EnterStage, SetRate, StepObject
 from functrain.errors import EffectError
 from functrain.integrations._skips import SkipWatch
-from functrain.tensors.optimizers import is_optimizer
+from functrain.tensors.param_groups import is_optimizer
 
 
 class RateWatch:

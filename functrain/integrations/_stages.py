@@ -8,7 +8,7 @@ from functrain.core.state import TrainState
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError
 from functrain.runtime.handlers import Handler, hand_over
-from functrain.tensors.optimizers import is_optimizer
+from functrain.tensors.param_groups import is_optimizer
 
 
 class StageHandler:

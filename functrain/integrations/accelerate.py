@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from functrain.checkpoint.objects import Cursor, check_objects
 from functrain.core.events import Event
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
@@ -16,6 +15,7 @@ from functrain.integrations import Embedding
 from functrain.integrations import _accelerate_private as private
 from functrain.integrations._extras import requires
 from functrain.runtime import runner
+from functrain.serialization.objects import Cursor, check_objects
 from functrain.trackers import ProgressBar, TensorBoard, Tracker
 
 with requires("accelerate", "accelerate"):

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from functrain.checkpoint.objects import check_objects, holds_weights, is_optimizer
 from functrain.core import checks
 from functrain.core.reducer import Policy
-from functrain.distributed.sharding import is_sharded
+from functrain.distributed.dtensor import is_sharded
 from functrain.errors import ConfigError, EffectError, MetricError
 from functrain.integrations import Embedding
 from functrain.integrations._extras import requires
 from functrain.runtime.evaluators import Evaluator
+from functrain.serialization.objects import check_objects, holds_weights, is_optimizer
 
 with requires("ignite", "ignite"):
     from ignite import distributed

@@ -16,7 +16,7 @@ from functrain.integrations import _lightning_private as private
 from functrain.integrations._extras import requires
 from functrain.integrations._overrides import overridden
 from functrain.integrations._stages import handler_under_sharding
-from functrain.tensors.division import refuse_unaveraged
+from functrain.tensors.parallelism import refuse_unaveraged
 from functrain.trackers.lightning_logger import as_tracker
 from functrain.trackers.lightning_packages import classes
 

@@ -26,7 +26,7 @@ from functrain.errors import ConfigError, EffectError, MetricError
 from functrain.integrations import Embedding
 from functrain.integrations._extras import requires
 from functrain.integrations._overrides import overridden
-from functrain.tensors.division import refuse_unaveraged
+from functrain.tensors.parallelism import refuse_unaveraged
 
 with requires("transformers", "transformers", "accelerate"):
     import accelerate  # noqa: F401  (the Trainer would miss it only later)

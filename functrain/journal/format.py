@@ -62,7 +62,7 @@ BUILT_IN_EVENTS: Mapping[str, type] = {
     )
 }
 
-_OPTIONAL = ("name", "rates")
+_OPTIONAL = ("name", "rates", "lacks")
 _to_line = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _quoted = json.encoder.encode_basestring_ascii
 
@@ -121,6 +121,7 @@ def built_in_event(name: str, fields: Mapping[str, Any]) -> Event:
     else:
         texts = [getattr(event, "cause", ""), getattr(event, "message", "")]
         texts += [*getattr(event, "kinds", ()), *getattr(event, "names", ())]
+        texts += getattr(event, "lacks", ())
         is_sound = all(type(text) is str for text in texts)
     if not is_sound:
         raise TypeError("a field has the wrong type")

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from functrain.checkpoint.objects import cursors, module_of
 from functrain.distributed.ranks import Ranks
-from functrain.tensors.division import SHARE_BATCHES, Division
+from functrain.serialization.objects import cursors, module_of
+from functrain.tensors.parallelism import SHARE_BATCHES, Division
 
 
 class Layout(NamedTuple):

@@ -3,19 +3,19 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from functrain.checkpoint import folder as folders
 from functrain.checkpoint import resume
-from functrain.checkpoint.objects import cursors
 from functrain.checkpoint.store import Resumed
 from functrain.core.declaration import declaration_of
 from functrain.core.reducer import Policy, describe
 from functrain.core.state import TrainState
-from functrain.journal.mailbox import Mailbox
+from functrain.journal.commands import Mailbox
 from functrain.journal.outline import this_machine, write_outline
 from functrain.journal.parent import read_parent
 from functrain.journal.repetition import Repetition
 from functrain.journal.writer import Journal
 from functrain.runtime import changes
+from functrain.serialization.objects import cursors
+from functrain.storage import lock as folders
 from functrain.trackers.protocol import RunInfo
 from functrain.trackers.settings import stable
 

@@ -47,8 +47,8 @@ def _refusal(run: "Run", driver: Driver, told: Told) -> str | None:
     if told.command == "evaluate" and run.is_hosted and not driver.state.evaluations:
         return "its host has not evaluated so far, and may not be able to"
     try:
-        run.ranks.all_do(run.vetting.check_savable)
-        run.ranks.all_do(lambda: run.vetting.check_save("resumable", driver.state.step))
+        run.ranks.all_do(run.validation.check_savable)
+        run.ranks.all_do(lambda: run.validation.check_save("resumable", driver.state.step))
     except CheckpointError as error:
         return f"a command needs a checkpoint, and {error}"
     return None

@@ -6,13 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from time import perf_counter
 from typing import Any
 
-from functrain.checkpoint import folder as folders
 from functrain.checkpoint.catalog import Catalog
-from functrain.checkpoint.objects import Cursor, check_objects, cursors
 from functrain.checkpoint.record import Record
 from functrain.checkpoint.restoring import Restorer
 from functrain.checkpoint.store import Export, Payload, Store
-from functrain.checkpoint.vetting import Vetting
 from functrain.core import checks
 from functrain.core.counts import Count
 from functrain.core.driver import Driver
@@ -28,7 +25,7 @@ from functrain.core.events import (
 )
 from functrain.core.reducer import Policy, check_policy
 from functrain.core.state import TrainState
-from functrain.data.onlooker import ONLOOKER
+from functrain.data.observer import OBSERVER
 from functrain.distributed import progress
 from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError, ConfigError
@@ -42,8 +39,11 @@ from functrain.runtime.signals import Signals, exit_for
 from functrain.runtime.stages import Entrances
 from functrain.runtime.watchdog import Watchdog
 from functrain.runtime.world import RunWorld
+from functrain.serialization.objects import Cursor, check_objects, cursors
+from functrain.serialization.validation import Validation
+from functrain.storage import lock as folders
 from functrain.tensors.fillers import forget_fillers
-from functrain.tensors.optimizers import Optimizers
+from functrain.tensors.param_groups import Optimizers
 from functrain.trackers.broadcast import Broadcast
 from functrain.trackers.protocol import Tracker
 from functrain.trackers.values import loggable, plain_config
@@ -93,7 +93,7 @@ class Run:
         self._own = check_objects({} if objects is None else objects)
         self.objects = check_objects({**(hosted or {}), **self._own})
         saves_more = export is not None or payload is not None
-        self.vetting = Vetting(self._own, hosted or {}, saves_more=saves_more)
+        self.validation = Validation(self._own, hosted or {}, saves_more=saves_more)
         self.on_effect, self.is_hosted = on_effect, payload is not None
         self.handlers = check_handlers(handlers)
         self._policy, self._payload, self._on_signal = policy, payload, on_signal
@@ -115,7 +115,7 @@ class Run:
         self.driver: Driver | None = None
         self.phase = "new"
         self._lock: Any = None
-        self._onlooker = ONLOOKER.get()
+        self._observer = OBSERVER.get()
         self._next_progress, self._has_stepped = 0.0, False
 
     def open(self) -> None:
@@ -136,8 +136,8 @@ class Run:
 
     def _take_folder(self) -> None:
         storage = self._storage
-        if self._onlooker is not None:
-            self._onlooker.see_places(self.folder.absolute(), storage)
+        if self._observer is not None:
+            self._observer.see_places(self.folder.absolute(), storage)
         if self._fresh:
             old = self.folder
             self.folder = self.ranks.on_main(lambda: folders.make_fresh(old))
@@ -159,9 +159,9 @@ class Run:
     def start(self, loaded: Record | None = None) -> TrainState:
         """`loaded` is what a host found in the checkpoint that it has loaded."""
         self._require("entered", "call start() once, inside `with Runner(...) as runner:`")
-        self.ranks.all_do(self.vetting.check_savable)
+        self.ranks.all_do(self.validation.check_savable)
         resumed = self.store.resume(loaded, self.entrances.repeat)
-        self.ranks.all_do(self.vetting.note_start)
+        self.ranks.all_do(self.validation.note_start)
         state = resumed.state if resumed else TrainState()
         if resumed:
             # A host has loaded its optimizers already, so how they were built cannot be seen.
@@ -180,8 +180,8 @@ class Run:
         self.optimizers.after_start(trains_on=not state.stopped)
         if resumed and self.ranks.is_main and not cursors(self._own).keys() & resumed.objects:
             oversights.warn_if_ranks_changed(state, resumed.ranks, self.ranks.size)
-        if self._onlooker is not None:
-            self._onlooker.see_start(self._root, state)
+        if self._observer is not None:
+            self._observer.see_start(self._root, state)
         return driver.heed()
 
     def bookmarks(self) -> dict[str, Any]:
@@ -221,7 +221,7 @@ class Run:
         if world.letters:
             obey_letters(self, world, driver)
             state = driver.state
-        if self._onlooker and self._onlooker.see_step(state, self.objects, metrics or {}, rate):
+        if self._observer and self._observer.see_step(state, self.objects, metrics or {}, rate):
             return driver.dispatch(Interrupted("check_resume"))
         return state
 
@@ -232,7 +232,7 @@ class Run:
         for cursor in cursors(self._own).values():
             cursor._note_first_step()
         try:
-            self.ranks.all_do(self.vetting.check_savable)
+            self.ranks.all_do(self.validation.check_savable)
         except CheckpointError as error:
             if oversights.is_known_to_save(self._policy, state):
                 raise
@@ -303,8 +303,8 @@ class Run:
             if self._lock is not None:
                 # The folder stays locked for as long as an abandoned background save still writes.
                 self.store.background.when_idle(self._lock.release)
-        if error is None and self.driver is not None and self._onlooker is not None:
-            self._onlooker.see_end(self.driver.state, objects)
+        if error is None and self.driver is not None and self._observer is not None:
+            self._observer.see_end(self.driver.state, objects)
         if error is None and self.driver is not None and self._world.signal:
             if callable(self._on_signal):
                 self._on_signal(self.driver.state)

@@ -7,7 +7,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self
 
-from functrain.checkpoint.objects import Cursor
 from functrain.checkpoint.store import Export
 from functrain.core.events import Event
 from functrain.core.reducer import Policy
@@ -16,6 +15,7 @@ from functrain.errors import ConfigError
 from functrain.runtime.evaluators import Evaluator
 from functrain.runtime.handlers import Handler
 from functrain.runtime.run import Run
+from functrain.serialization.objects import Cursor
 from functrain.trackers.protocol import Tracker
 
 

@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from functrain.checkpoint.objects import module_of
 from functrain.core.effects import EnterStage
 from functrain.core.events import RunStarted
 from functrain.core.reducer import Policy, reduce
 from functrain.core.state import TrainState, replace
 from functrain.errors import ConfigError
 from functrain.runtime.handlers import Handler, hand_over
-from functrain.tensors.division import refuse_unaveraged
+from functrain.serialization.objects import module_of
+from functrain.tensors.parallelism import refuse_unaveraged
 
 if TYPE_CHECKING:
     from functrain.runtime.run import Run

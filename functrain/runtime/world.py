@@ -8,7 +8,6 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from functrain.core import checks
-from functrain.core.disk import Kind
 from functrain.core.effects import (
     BUILT_IN,
     Effect,
@@ -33,17 +32,16 @@ from functrain.core.events import (
     StepEnded,
     TrialEvaluated,
 )
-from functrain.core.state import TrainState
+from functrain.core.state import Kind, TrainState
 from functrain.distributed import progress
 from functrain.distributed.interruption import EvaluationCutShort, interruptible
-from functrain.distributed.means import Sums, add_sums, as_means, as_sums
-from functrain.distributed.totals import Totals
+from functrain.distributed.reductions import Sums, Totals, add_sums, as_means, as_sums
 from functrain.errors import CheckpointError, EffectError
 from functrain.runtime.evaluators import no_metrics, run_evaluators
 from functrain.runtime.handlers import hand_over
 from functrain.runtime.layouts import find_layout
-from functrain.runtime.lockstep import Lockstep
-from functrain.tensors import random_streams
+from functrain.runtime.sync import Sync
+from functrain.tensors import rng
 from functrain.trackers.report import Throughput
 from functrain.trackers.statistics import statistics
 from functrain.trackers.values import loggable, printable
@@ -57,7 +55,7 @@ _ANOTHER_STAGES = (
 )
 
 
-class RunWorld(Lockstep):
+class RunWorld(Sync):
     def __init__(self, run: "Run", step: int) -> None:
         saving = run.store.background
         super().__init__(step, run.ranks, run.signals, saving, run.sync_every, run.logs.mailbox)
@@ -174,7 +172,7 @@ class RunWorld(Lockstep):
             if kind == "dump":
                 self._store.dump(state, name, self._run.objects)
             else:
-                self._ranks.all_do(lambda: self._run.vetting.check_save(kind, state.step))
+                self._ranks.all_do(lambda: self._run.validation.check_save(kind, state.step))
                 self._store.save(state, name, kind, self._run.bookmarks)
         self.note_commits()
 
@@ -193,7 +191,7 @@ class RunWorld(Lockstep):
 
     def _restore(self, effect: Restore) -> None:
         if effect.weights_only:
-            self._ranks.all_do(self._run.vetting.check_has_weights)
+            self._ranks.all_do(self._run.validation.check_has_weights)
         settings = self._optimizers.settings()
         with self._aside():
             self._run.restorer.restore(effect)
@@ -217,7 +215,7 @@ class RunWorld(Lockstep):
         """Work that is not training: it moves neither the random streams nor the throughput."""
         started = perf_counter()
         progress.tick()
-        with random_streams.shielded():
+        with rng.shielded():
             yield
         progress.tick()
         self._throughput.exclude(perf_counter() - started)

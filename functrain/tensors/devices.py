@@ -2,7 +2,7 @@
 
 import torch
 
-from functrain.distributed.sharding import is_sharded
+from functrain.distributed.dtensor import is_sharded
 
 
 def widest_float(device: torch.device) -> torch.dtype:

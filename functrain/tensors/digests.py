@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import xxhash
 
-from functrain.distributed.sharding import local
+from functrain.distributed.dtensor import local
 from functrain.tensors.subclasses import plain_parts
 
 

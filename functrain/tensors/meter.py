@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from functrain.core.values import as_float, flatten
-from functrain.distributed.sharding import whole
+from functrain.distributed.dtensor import whole
 from functrain.tensors.devices import widest_float as widest_float
 
 Row = tuple[int, dict[str, Any], Any]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from functrain.distributed.sharding import is_sharded
+from functrain.distributed.dtensor import is_sharded
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:

@@ -11,7 +11,7 @@ from functrain.core.serialize import encode
 from functrain.core.state import TrainState
 from functrain.core.values import freeze
 from functrain.errors import ConfigError
-from functrain.tensors import random_streams
+from functrain.tensors import rng
 from functrain.trackers.order import InOrder
 from functrain.trackers.progress import ProgressBar
 from functrain.trackers.protocol import RunInfo, Tracker
@@ -77,7 +77,7 @@ class Broadcast:
         try:
             # Ours draw no random numbers, and shielding would cost more than they do.
             is_ours = type(self._trackers[name]) in (TensorBoard, ProgressBar)
-            with nullcontext() if is_ours else random_streams.shielded():
+            with nullcontext() if is_ours else rng.shielded():
                 result = None if call is None else call(*arguments)
             return encode(freeze(result, "its bookmark")) if method == "flush" else None
         except Exception as error:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from functrain.checkpoint.objects import module_of
 from functrain.core.effects import LogStatistics
-from functrain.distributed.sharding import whole
+from functrain.distributed.dtensor import whole
 from functrain.errors import EffectError
+from functrain.serialization.objects import module_of
 from functrain.tensors.meter import to_host
 from functrain.tensors.modules import plain_name
 from functrain.trackers.protocol import Histogram

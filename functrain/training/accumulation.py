@@ -9,7 +9,7 @@ import torch.distributed as dist
 import xxhash
 from torch import nn
 
-from functrain.distributed.sharding import is_sharded
+from functrain.distributed.dtensor import is_sharded
 from functrain.errors import MetricError
 from functrain.tensors.autograd import graph_nodes
 from functrain.tensors.devices import widest_float

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from functrain.checkpoint.objects import Overlay
 from functrain.core import checks
-from functrain.distributed.sharding import local
+from functrain.distributed.dtensor import local
 from functrain.errors import ConfigError
+from functrain.serialization.objects import Overlay
 from functrain.tensors.modules import (
     on_gradient,
     plain_name,

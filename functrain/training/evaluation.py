@@ -20,13 +20,13 @@ from functrain.distributed.interruption import (
     groups_may_stop_apart,
     signalled_here,
 )
-from functrain.distributed.means import Sums, add_sums
 from functrain.distributed.ranks import Ranks
+from functrain.distributed.reductions import Sums, add_sums
 from functrain.errors import ConfigError, DataError, MetricError
 from functrain.tensors.batches import Device, autocast_dtype, to_device
-from functrain.tensors.division import Division
 from functrain.tensors.meter import to_host, widest_float
 from functrain.tensors.modules import modes_restored, reshard
+from functrain.tensors.parallelism import Division
 
 PerSample = Callable[[Any, Any], Mapping[str, Any]]
 Values = dict[str, torch.Tensor]

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from functrain.distributed.sharding import is_sharded, local
+from functrain.distributed.dtensor import is_sharded, local
 from functrain.tensors.torch_private import FOREACH
 
 

@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from functrain.core import checks
 from functrain.errors import CheckpointError, ConfigError
-from functrain.tensors.optimizers import built_with, ratio, set_value
+from functrain.tensors.param_groups import built_with, ratio, set_value
 from functrain.tensors.torch_private import LAST_RATES
 
 __all__ = ["as_lr_scheduler"]

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from functrain.checkpoint import objects as stateful
-from functrain.checkpoint import tree
 from functrain.core.counts import split_counts
 from functrain.core.state import TrainState
 from functrain.core.values import as_float
 from functrain.errors import CheckpointError
-from functrain.tensors import random_streams
+from functrain.serialization import objects as stateful
+from functrain.serialization import tree
+from functrain.tensors import rng
 from functrain.tensors.digests import digest
 
 # By kind, with causes before their effects, a value for each name. Strings are digests.
@@ -31,7 +31,7 @@ def of_step(batches: Sequence[str], rate: Any, metrics: Mapping[str, Any]) -> Ob
 
 
 def of_run(state: TrainState, objects: Mapping[str, Any]) -> Observation:
-    streams = random_streams.capture()
+    streams = rng.capture()
     progress: dict[str, Any] = {"state.epoch": state.epoch, "state.evaluations": state.evaluations}
     progress["state.counts"] = dict(state.counts)
     for name in state.best:

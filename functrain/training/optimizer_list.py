@@ -9,7 +9,7 @@ from torch import nn
 
 from functrain.errors import ConfigError
 from functrain.tensors.modules import plain_parameters
-from functrain.tensors.optimizers import is_optimizer
+from functrain.tensors.param_groups import is_optimizer
 
 
 class OptimizerList:

@@ -9,21 +9,21 @@ import optree
 import torch
 from torch import nn
 
-from functrain.checkpoint import objects as stateful
 from functrain.core import checks
 from functrain.core.counts import split_counts
 from functrain.core.effects import SetRate
 from functrain.core.state import TrainState
 from functrain.core.values import as_metrics
 from functrain.data.feed import Feed
+from functrain.distributed.dtensor import is_sharded
 from functrain.distributed.ranks import Ranks
-from functrain.distributed.sharding import is_sharded
 from functrain.errors import ConfigError, MonitorError
 from functrain.schedules import geometric
-from functrain.tensors import random_streams
+from functrain.serialization import objects as stateful
+from functrain.tensors import rng
 from functrain.tensors.fillers import forget_fillers
 from functrain.tensors.modules import modes_restored
-from functrain.tensors.optimizers import Optimizers
+from functrain.tensors.param_groups import Optimizers
 from functrain.training.sweep import RateSweep
 
 
@@ -73,7 +73,7 @@ def find_lr(
     losses: list[float] = []
     with ExitStack() as stack:
         stack.callback(forget_fillers)
-        stack.enter_context(random_streams.shielded())
+        stack.enter_context(rng.shielded())
         if isinstance(feed, Feed):
             stack.enter_context(feed._on_trial())
         for value in objects.values():

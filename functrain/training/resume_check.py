@@ -8,10 +8,10 @@ from typing import Any
 
 from functrain.core import checks
 from functrain.core.state import TrainState
-from functrain.data.onlooker import ONLOOKER
+from functrain.data.observer import OBSERVER
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, InexactResume
-from functrain.tensors import random_streams
+from functrain.tensors import rng
 from functrain.tensors.digests import digest
 from functrain.training import observations
 from functrain.training.observations import Observation
@@ -42,7 +42,7 @@ def check_resume(job: Callable[[Path], object], *, stops: Iterable[int] | None =
     checks.function("job", job, "a function that trains in the folder that it is given")
     chosen = None if stops is None else {checks.whole("a step in stops", each) for each in stops}
     ranks = Ranks.of()
-    with ExitStack() as stack, random_streams.shielded():
+    with ExitStack() as stack, rng.shielded():
         root = Path(ranks.on_main(lambda: stack.enter_context(tempfile.TemporaryDirectory())))
         unbroken = _Watch(root / "unbroken", set())
         unbroken.run(job)
@@ -67,16 +67,16 @@ class _Watch:
         self._batches: list[str] = []
 
     def run(self, job: Callable[[Path], object]) -> None:
-        token = ONLOOKER.set(self)
+        token = OBSERVER.set(self)
         try:
             for start in range(len(self._stops) + 1):
                 # A new process has other streams too, until the job or a resume sets them.
-                random_streams.seed_host(random_streams.derive_seed("check_resume", start))
+                rng.seed_host(rng.derive_seed("check_resume", start))
                 with suppress(_Stopped):
                     job(self._folder)
                     return
         finally:
-            ONLOOKER.reset(token)
+            OBSERVER.reset(token)
 
     def see_places(self, folder: Path, storage: object) -> None:
         if not folder.is_relative_to(self._folder):

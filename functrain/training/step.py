@@ -13,14 +13,14 @@ from functrain.core import checks
 from functrain.core.counts import Count, add_up, as_nothing
 from functrain.core.events import SKIPPED
 from functrain.core.values import as_float
-from functrain.distributed.sharding import whole
-from functrain.distributed.totals import Totals
+from functrain.distributed.dtensor import whole
+from functrain.distributed.reductions import Totals
 from functrain.errors import ConfigError
 from functrain.tensors.batches import MicroBatches, as_count, autocast_dtype, counts_of
 from functrain.tensors.devices import compute_device
-from functrain.tensors.division import Division, refuse_hidden_shards, refuse_unaveraged
 from functrain.tensors.fillers import as_micro_batches
 from functrain.tensors.losses import unpack
+from functrain.tensors.parallelism import Division, refuse_hidden_shards, refuse_unaveraged
 from functrain.tensors.sizes import SampleCounter
 from functrain.tensors.weighing import Weight, add_weighted, check_same_names
 from functrain.training import accumulation

@@ -6,11 +6,11 @@ import torch
 
 import functrain as ft
 from functrain import policies
-from functrain.checkpoint import snapshot
-from functrain.checkpoint.buffers import Buffers
 from functrain.checkpoint.catalog import Catalog
 from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError
+from functrain.serialization import snapshot
+from functrain.serialization.buffers import Buffers
 from tests.toy import Toy, steps_on_disk
 
 EACH = ft.every(steps=1)

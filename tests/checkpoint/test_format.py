@@ -13,8 +13,8 @@ from torch import nn
 
 import functrain as ft
 from functrain import policies
-from functrain.checkpoint import tensor_file, tree
 from functrain.errors import CheckpointError, ConfigError
+from functrain.serialization import tensor_file, tree
 from tests.checkpoint.programs import EACH, Box, resume, save
 from tests.job import kept
 from tests.toy import Toy

@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from functrain.checkpoint import folder as folders
 from functrain.errors import RunFolderError
+from functrain.storage import lock as folders
 from tests.ranks import CONTEXT
 from tests.toy import Toy
 

@@ -8,8 +8,8 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import functrain as ft
-from functrain.checkpoint import tensor_file
 from functrain.errors import CheckpointError
+from functrain.serialization import tensor_file
 from tests.checkpoint.programs import (
     Box,
     assert_resumes_exactly,

@@ -9,8 +9,8 @@ from torch import nn
 
 import functrain as ft
 from functrain import policies
-from functrain.checkpoint import tree
 from functrain.errors import CheckpointError
+from functrain.serialization import tree
 from tests.checkpoint.programs import (
     EACH,
     Box,

@@ -11,8 +11,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 import functrain as ft
 from functrain import policies
 from functrain.checkpoint.catalog import Catalog
-from functrain.checkpoint.storage import open_storage
 from functrain.errors import CheckpointError, ConfigError, RunFolderError
+from functrain.storage.local import open_storage
 from tests import job
 from tests.toy import Toy
 

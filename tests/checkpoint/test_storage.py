@@ -10,9 +10,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import functrain as ft
 from functrain import history, policies
-from functrain.checkpoint import mirror
 from functrain.checkpoint.catalog import Catalog
 from functrain.errors import CheckpointError, ConfigError, RunFolderError
+from functrain.storage import log_mirror
 from tests import job
 from tests.toy import Toy
 
@@ -108,7 +108,7 @@ def test_another_runs_storage_is_refused(tmp_path, storage):
 def test_a_run_that_moves_between_machines_keeps_a_whole_journal_and_curves(
     tmp_path, storage, piece, monkeypatch
 ):
-    monkeypatch.setattr(mirror, "_PIECE_BYTES", piece)
+    monkeypatch.setattr(log_mirror, "_PIECE_BYTES", piece)
     unbroken = job.run(tmp_path / "unbroken")
     for machine, step in (("a", 2), ("b", 7), ("a", 10)):
         with pytest.raises(job.Crash):

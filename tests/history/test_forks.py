@@ -13,8 +13,8 @@ from torch.distributed.fsdp import fully_shard
 import functrain as ft
 from functrain import every, history
 from functrain import policies as p
-from functrain.checkpoint.storage import LocalStorage
 from functrain.errors import CheckpointError, ConfigError, RunFolderError
+from functrain.storage.local import LocalStorage
 from functrain.trackers import TensorBoard
 from tests import job
 from tests.ranks import run_ranks

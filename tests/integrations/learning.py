@@ -6,7 +6,7 @@ Every batch is the same, since some hosts do not find their place in the data.
 import torch
 from torch import nn
 
-from functrain.distributed.sharding import whole
+from functrain.distributed.dtensor import whole
 from tests.integrations.hosts import Job, rank
 
 

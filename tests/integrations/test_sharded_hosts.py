@@ -16,7 +16,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 import functrain as ft
 from functrain import errors, policies
 from functrain.core.effects import Restore
-from functrain.distributed.sharding import is_sharded
+from functrain.distributed.dtensor import is_sharded
 from tests.integrations.hosts import HOSTS, SCORE, Module, join_as_a_launcher_would
 from tests.integrations.learning import Learner
 from tests.ranks import run_ranks

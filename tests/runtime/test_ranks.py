@@ -20,7 +20,7 @@ from functrain.checkpoint.catalog import Catalog
 from functrain.distributed.channel import Channel
 from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError, RankError, RunFolderError
-from functrain.runtime import lockstep
+from functrain.runtime import sync
 from tests import job
 from tests.ranks import Processes, run_ranks
 from tests.toy import Toy, steps_on_disk
@@ -323,7 +323,7 @@ def signal_during_slow_steps(folder):
         if dist.get_rank() == 1 and state.step == 2:
             signal.raise_signal(signal.SIGTERM)
 
-    lockstep._SIGNAL_SECONDS = 1e-4
+    sync._SIGNAL_SECONDS = 1e-4
     return Toy(folder, on_signal="continue").run(50, after_step=after_step).step
 
 

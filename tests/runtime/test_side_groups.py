@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 import functrain as ft
 from functrain.distributed.c10d_private import flattened, timeout_of
 from functrain.distributed.channel import neighbours
-from functrain.distributed.means import mean_over_ranks
 from functrain.distributed.ranks import Ranks
+from functrain.distributed.reductions import mean_over_ranks
 from functrain.errors import RankError
 from tests.ranks import LOOPBACK, run_ranks
 

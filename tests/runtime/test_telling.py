@@ -11,8 +11,8 @@ import functrain as ft
 from functrain import chain, history
 from functrain import policies as p
 from functrain.errors import CommandError, ConfigError, RunFolderError
-from functrain.journal.mailbox import Mailbox
-from functrain.runtime import lockstep
+from functrain.journal.commands import Mailbox
+from functrain.runtime import sync
 from functrain.testing import simulate
 from tests.ranks import Processes
 from tests.toy import Toy, steps_on_disk
@@ -22,7 +22,7 @@ RATE = p.follow_schedule(lambda _: 1.0)
 
 @pytest.fixture(autouse=True)
 def listen_at_every_step(monkeypatch):
-    monkeypatch.setattr(lockstep, "_LOOK_SECONDS", 0.0)
+    monkeypatch.setattr(sync, "_LOOK_SECONDS", 0.0)
 
 
 def telling(folder, commands):

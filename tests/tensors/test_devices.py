@@ -9,9 +9,9 @@ from torch import nn
 
 import functrain as ft
 from functrain import policies
-from functrain.checkpoint import buffers
-from functrain.checkpoint.snapshot import Snapshot
-from functrain.tensors import device_streams, devices, random_streams
+from functrain.serialization import buffers
+from functrain.serialization.snapshot import Snapshot
+from functrain.tensors import device_streams, devices, rng
 from functrain.tensors.optimizer_loading import load_exactly
 from tests.toy import Toy
 
@@ -56,18 +56,18 @@ def test_each_gpus_stream_resumes_though_unused_or_renumbered(
 
 
 def test_an_older_checkpoints_streams_go_to_the_devices_in_use(monkeypatch):
-    streams = random_streams.capture() | {"devices": list(torch.tensor([[7], [8]]).byte())}
+    streams = rng.capture() | {"devices": list(torch.tensor([[7], [8]]).byte())}
     gpus = Gpus(monkeypatch, [0, 0, 0], used=[2])
-    random_streams.restore(streams)
+    rng.restore(streams)
     assert gpus.streams == [7, 0, 8]
 
 
 def test_a_shield_starts_no_gpu_and_covers_one_that_its_block_is_first_to_use(monkeypatch):
     gpus = Gpus(monkeypatch, [1, 2])
-    with random_streams.shielded():
+    with rng.shielded():
         assert not gpus.begun
     gpus = Gpus(monkeypatch, [1, 2], used=[0])
-    with random_streams.shielded():
+    with rng.shielded():
         gpus.used, gpus.streams = [1], [9, 9]
     assert gpus.streams == [1, 2]
 

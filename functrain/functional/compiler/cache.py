@@ -13,7 +13,7 @@ from functrain.functional.compiler.graphs import Form, Graph
 from functrain.functional.compiler.loops import Loop
 from functrain.functional.compiler.trees import split
 from functrain.functional.keys import Stream
-from functrain.tensors.random_streams import shielded
+from functrain.tensors.rng import shielded
 
 _MANY = 8
 _COMPILED_OFTEN = (

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from functrain.functional.compiler.graphs import Graph, compiled
-from functrain.tensors.random_streams import shielded
+from functrain.tensors.rng import shielded
 
 # The most steps in one call. The loop is compiled for this many, and told how many to take.
 _CAPACITY = 64

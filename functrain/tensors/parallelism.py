@@ -8,8 +8,8 @@ import optree
 import torch.distributed as dist
 from torch import nn
 
+from functrain.distributed.dtensor import is_sharded
 from functrain.distributed.ranks import Ranks, group_of
-from functrain.distributed.sharding import is_sharded
 from functrain.errors import ConfigError
 from functrain.tensors.digests import digest
 from functrain.tensors.modules import reshard

@@ -6,14 +6,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from attrs import evolve
 from torch import nn
 
-from functrain.checkpoint.manifest import Manifest
-from functrain.checkpoint.trainable import Trainable
 from functrain.core.state import TrainState
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError
+from functrain.serialization.trainable import Trainable
 from functrain.tensors.modules import (
     load_plain_state_dict,
     plain_parameters,
@@ -21,7 +19,7 @@ from functrain.tensors.modules import (
     within,
 )
 from functrain.tensors.optimizer_loading import load_exactly
-from functrain.tensors.optimizers import is_optimizer as is_optimizer
+from functrain.tensors.param_groups import is_optimizer as is_optimizer
 
 
 def check_objects(objects: object) -> dict[str, Any]:
@@ -161,15 +159,12 @@ def without_frozen(state: Mapping[str, Any], frozen: Iterable[str]) -> dict[str,
     return {key: value for key, value in state.items() if within(key, names) is None}
 
 
-def with_cursor_renamed(manifest: Manifest, objects: Mapping[str, Any]) -> Manifest:
+def with_cursor_renamed(
+    layouts: Mapping[str, Any], objects: Mapping[str, Any]
+) -> Mapping[str, Any]:
     """A feed is the same one whether `fit` saved it or a loop that gave it a name."""
-    new = [name for name in cursors(objects) if name not in manifest.objects]
-    old = [
-        name
-        for name, each in manifest.objects.items()
-        if each.get("cursor") and name not in objects
-    ]
+    new = [name for name in cursors(objects) if name not in layouts]
+    old = [name for name, each in layouts.items() if each.get("cursor") and name not in objects]
     if len(new) != 1 or len(old) != 1:
-        return manifest
-    renamed = {new[0] if name == old[0] else name: each for name, each in manifest.objects.items()}
-    return evolve(manifest, objects=renamed)
+        return layouts
+    return {new[0] if name == old[0] else name: each for name, each in layouts.items()}

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
-from functrain.checkpoint.storage import is_url
 from functrain.errors import ConfigError, RunFolderError
+from functrain.storage.local import is_url
 
 LOCK_NAME, _LEASE_NAME = ".lock", ".lease"
 _LEASE_SECONDS = 30.0

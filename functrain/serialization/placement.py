@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
-from functrain.checkpoint import tensor_file, tree
+from functrain.distributed.dtensor import corner_of, is_sharded, local, mesh_mark
 from functrain.distributed.ranks import Ranks
-from functrain.distributed.sharding import corner_of, is_sharded, local, mesh_mark
 from functrain.errors import CheckpointError
+from functrain.serialization import tensor_file, tree
 
 # An object's name has no dot, so these cannot collide with an object's file.
 _OWN_FILE = "{}.own-{}.safetensors"

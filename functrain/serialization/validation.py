@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from functrain.checkpoint import objects as stateful
-from functrain.checkpoint import tree
-from functrain.checkpoint.manifest import LARGEST
-from functrain.core.disk import Kind
 from functrain.core.serialize import nests_too_deeply
-from functrain.distributed.sharding import local
+from functrain.core.state import Kind
+from functrain.distributed.dtensor import local
 from functrain.errors import CheckpointError
+from functrain.serialization import objects as stateful
+from functrain.serialization import tree
+from functrain.serialization.layout import LARGEST_MANIFEST
 from functrain.tensors.modules import plain_buffers, plain_parameters
 from functrain.tensors.subclasses import plain_parts
 from functrain.tensors.torch_private import sparse_values
@@ -33,7 +33,7 @@ class _Weight(NamedTuple):
     tensor: Tensor
 
 
-class Vetting:
+class Validation:
     """`own` are the objects that functrain saves, and `hosted` those that a host saves.
     `saves_more` says that a host or an exporter adds files, which may be the weights.
 
@@ -139,10 +139,11 @@ class Vetting:
 
 def _check_limits(name: str, skeleton: Any) -> None:
     as_in_a_manifest = {"objects": {name: {"values": skeleton}}}
-    if nests_too_deeply(as_in_a_manifest) or len(json.dumps(skeleton)) > LARGEST:
+    if nests_too_deeply(as_in_a_manifest) or len(json.dumps(skeleton)) > LARGEST_MANIFEST:
         raise CheckpointError(
             f"cannot save {name!r}: its state_dict nests too deeply for a manifest, or has over "
-            f"{LARGEST >> 20} MiB of plain values. Flatten it, and keep bulky values in tensors."
+            f"{LARGEST_MANIFEST >> 20} MiB of plain values. Flatten it, and keep bulky values "
+            "in tensors."
         )
 
 

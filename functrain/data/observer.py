@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from functrain.core.state import TrainState
 
 
-class Onlooker(Protocol):
+class Observer(Protocol):
     def see_places(self, folder: Path, storage: object) -> None:
         """Before the run touches either."""
 
@@ -25,4 +25,4 @@ class Onlooker(Protocol):
         """The run has closed without an error. This raises to end a job that it interrupted."""
 
 
-ONLOOKER: ContextVar[Onlooker | None] = ContextVar("functrain's onlooker", default=None)
+OBSERVER: ContextVar[Observer | None] = ContextVar("functrain's observer", default=None)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functrain.checkpoint.saved import Stored, StoredTensor, resolve
-from functrain.distributed.sharding import is_sharded
+from functrain.distributed.dtensor import is_sharded
+from functrain.serialization.stored import Stored, StoredTensor, resolve
 from functrain.tensors import schedule_free
 from functrain.tensors.optimizer_loading import load_exactly, parameters_of
 

@@ -11,11 +11,17 @@ from attrs import evolve
 from functrain.checkpoint.background import Background
 from functrain.core.counts import add_up, amounts, as_nothing, split_counts
 from functrain.core.events import Evaluated, Event, Interrupted, Measured, StepEnded, TrialEvaluated
-from functrain.distributed.means import Sums, add_sums, as_means, as_sums, mean_over_ranks
 from functrain.distributed.ranks import Ranks
-from functrain.distributed.totals import Totals
+from functrain.distributed.reductions import (
+    Sums,
+    Totals,
+    add_sums,
+    as_means,
+    as_sums,
+    mean_over_ranks,
+)
 from functrain.errors import MetricError, RankError
-from functrain.journal.mailbox import Letter, Mailbox
+from functrain.journal.commands import Letter, Mailbox
 from functrain.runtime.signals import Signals
 from functrain.tensors.fillers import last_batch_was_filler
 from functrain.tensors.meter import Meter, Row
@@ -69,7 +75,7 @@ def _measured_with_rates(step: int, values: Mapping[str, Any], rate: Any) -> Mea
     return Measured(step, metrics, rate, rates=rates)
 
 
-class Lockstep:
+class Sync:
     """The half of a driver's `World` that brings facts in. `signal` is one that all ranks know."""
 
     def __init__(

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from functrain.checkpoint.joining import Layout, Seat
-from functrain.checkpoint.manifest import layout_for, variants
-from functrain.checkpoint.optimizer_state import has_torchs_form
-from functrain.checkpoint.saved import Files, resolve
-from functrain.checkpoint.tree import is_same
 from functrain.errors import CheckpointError
+from functrain.serialization.layout import layout_for, variants
+from functrain.serialization.optimizer_state import has_torchs_form
+from functrain.serialization.reshard import Layout, Seat
+from functrain.serialization.stored import Files, resolve
+from functrain.serialization.tree import is_same
 from functrain.tensors.optimizer_loading import parameters_of
 
 _BY_PARAMETER = ("names", "shapes", "dtypes")

@@ -9,9 +9,9 @@ import torch
 import xxhash
 from torch import nn
 
-from functrain.checkpoint import tensor_file
-from functrain.distributed.sharding import is_sharded, local, whole
+from functrain.distributed.dtensor import is_sharded, local, whole
 from functrain.errors import CheckpointError, ConfigError
+from functrain.serialization import tensor_file
 from functrain.tensors import modules
 from functrain.tensors.subclasses import plain_parts
 

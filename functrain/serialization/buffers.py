@@ -6,7 +6,7 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
-from functrain.checkpoint.snapshot import Snapshot
+from functrain.serialization.snapshot import Snapshot
 from functrain.tensors.devices import can_pin_for
 
 Place = tuple[str, str]  # a file, and a key in it

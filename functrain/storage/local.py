@@ -12,9 +12,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 from typing import IO, Any
 
-from functrain.checkpoint.remote import RemoteStorage
 from functrain.distributed import progress
-from functrain.errors import ConfigError
+from functrain.errors import CheckpointError, ConfigError
+from functrain.storage.remote import RemoteStorage
+
+SET_ASIDE = "set-aside"
 
 Location = str | os.PathLike[str]
 
@@ -147,3 +149,16 @@ def open_storage(location: Location, options: Mapping[str, Any] | None = None) -
     return (
         RemoteStorage(str(location), options or {}) if is_url(location) else LocalStorage(location)
     )
+
+
+def read_up_to(stream: Any, size: int) -> bytes:
+    """In blocks, since one `read(size)` would set aside that much memory at once."""
+    data = bytearray()
+    while len(data) < size and (block := stream.read(1 << 22)):
+        data += block
+    return bytes(data)
+
+
+def cannot_read(where: str, error: OSError) -> CheckpointError:
+    # Not damage: a network fault or a permission must not get a good checkpoint set aside.
+    return CheckpointError(f"cannot read {where}: {error}. The checkpoints are as they were.")

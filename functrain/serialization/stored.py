@@ -1,34 +1,36 @@
 """An object's state in a checkpoint, with each tensor left in its file until it has a place."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from functrain.checkpoint import tree
-from functrain.checkpoint.catalog import FOLDER, Catalog, cannot_read
-from functrain.checkpoint.manifest import Manifest
-from functrain.checkpoint.tensor_file import DTYPES, Reader
-from functrain.distributed.sharding import corner_of, is_sharded, local, why_not_a_block
+from functrain.distributed.dtensor import corner_of, is_sharded, local, why_not_a_block
 from functrain.errors import CheckpointError
+from functrain.serialization import tree
+from functrain.serialization.tensor_file import DTYPES, Reader
+from functrain.storage.local import cannot_read
 from functrain.tensors import subclasses
 
 
 class Files(ExitStack):
-    """A verified checkpoint's files, each opened once."""
+    """A verified checkpoint's files, each opened once. `where` names it in errors."""
 
-    def __init__(self, catalog: Catalog, manifest: Manifest) -> None:
+    def __init__(
+        self, where: str, local_copy: Callable[[str], AbstractContextManager[Path]]
+    ) -> None:
         super().__init__()
-        self._catalog, self._name = catalog, manifest.name
+        self.where, self.local_copy = where, local_copy
         self._readers: dict[str, Reader] = {}
 
     def reader(self, file: str) -> Reader:
         if file not in self._readers:
-            where = f"{self._catalog.describe(self._name)}/{file}"
+            where = f"{self.where}/{file}"
             try:
-                copy = self._catalog.storage.local_copy(f"{FOLDER}/{self._name}/{file}")
+                copy = self.local_copy(file)
                 stream = self.enter_context(self.enter_context(copy).open("rb", buffering=0))
                 self._readers[file] = Reader(stream, where)
             except OSError as error:

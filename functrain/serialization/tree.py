@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from functrain.checkpoint.tensor_file import DTYPE_CODES, RESERVED_KEY
-from functrain.distributed.sharding import is_sharded, local, why_not_a_block
+from functrain.distributed.dtensor import is_sharded, local, why_not_a_block
 from functrain.errors import CheckpointError
+from functrain.serialization.tensor_file import DTYPE_CODES, RESERVED_KEY
 from functrain.tensors import subclasses
 from functrain.tensors.torch_private import sparse_indices, sparse_values
 

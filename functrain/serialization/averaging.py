@@ -6,31 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functrain.checkpoint.catalog import Catalog
-from functrain.checkpoint.manifest import Manifest
-from functrain.checkpoint.saved import Files, StoredTensor
-from functrain.distributed.sharding import local
+from functrain.distributed.dtensor import local
 from functrain.errors import CheckpointError
-
-Source = tuple[Manifest, Mapping[str, Any]]
+from functrain.serialization.stored import Files, StoredTensor
 
 
 class MeanFiles(Files):
     """The files of the last of `sources`, whose tensors are those of all, averaged."""
 
-    def __init__(self, catalog: Catalog, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[tuple[Files, Mapping[str, Any]]]) -> None:
         *earlier, (last, layout) = sources
-        super().__init__(catalog, last)
-        for manifest, other in earlier:
+        super().__init__(last.where, last.local_copy)
+        for files, other in earlier:
             if _outline(other) != _outline(layout):
                 raise CheckpointError(
-                    f"{catalog.describe(manifest.name)} and {last.name} do not have the same "
+                    f"{files.where} and {last.where} do not have the same "
                     "tensors, shapes and types, so they have no mean. Choose from one stage."
                 )
-        self._earlier = [
-            self.enter_context(Files(catalog, manifest)).tensors(other)
-            for manifest, other in earlier
-        ]
+        self._earlier = [self.enter_context(files).tensors(other) for files, other in earlier]
 
     def tensors(self, layout: Mapping[str, Any]) -> dict[str, StoredTensor]:
         found = super().tensors(layout)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from functrain.checkpoint import tree
-from functrain.checkpoint.saved import Stored, StoredWrapper, is_tensor, resolve
+from functrain.serialization import tree
+from functrain.serialization.stored import Stored, StoredWrapper, is_tensor, resolve
 from functrain.tensors import modules
 
 

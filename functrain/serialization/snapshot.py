@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from attrs import frozen
 
-from functrain.checkpoint import objects as stateful
-from functrain.checkpoint import optimizer_state, tree
-from functrain.checkpoint.objects import Cursor, Overlay, holds_weights
-from functrain.checkpoint.placement import Files, Part, place
-from functrain.checkpoint.trainable import Trainable
-from functrain.core.disk import Kind
+from functrain.core.state import Kind
+from functrain.distributed.dtensor import local
 from functrain.distributed.ranks import Ranks
-from functrain.distributed.sharding import local
-from functrain.tensors import random_streams, schedule_free
+from functrain.serialization import objects as stateful
+from functrain.serialization import optimizer_state, tree
+from functrain.serialization.objects import Cursor, Overlay, holds_weights
+from functrain.serialization.placement import Files, Part, place
+from functrain.serialization.trainable import Trainable
+from functrain.tensors import rng, schedule_free
 from functrain.tensors.modules import plain_parameters, reshard, within
 
 # An object's name has a dot nowhere, so no object has this name.
@@ -48,7 +48,7 @@ def take(objects: Mapping[str, Any], kind: Kind, ranks: Ranks) -> Snapshot:
     ranks.all_do(read_all)
     layouts, files = place({name: parts[name] for name in sorted(names)}, ranks)
     random = None
-    if kind != "weights" and (streams := ranks.gather_on_main(random_streams.capture())):
+    if kind != "weights" and (streams := ranks.gather_on_main(rng.capture())):
         layout, file = place(
             {_RANDOM: Part({}, *tree.split(streams, "the random streams"))}, Ranks()
         )

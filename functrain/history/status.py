@@ -10,8 +10,6 @@ from typing import Any
 from attrs import frozen
 
 from functrain.checkpoint.catalog import Catalog
-from functrain.checkpoint.folder import is_locked
-from functrain.checkpoint.mirror import stored_parent
 from functrain.checkpoint.survey import Survey
 from functrain.core.serialize import from_plain
 from functrain.core.state import TrainState
@@ -20,13 +18,15 @@ from functrain.journal.format import FILE_NAME as JOURNAL
 from functrain.journal.outline import read_outline, this_machine
 from functrain.journal.parent import Parent
 from functrain.journal.reader import final_state, last_step, notes_backwards
+from functrain.storage.lock import is_locked
+from functrain.storage.log_mirror import stored_parent
 
 # Not every shared file system shows one machine's locks to another.
 _RECENT_SECONDS = 60
 
 
 @frozen
-class Glance:
+class Status:
     """`state` has the stage and the best scores as they are now, but may be from before `step`.
 
     `idle` is the seconds since the run last wrote to its journal.
@@ -41,7 +41,7 @@ class Glance:
     idle: float | None = None
 
 
-def glance(catalog: Catalog) -> Glance:
+def read_status(catalog: Catalog) -> Status:
     storage = catalog.storage
     parent = stored_parent(storage)
     if storage.renames_folders and storage.local_path(JOURNAL).is_file():
@@ -53,10 +53,10 @@ def glance(catalog: Catalog) -> Glance:
         )
     state = newest.state
     status = state.stopped.reason if state.stopped else "unknown"
-    return Glance(status, state.step, state, *_program(newest.bookmarks), parent)
+    return Status(status, state.step, state, *_program(newest.bookmarks), parent)
 
 
-def _at_folder(folder: Path, parent: Parent | None) -> Glance:
+def _at_folder(folder: Path, parent: Parent | None) -> Status:
     is_alive, outline = is_locked(folder), read_outline(folder)
     # After the lock, so that a run that ends meanwhile is not taken for killed.
     state, written = final_state(folder), (folder / JOURNAL).stat().st_mtime
@@ -66,7 +66,7 @@ def _at_folder(folder: Path, parent: Parent | None) -> Glance:
     idle = max(0.0, time.time() - written)
     if state is not None:
         status = state.stopped.reason if state.stopped else "ended"
-        return Glance(status, state.step, state, *_program(outline), parent, idle)
+        return Status(status, state.step, state, *_program(outline), parent, idle)
     is_elsewhere = is_alive is None or outline.get("machine", this_machine()) != this_machine()
     if is_alive or (is_elsewhere and idle < _RECENT_SECONDS):
         status = "running"
@@ -77,7 +77,7 @@ def _at_folder(folder: Path, parent: Parent | None) -> Glance:
     state = TrainState()
     with suppress(StateError):
         state = from_plain(outline.get("state"))
-    return Glance(status, last_step(folder), state, *_program(outline), parent, idle)
+    return Status(status, last_step(folder), state, *_program(outline), parent, idle)
 
 
 def _program(fields: Mapping[str, Any]) -> tuple[Mapping[str, Any], tuple[str, ...]]:

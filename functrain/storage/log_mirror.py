@@ -15,13 +15,12 @@ from pathlib import Path
 
 import xxhash
 
-from functrain.checkpoint.catalog import SET_ASIDE, read_up_to
-from functrain.checkpoint.storage import LocalStorage, Storage
 from functrain.core.disk import unused
 from functrain.journal.format import FILE_NAME as JOURNAL
 from functrain.journal.parent import FILE_NAME as PARENT
 from functrain.journal.parent import Parent, read_parent
 from functrain.journal.reader import notes_backwards, whole_lines_end
+from functrain.storage.local import SET_ASIDE, LocalStorage, Storage, read_up_to
 
 _FOLDER = "run-logs"
 CURVES = "tensorboard/events.out.tfevents.*.functrain"

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from functrain.checkpoint import objects as stateful
-from functrain.checkpoint import tree
-from functrain.checkpoint.manifest import layout_for, variants
-from functrain.checkpoint.objects import Overlay
-from functrain.checkpoint.trainable import BASE
+from functrain.distributed.dtensor import is_sharded, mesh_mark
 from functrain.distributed.ranks import Ranks
-from functrain.distributed.sharding import is_sharded, mesh_mark
 from functrain.errors import CheckpointError, ConfigError
+from functrain.serialization import objects as stateful
+from functrain.serialization import tree
+from functrain.serialization.layout import layout_for, variants
+from functrain.serialization.objects import Overlay
+from functrain.serialization.trainable import BASE
 from functrain.tensors.modules import plain_state_dict
 
 Layout = Mapping[str, Any]

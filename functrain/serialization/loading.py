@@ -6,44 +6,40 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
-from functrain.checkpoint import module_state
-from functrain.checkpoint import objects as stateful
-from functrain.checkpoint.catalog import Catalog
-from functrain.checkpoint.joining import Seat, joined
-from functrain.checkpoint.manifest import Manifest, layout_for
-from functrain.checkpoint.objects import Overlay
-from functrain.checkpoint.optimizer_joining import is_divided, state_for
-from functrain.checkpoint.optimizer_state import Match
-from functrain.checkpoint.saved import Files, Stored, is_tensor, resolve
-from functrain.checkpoint.trainable import BASE, Trainable
 from functrain.errors import CheckpointError
+from functrain.serialization import module_state
+from functrain.serialization import objects as stateful
+from functrain.serialization.layout import layout_for
+from functrain.serialization.objects import Overlay
+from functrain.serialization.optimizer_reshard import is_divided, state_for
+from functrain.serialization.optimizer_state import Match
+from functrain.serialization.reshard import Seat, joined
+from functrain.serialization.stored import Files, Stored, is_tensor, resolve
+from functrain.serialization.trainable import BASE, Trainable
 from functrain.tensors.modules import reshard
 
 _MOST_SHOWN = 5
 
 
 def load_objects(
-    catalog: Catalog,
-    manifest: Manifest,
-    objects: Mapping[str, Any],
-    seat: Seat,
-    source: Files | None = None,
+    files: Files, layouts: Mapping[str, Any], objects: Mapping[str, Any], seat: Seat
 ) -> None:
-    """Load these objects, from `source` if given. None is changed unless all are known to fit."""
-    where = catalog.describe(manifest.name)
+    """Load these objects. None is changed unless all are known to fit."""
+    where = files.where
     # Models are checked first, for the clearest message, and loaded last, in case another fails.
     names = sorted(objects, key=lambda name: not stateful.is_model(name, objects[name]))
     for value in objects.values():
         if (module := stateful.module_of(value)) is not None:
             reshard(module)
     named = stateful.named_parameters(objects)
-    with source or Files(catalog, manifest) as files:
+    with files:
         saved, matches = {}, {}
         with ExitStack() as undo:
             undo.callback(_follow_replacements, objects, named)
             for name in names:
-                value, layout = objects[name], manifest.objects[name]
+                value, layout = objects[name], layouts[name]
                 if stateful.is_optimizer(value) and stateful.module_of(value) is None:
                     _follow_replacements(objects, named)
                     with _blamed(name, where):
@@ -66,29 +62,31 @@ def load_objects(
                 match.after_weights()
 
 
-def check_names(manifest: Manifest, objects: Mapping[str, Any], where: str) -> None:
+def check_names(layouts: Mapping[str, Any], objects: Mapping[str, Any], where: str) -> None:
     """Before a resume: the checkpoint must have every model and optimizer."""
-    for name in (manifest.objects.keys() | objects.keys()) - {stateful.Cursor.KEY}:
+    for name in (layouts.keys() | objects.keys()) - {stateful.Cursor.KEY}:
         value = objects.get(name)
         if value is None:
             warnings.warn(f"{where} has {name!r}, which is not in objects", stacklevel=2)
-        elif name not in manifest.objects:
+        elif name not in layouts:
             if stateful.is_model(name, value) or stateful.is_optimizer(value):
                 raise CheckpointError(
-                    f"{where} has no {name!r}, only {sorted(manifest.objects)}. Nothing was "
+                    f"{where} has no {name!r}, only {sorted(layouts)}. Nothing was "
                     "loaded. Use the same names in objects, or pass fresh=True for a new run. "
                     "If a start left it out by mistake, the last checkpoint with it was spared."
                 )
             warnings.warn(f"{where} has no {name!r}, which starts anew", stacklevel=2)
 
 
-def warn_of_lost_differences(manifest: Manifest, objects: Mapping[str, Any]) -> None:
+def warn_of_lost_differences(
+    layouts: Mapping[str, Any], ranks: int, objects: Mapping[str, Any]
+) -> None:
     """For another number of ranks. Weights, feeds and the stages' optimizers are seen to."""
     for name, value in objects.items():
-        layout = manifest.objects[name]
+        layout = layouts[name]
         is_seen_to = stateful.holds_weights(name, value) or isinstance(value, stateful.Cursor)
         if "ranks" in layout and not (is_seen_to or is_divided(layout)):
-            message = f"{name!r} differed between {manifest.ranks} ranks. All now get rank 0's."
+            message = f"{name!r} differed between {ranks} ranks. All now get rank 0's."
             warnings.warn(message, stacklevel=2)
 
 
@@ -160,7 +158,26 @@ def _blamed(name: str, where: str) -> Iterator[None]:
         raise CheckpointError(f"{name!r} refused its state from {where}: {error}") from error
 
 
-def read_state_dict(catalog: Catalog, manifest: Manifest, layout: Mapping[str, Any]) -> Any:
+def read_state_dict(files: Files, layout: Mapping[str, Any]) -> Any:
     """One object's state dict, on the CPU."""
-    with Files(catalog, manifest) as files:
+    with files:
         return resolve(files.outline(layout))
+
+
+def restored(
+    objects: Mapping[str, Any], layouts: Mapping[str, Any], *, weights_only: bool
+) -> dict[str, Any]:
+    """The objects that a rollback loads, or with `weights_only` a return to the best."""
+    return {
+        name: value
+        for name, value in objects.items()
+        if name in layouts and _is_restored(weights_only, value, layouts[name])
+    }
+
+
+def _is_restored(weights_only: bool, value: Any, layout: Mapping[str, Any]) -> bool:
+    if weights_only or layout["weights"]:
+        return bool(layout["weights"])
+    # A rollback moves tensors only. Schedulers, feeds and other counters go forward.
+    has_tensors = bool(layout["tensors"]) and not isinstance(value, LRScheduler | stateful.Cursor)
+    return has_tensors or stateful.is_optimizer(value)
