@@ -21,6 +21,7 @@ from attrs import evolve, frozen
 from functrain.checkpoint import manifest as manifests
 from functrain.checkpoint.manifest import FileRecord, Manifest, stays_inside
 from functrain.core.disk import unused
+from functrain.core.redaction import redact_program
 from functrain.distributed import progress
 from functrain.errors import CheckpointError, DamagedCheckpointError
 from functrain.serialization.layout import LARGEST_MANIFEST
@@ -159,7 +160,7 @@ class Catalog:
             if found != expected:
                 where = f"{source.describe(name)}/{file}"
                 raise DamagedCheckpointError(f"{where} does not match its checksum")
-        self.publish(evolve(manifest, releases=()))
+        self.publish(evolve(manifest, releases=(), bookmarks=redact_program(manifest.bookmarks)))
 
     def _link(self, name: str, file: str, source: Path) -> bool:
         with suppress(OSError):

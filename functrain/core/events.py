@@ -6,6 +6,7 @@ from typing import TypeAlias
 from attrs import field, frozen
 
 from functrain.core import checks
+from functrain.core.redaction import redact_text
 from functrain.core.values import EMPTY, FrozenMap, as_metrics, frozen_map, repr_omitting
 from functrain.errors import ConfigError
 
@@ -137,8 +138,9 @@ class Failed:
 
     @classmethod
     def from_exception(cls, error: BaseException) -> "Failed":
-        """The event for the exception `error`."""
-        return cls(f"{type(error).__name__}: {error}", map(class_name, type(error).__mro__[:-1]))
+        """The event for the exception `error`, with any secret in its text hidden."""
+        message = redact_text(f"{type(error).__name__}: {error}")
+        return cls(message, map(class_name, type(error).__mro__[:-1]))
 
 
 @frozen

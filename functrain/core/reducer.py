@@ -26,6 +26,7 @@ from functrain.core.events import (
     StepEnded,
     Told,
 )
+from functrain.core.redaction import redact_text
 from functrain.core.state import ScheduleState, Score, Stop, TrainState, after_step, replace
 from functrain.core.values import assoc
 from functrain.errors import ConfigError
@@ -193,7 +194,9 @@ def members(policy: Policy) -> tuple[Policy, ...]:
 def describe(policy: Policy) -> tuple[str, ...]:
     """How journals and trackers name each member of a chain."""
     # A function's repr has its address, which would differ from one start to the next.
-    return tuple(getattr(each, "__qualname__", None) or repr(each) for each in members(policy))
+    return tuple(
+        redact_text(getattr(each, "__qualname__", None) or repr(each)) for each in members(policy)
+    )
 
 
 @frozen(repr=False)

@@ -15,6 +15,8 @@ V = TypeVar("V")
 # Containers compare their items by identity first, so sharing one NaN keeps equal states equal.
 NAN = math.nan
 FLOAT_TAG = "$float"
+# How deep a config, a policy or a dict of metrics may nest. One that contains itself ends here too.
+MOST_LEVELS = 100
 
 
 class FrozenMap(dict[str, V]):
@@ -111,19 +113,26 @@ def repr_omitting(record: Any, *names: str) -> str:
     return f"{type(record).__name__}({', '.join(shown)})"
 
 
-def flatten(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(metrics: Mapping[str, Any], prefix: str = "", level: int = 0) -> dict[str, Any]:
     """Join nested names with slashes: `{"val": {"loss": 1}}` becomes `{"val/loss": 1}`."""
     if not isinstance(metrics, Mapping):
         raise MetricError(
             f"metrics must be a dict of names to numbers, such as {{'loss': loss}}, "
             f"got {metrics!r:.80}"
         )
+    if level > MOST_LEVELS:
+        raise MetricError(
+            f"the metrics contain themselves, or nest deeper than {MOST_LEVELS} levels, under "
+            f"{prefix[:40]!r}. Give a dict of names to numbers."
+        )
     flat: dict[str, Any] = {}
     for key, value in metrics.items():
         if not isinstance(key, str) or not key or key == FLOAT_TAG:
             raise MetricError(f"a metric's name must be a non-empty string, got {key!r}")
         name = prefix + key
-        found = flatten(value, name + "/") if isinstance(value, Mapping) else {name: value}
+        found = (
+            flatten(value, name + "/", level + 1) if isinstance(value, Mapping) else {name: value}
+        )
         if repeated := flat.keys() & found.keys():
             raise MetricError(f"two metrics are called {min(repeated)!r}. Rename one of them.")
         flat.update(found)

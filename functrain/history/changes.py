@@ -10,6 +10,7 @@ from attrs import frozen
 from functrain.core.declaration import declaration_of
 from functrain.core.effects import BUILT_IN, Effect, Restore, SetRate, StepObject
 from functrain.core.events import Event, Measured, StepEnded
+from functrain.core.redaction import redact_text
 from functrain.core.reducer import Chain, Policy, Transition, describe, members
 from functrain.core.state import TrainState
 from functrain.history.readers.journal import JournalRecording
@@ -150,5 +151,7 @@ def _is_main_rate(effect: SetRate) -> bool:
 
 def _descriptions(texts: object) -> list[str]:
     return (
-        [_ADDRESS.sub("", str(text)) for text in texts] if isinstance(texts, list | tuple) else []
+        [redact_text(_ADDRESS.sub("", str(text))) for text in texts]
+        if isinstance(texts, list | tuple)
+        else []
     )

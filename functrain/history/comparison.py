@@ -1,4 +1,4 @@
-"""`compare`: a row for each run, from a read_status at it. Only the curves need whole journals."""
+"""`compare`: a row for each run, from its status. Only the curves need whole journals."""
 
 import math
 import os
@@ -12,6 +12,9 @@ from typing import TYPE_CHECKING, Any
 from attrs import frozen
 
 from functrain.checkpoint.catalog import FOLDER, Catalog
+from functrain.core.config import config_changes, leaves
+from functrain.core.printing import without_addresses
+from functrain.core.redaction import redact
 from functrain.core.state import Score
 from functrain.errors import ConfigError, FunctrainError, RunFolderError
 from functrain.history.pictures import plot_runs
@@ -20,7 +23,8 @@ from functrain.history.recording import Recording
 from functrain.history.status import Status, read_status
 from functrain.journal.format import FILE_NAME as JOURNAL
 from functrain.storage.local import Location, is_url
-from functrain.trackers.settings import stable, stable_config
+from functrain.trackers.settings import stable
+from functrain.trackers.values import flat_config
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -129,8 +133,9 @@ def _summaries(found: Mapping[str, Status]) -> Iterator[RunSummary]:
     local = [each for each in found if not is_url(each)]
     top = os.path.commonpath([Path(each).parent for each in local]) if local else ""
     names = {each: os.path.relpath(each, top) for each in local}
-    configs = {location: stable_config(each.config) for location, each in found.items()}
-    keys = _unshared([config.items() for config in configs.values()], key=itemgetter(0))
+    configs = {location: leaves(redact(each.config), "/") for location, each in found.items()}
+    first = next(iter(configs.values()), {})
+    keys = {key for config in configs.values() for key in config_changes(first, config)}
     chains = {location: [*map(stable, each.policy)] for location, each in found.items()}
     unshared = _unshared(chains.values(), key=str)
     for location, each in found.items():
@@ -138,6 +143,7 @@ def _summaries(found: Mapping[str, Status]) -> Iterator[RunSummary]:
         if parent and parent not in found:  # the runs may have been moved together
             beside = str(Path(location).with_name(Path(parent).name or "-"))
             parent = beside if beside in found and not Path(parent).exists() else parent
+        own = flat_config({key: value for key, value in configs[location].items() if key in keys})
         yield RunSummary(
             name=names.get(location, location),
             location=location,
@@ -147,7 +153,10 @@ def _summaries(found: Mapping[str, Status]) -> Iterator[RunSummary]:
             best=each.state.best,
             parent=None if parent is None else names.get(parent, parent),
             forked_at=each.parent.step if each.parent else None,
-            settings={key: value for key, value in configs[location].items() if key in keys},
+            settings={
+                key: without_addresses(value) if isinstance(value, str) else value
+                for key, value in own.items()
+            },
             policies=tuple(text for text in chains[location] if text in unshared),
         )
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from attrs import asdict, frozen
 
+from functrain.core.redaction import redact_url
 from functrain.errors import RunFolderError
 
 FILE_NAME = "parent.json"
@@ -32,8 +33,8 @@ class Parent:
     def from_bytes(cls, data: bytes, where: object) -> "Parent":
         try:
             found = json.loads(data)
-            given, at = map(str, found.get("asked", ("", "")))
-            place = str(found["folder"]), str(found["checkpoint"]), int(found["step"])
+            given, at = map(redact_url, found.get("asked", ("", "")))  # which was not always done
+            place = redact_url(found["folder"]), str(found["checkpoint"]), int(found["step"])
             return cls(
                 *place, (given, at), str(found.get("mark", "")), str(found.get("segment", ""))
             )

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from functrain.checkpoint.store import Resumed
+from functrain.core.config import config_changes
 from functrain.core.effects import SetRate
 from functrain.core.events import RunStarted
 from functrain.core.reducer import Policy, describe, members, reduce
 from functrain.errors import ConfigError, ResumeWarning
 from functrain.journal.reader import events_after, notes_backwards
 from functrain.journal.repetition import Repetition
-from functrain.trackers.settings import stable, stable_config
+from functrain.trackers.settings import stable
 
 _MOST_SHOWN = 8
 # Relative. A GPU sums in no fixed order, and half precision magnifies that within a few steps.
@@ -63,13 +64,8 @@ def compare(
 def _config_changes(then: Any, now: Mapping[str, Any]) -> list[str]:
     if not then or not now or not isinstance(then, Mapping):
         return []  # a script that gives no config makes no claim
-    old, new = stable_config(then), stable_config(now)
-
-    def shown(config: Mapping[str, Any], key: str) -> str:
-        return f"{config[key]!r:.80}" if key in config else "absent"
-
-    keys = (key for key in {**old, **new} if old.get(key) != new.get(key))
-    return [f"{key!r} was {shown(old, key)} and is {shown(new, key)}" for key in keys]
+    changes = config_changes(then, now)
+    return [f"{key!r} was {old!r:.80} and is {new!r:.80}" for key, (old, new) in changes.items()]
 
 
 def _has_new_schedule(policy: Policy, old: Sequence[str], resumed: Resumed) -> bool:

@@ -11,6 +11,7 @@ from functrain.checkpoint.record import Record
 from functrain.checkpoint.restoring import Restorer
 from functrain.checkpoint.store import Export, Payload, Store
 from functrain.core import checks
+from functrain.core.config import plain_config
 from functrain.core.counts import Count
 from functrain.core.driver import Driver
 from functrain.core.effects import Effect
@@ -46,7 +47,7 @@ from functrain.tensors.fillers import forget_fillers
 from functrain.tensors.param_groups import Optimizers
 from functrain.trackers.broadcast import Broadcast
 from functrain.trackers.protocol import Tracker
-from functrain.trackers.values import loggable, plain_config
+from functrain.trackers.values import loggable
 
 _PROGRESS_SECONDS = 0.2
 

@@ -1,6 +1,5 @@
 """`LocalStorage`'s operations at an fsspec URL, where folders cannot be renamed."""
 
-import re
 import shutil
 import tempfile
 import time
@@ -11,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from functrain.core.redaction import redact_text, redact_url
 from functrain.distributed import progress
 from functrain.errors import ConfigError
 
@@ -25,11 +25,13 @@ class RemoteStorage:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         import fsspec
 
-        shown = re.sub(r"(://[^/:@]*):[^/@]*@", r"\1@", url)  # without a password
+        shown = redact_url(url)
         try:
             self._fs, root = fsspec.url_to_fs(url, **options)
         except (ImportError, OSError, ValueError) as error:
-            raise ConfigError(f"cannot use the storage {shown}: {error}") from error
+            raise ConfigError(
+                f"cannot use the storage {shown}: {redact_text(str(error))}"
+            ) from None
         self._root, self._shown = root.rstrip("/"), shown.rstrip("/")
         self._copies: dict[str, Path] = {}
         weakref.finalize(self, _drop, self._copies)

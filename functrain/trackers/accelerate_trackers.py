@@ -9,13 +9,14 @@ from accelerate import Accelerator
 from accelerate.tracking import GeneralTracker
 
 from functrain.core import checks
+from functrain.core.config import plain_config
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
 from functrain.trackers import RunInfo, Tracker
 from functrain.trackers.broadcast import Broadcast
 from functrain.trackers.mlflow import allowed
 from functrain.trackers.outlet import Outlet, ThroughWriter, picture
-from functrain.trackers.values import file_name, loggable, plain_config
+from functrain.trackers.values import file_name, loggable
 
 # Their log() discards text.
 _NUMBERS_ONLY = ("clearml", "dvclive", "mlflow")

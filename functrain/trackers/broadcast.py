@@ -7,6 +7,7 @@ from typing import Any
 
 from attrs import evolve
 
+from functrain.core.redaction import redact_text
 from functrain.core.serialize import encode
 from functrain.core.state import TrainState
 from functrain.core.values import freeze
@@ -84,5 +85,5 @@ class Broadcast:
             if (name, method) not in self._warned:
                 self._warned.add((name, method))
                 message = f"the tracker {name} failed in {method}(), and the run goes on: {error!r}"
-                warnings.warn(message, stacklevel=2)
+                warnings.warn(redact_text(message), stacklevel=2)
             return None

@@ -15,6 +15,8 @@ from typing import Any
 import xxhash
 
 from functrain.core import checks
+from functrain.core.config import plain_config
+from functrain.core.redaction import redact_text
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
 from functrain.trackers.outbox import Row
@@ -60,7 +62,7 @@ class MLflow(Remote):
         self._experiment = None if experiment is None else checks.text("experiment", experiment)
         self._name = None if name is None else checks.text("name", name)
         self._uri = None if tracking_uri is None else checks.text("tracking_uri", tracking_uri)
-        self._tags = flat_config(tags or {})
+        self._tags = flat_config(plain_config(tags))
         self.client: Any = None
         self.run_id: str | None = None
 
@@ -194,7 +196,7 @@ class MLflow(Remote):
     def _warn(self, about: str, message: str) -> None:
         if about not in self._warned:
             self._warned.add(about)
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(redact_text(message), stacklevel=2)
 
     def _show(self, best: Mapping[str, float], step: int) -> None:
         self._add(best, step, time())

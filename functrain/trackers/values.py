@@ -1,16 +1,15 @@
 """Turning what users log into the few kinds of value that trackers receive."""
 
 import io
-import math
 import re
-from argparse import Namespace
-from collections.abc import Mapping, MutableSequence
+from collections.abc import Mapping
 from typing import Any
 
 import xxhash
 
-from functrain.core.values import as_float, flatten, record_fields
-from functrain.errors import ConfigError, MetricError
+from functrain.core.config import leaves
+from functrain.core.values import as_float, flatten
+from functrain.errors import MetricError
 from functrain.trackers.image import Image
 from functrain.trackers.protocol import Histogram
 
@@ -75,38 +74,10 @@ def file_name(name: str, step: int, suffix: str) -> str:
     return f"{plain}-{step:08d}.{suffix}"
 
 
-def plain_config(config: Any) -> dict[str, Any]:
-    """A dict, dataclass, attrs record or argparse namespace as JSON values. The rest is text."""
-    plain = _plain({} if config is None else config)
-    if not isinstance(plain, dict):
-        raise ConfigError(f"config must be a dict, a record or a Namespace, got {config!r:.80}")
-    return plain
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Namespace):
-        value = vars(value)
-    elif not isinstance(value, tuple) and (fields := record_fields(type(value))) is not None:
-        value = {name: getattr(value, name) for name in fields.values()}
-    elif getattr(value, "shape", None) == ():
-        value = value.item()
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, MutableSequence | tuple):  # which Hydra's lists are too
-        return [_plain(item) for item in value]
-    is_json = value is None or type(value) in (bool, int, str)
-    return value if is_json or (type(value) is float and math.isfinite(value)) else str(value)
-
-
-def flat_config(config: Mapping[str, Any], prefix: str = "") -> dict[str, bool | int | float | str]:
+def flat_config(config: Mapping[str, Any]) -> dict[str, bool | int | float | str]:
     """A plain config as hyperparameters: slashes for nesting, and text for lists and None."""
-    flat: dict[str, bool | int | float | str] = {}
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            flat |= flat_config(value, f"{prefix}{key}/")
-        else:
-            flat[prefix + key] = value if isinstance(value, bool | int | float) else str(value)
-    return flat
+    flat = leaves(config, "/")
+    return {key: each if isinstance(each, int | float) else str(each) for key, each in flat.items()}
 
 
 def printable(text: str) -> str:

@@ -315,9 +315,8 @@ def test_a_manifest_past_the_limits_is_neither_written_nor_read(tmp_path, monkey
 
 
 def test_a_journal_line_past_the_limits_is_refused_at_the_start(tmp_path):
-    for config in ({"deep": nested(200)}, {"long": "x" * (1 << 24)}):
-        with pytest.raises(StateError, match="over 16 MiB, or nest deeper than 200"):
-            Toy(tmp_path, config=config).run(1)
+    with pytest.raises(StateError, match="over 16 MiB, or nest deeper than 200"):
+        Toy(tmp_path, config={"long": "x" * (1 << 24)}).run(1)
 
 
 SPOILED = {

@@ -3,7 +3,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
-from functrain.trackers.values import plain_config
+from functrain.core.config import plain_config
 
 
 def test_a_policy_that_hydra_made_a_dict_of_is_refused_with_the_fix():

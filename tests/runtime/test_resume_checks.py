@@ -166,7 +166,7 @@ def test_only_stable_values_of_a_config_are_compared(tmp_path):
     assert list({0, 8}) != list({8, 0})
     run({0, 8}, lr=1, deep={"width": 2})
     run({8, 0}, lr=1.0, deep={"width": 2})
-    told = "'lr' was 1.0 and is absent; 'deep/width' was 2 and is 3.*on_change='warn'"
+    told = "'lr' was 1.0 and is absent; 'deep.width' was 2 and is 3.*on_change='warn'"
     journal = (tmp_path / "journal.jsonl").read_text()
     with pytest.raises(ConfigError, match=told):
         run({0, 8}, deep={"width": 3})

@@ -312,3 +312,16 @@ def test_options_that_would_break_the_one_run_are_refused():
         WandB(id="mine")
     with pytest.raises(errors.ConfigError, match="pass config= to the runner"):
         WandB(config={})
+
+
+def test_neither_service_is_given_a_secret(tmp_path, uri):
+    def fail(state):
+        raise OSError("cannot reach https://me:hunter2@host")
+
+    trackers = [WandB(), MLflow(tracking_uri=uri, tags={"token": "hunter2"})]
+    with pytest.raises(OSError):
+        Toy(tmp_path, trackers=trackers, config={"hf_token": "hunter2"}).run(1, after_step=fail)
+    assert trackers[1].client.get_run(trackers[1].run_id).data.params == {"hf_token": "***"}
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert any(path.suffix == ".wandb" for path in files)
+    assert [path for path in files if b"hunter2" in path.read_bytes()] == []
