@@ -7,7 +7,6 @@ from typing import Any
 import optree
 import torch
 import torch.distributed as dist
-import xxhash
 from torch import Tensor
 
 from functrain.distributed.ranks import Ranks
@@ -15,6 +14,7 @@ from functrain.errors import RankError
 from functrain.functional.gradient import Outcome
 from functrain.functional.tensors import Tensors, widened
 from functrain.tensors.devices import send
+from functrain.tensors.digests import weight_digest
 from functrain.tensors.weighing import Weight, add_weighted, check_same_names, divided, leading
 
 
@@ -88,9 +88,7 @@ def _joined(tree: Any, collective: Callable[[Tensor], object]) -> Any:
 
 def check_same_weights(ranks: Ranks, params: Tensors) -> None:
     """Averaged gradients keep ranks together only if they start together."""
-    digests = {
-        name: xxhash.xxh3_64_intdigest(_bytes(param)) for name, param in sorted(params.items())
-    }
+    digests = {name: weight_digest(param) for name, param in sorted(params.items())}
     first, *others = ranks.gather(digests)
     for rank, theirs in enumerate(others, start=1):
         if different := sorted({name for name, _ in first.items() ^ theirs.items()}):
@@ -98,7 +96,3 @@ def check_same_weights(ranks: Ranks, params: Tensors) -> None:
                 f"ranks 0 and {rank} start from different weights, such as {different[0]!r}. "
                 "Call torch.manual_seed with one seed on every rank before building the model."
             )
-
-
-def _bytes(tensor: Tensor) -> Any:
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()

@@ -17,7 +17,9 @@ import xxhash
 from functrain.distributed.dtensor import corner_of, is_sharded, local, mesh_mark
 from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError
-from functrain.serialization import tensor_file, tree
+from functrain.serialization import tensor_file
+from functrain.tensors.digests import weight_digest
+from functrain.tensors.memory import memory_of
 
 # An object's name has no dot, so these cannot collide with an object's file.
 _OWN_FILE = "{}.own-{}.safetensors"
@@ -43,7 +45,7 @@ class _Piece(NamedTuple):
     """What a rank has of one tensor. Only a sharded one has a mesh and a place."""
 
     described: str
-    content: bytes
+    content: str
     mesh: str | None = None
     corner: tuple[int, ...] = ()
     shape: tuple[int, ...] = ()
@@ -94,21 +96,14 @@ def _report(part: Part, ranks: Ranks) -> _Report:
     for key, tensor in part.tensors.items():
         described = json.dumps(_describe(key, tensor, firsts))
         if not is_sharded(tensor):
-            pieces[key] = _Piece(described, _digest(tensor) if ranks.size > 1 else b"")
+            pieces[key] = _Piece(described, weight_digest(tensor) if ranks.size > 1 else "")
             continue
         mesh, mine = tensor.device_mesh, local(tensor)
         marks[mesh] = marks.get(mesh) or mesh_mark(tensor)
         is_cut = not any(each.is_replicate() for each in tensor.placements)
-        content = b"" if is_cut and mesh.size() == ranks.size else _digest(mine)
+        content = "" if is_cut and mesh.size() == ranks.size else weight_digest(mine)
         pieces[key] = _Piece(described, content, marks[mesh], corner_of(tensor), tuple(mine.shape))
     return _Report(part.details | {"values": part.skeleton}, pieces, part.buffers)
-
-
-def _digest(tensor: torch.Tensor) -> bytes:
-    digest = xxhash.xxh3_128()
-    for block in tensor_file.blocks({"": tensor}):
-        digest.update(block)
-    return digest.digest()
 
 
 def _describe(key: str, tensor: torch.Tensor, firsts: dict[Any, str]) -> dict[str, Any]:
@@ -121,7 +116,7 @@ def _describe(key: str, tensor: torch.Tensor, firsts: dict[Any, str]) -> dict[st
     order = sorted(range(tensor.ndim), key=lambda dim: (-strides[dim], -shape[dim]))
     if order != sorted(order) and 0 not in strides:
         described["order"] = order
-    if (first := firsts.setdefault(tree.memory_of(tensor), key)) != key:
+    if (first := firsts.setdefault(memory_of(tensor), key)) != key:
         described["same"] = first
     if not tensor.is_cpu:
         described["device"] = tensor.device.type
@@ -145,7 +140,7 @@ class _Plan:
             self._place_shards(key, {n: each for n, each in pieces.items() if each.mesh})
 
     def _place_whole(self, key: str, pieces: Mapping[int, _Piece]) -> None:
-        writers: dict[bytes, int] = {}
+        writers: dict[str, int] = {}
         known: dict[_Piece, Any] = {}
         for rank, piece in pieces.items():
             if (writer := writers.setdefault(piece.content, rank)) == rank:

@@ -5,7 +5,6 @@ once, and writes only to a local path, with no chance to checksum the bytes on t
 makes a new tensor for each, which doubles the memory that a load needs.
 """
 
-import ctypes
 import io
 import json
 import math
@@ -15,6 +14,7 @@ import torch
 
 from functrain.distributed import progress
 from functrain.errors import CheckpointError
+from functrain.tensors.memory import bytes_of
 
 DTYPE_CODES = {
     torch.float64: "F64",
@@ -67,19 +67,6 @@ def blocks(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
     for _, tensor in ordered:
         data = bytes_of(tensor)
         yield from (data[start : start + _BLOCK] for start in range(0, len(data), _BLOCK))
-
-
-def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The tensor's own memory, if it is contiguous and on the CPU, and otherwise a copy's."""
-    if not tensor.numel():
-        return memoryview(b"")
-    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    # as_strided, since a "contiguous" tensor may have any stride in a dimension of 1.
-    flat = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-    # Not numpy(), after which the tensor could never be resized again, as observers' are.
-    array = (ctypes.c_ubyte * len(flat)).from_address(flat.data_ptr())
-    vars(array)["owner"] = flat
-    return memoryview(array).cast("B")
 
 
 class Reader:

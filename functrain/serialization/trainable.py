@@ -6,14 +6,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import xxhash
 from torch import nn
 
 from functrain.distributed.dtensor import is_sharded, local, whole
 from functrain.errors import CheckpointError, ConfigError
-from functrain.serialization import tensor_file
 from functrain.tensors import modules
-from functrain.tensors.subclasses import plain_parts
+from functrain.tensors.digests import weight_digest
 
 # A fingerprint of each weight that this checkpoint, or an earlier one of the run, leaves out.
 BASE = "functrain.base"
@@ -77,7 +75,7 @@ class Trainable:
         self._base.update(owners)
 
     def _is_as_at_start(self, key: str, value: Any) -> bool:
-        return torch.is_tensor(value) and _digest(local(value)) == self._start[key].local
+        return torch.is_tensor(value) and weight_digest(value) == self._start[key].local
 
     def changed(self) -> set[str]:
         """The base's keys that must be stored after all, going by this rank's part of them."""
@@ -149,13 +147,5 @@ def _remember(owner: "weakref.ref[Trainable]", key: str, tensor: torch.Tensor) -
 
 
 def _fingerprint(tensor: torch.Tensor) -> _Fingerprint:
-    own = _digest(local(tensor))
-    return _Fingerprint(_digest(whole(tensor)) if is_sharded(tensor) else own, own)
-
-
-def _digest(tensor: torch.Tensor) -> str:
-    digest = xxhash.xxh3_64()
-    for part in plain_parts(tensor):
-        digest.update(f"{part.dtype}{list(part.shape)}".encode())
-        digest.update(tensor_file.bytes_of(part.to_dense()))
-    return digest.hexdigest()
+    own = weight_digest(tensor)
+    return _Fingerprint(weight_digest(whole(tensor)) if is_sharded(tensor) else own, own)

@@ -151,12 +151,6 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]
             yield from tensors_in(item, child_path(path, key))
 
 
-def memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Equal for two dense tensors that are views of the same values."""
-    flags = tensor.is_conj(), tensor.is_neg()
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
-
-
 def is_same(one: Any, other: Any) -> bool:
     """Whether two states are equal."""
     if one is other:

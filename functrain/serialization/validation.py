@@ -17,6 +17,7 @@ from functrain.errors import CheckpointError
 from functrain.serialization import objects as stateful
 from functrain.serialization import tree
 from functrain.serialization.layout import LARGEST_MANIFEST
+from functrain.tensors.memory import memory_of
 from functrain.tensors.modules import plain_buffers, plain_parameters
 from functrain.tensors.subclasses import plain_parts
 from functrain.tensors.torch_private import sparse_values
@@ -96,7 +97,7 @@ class Validation:
             self.check_has_weights()
         distinct: dict[Any, _Weight] = {}
         for weight in self._tensors():
-            distinct.setdefault(tree.memory_of(weight.tensor), weight)
+            distinct.setdefault(memory_of(weight.tensor), weight)
         for weight, found in _not_finite(list(distinct.values())):
             masks = {_LOW} if weight.role == "fixed" else set()  # which may be built at any time
             if found - masks - self._excused[weight.owner, weight.key]:

@@ -1,0 +1,31 @@
+"""Where a tensor's values lie in memory, and their bytes."""
+
+import ctypes
+from typing import Any
+
+import torch
+
+
+def memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for two dense tensors that are views of the same values."""
+    flags = tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
+
+
+def is_flat(tensor: torch.Tensor) -> bool:
+    """Whether the host's memory has this dense tensor's values just as a file would."""
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The tensor's own memory if it is flat, and otherwise a copy's."""
+    if not (size := tensor.nbytes):
+        return memoryview(b"")
+    if not is_flat(tensor):
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    if (address := tensor.data_ptr()) == tensor.storage_offset() * tensor.itemsize:
+        raise RuntimeError(f"the memory of a tensor of shape {tuple(tensor.shape)} has been freed")
+    # Not numpy(), after which the tensor could never be resized again, as observers' are.
+    array = (ctypes.c_ubyte * size).from_address(address)
+    vars(array)["owner"] = tensor
+    return memoryview(array).cast("B")
