@@ -67,7 +67,8 @@ def load_weights(
     manifest, layout = sources[-1]
     if isinstance(model, nn.Module) and BASE in entries(layout):
         model = Trainable(model, remembers=False)
-    load_objects(_mean_of(catalog, sources), {"model": layout}, {"model": model}, Seat())
+    name = "model" if layout["weights"] else name  # a companion need not have the saved shapes
+    load_objects(_mean_of(catalog, sources), {name: layout}, {name: model}, Seat())
     return manifest.state
 
 

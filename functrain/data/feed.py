@@ -12,7 +12,7 @@ from functrain.core import checks
 from functrain.core.state import TrainState
 from functrain.data.dealing import Dealer
 from functrain.data.observer import OBSERVER
-from functrain.data.position import Anchor, Layout
+from functrain.data.position import Anchor, BatchLayout
 from functrain.data.source import Start
 from functrain.distributed.ranks import Ranks
 from functrain.errors import DataError
@@ -162,7 +162,7 @@ class Feed(Cursor):
             self._position = None
         self._saved, self._anchor, self._has_changed = dict(state_dict), None, False
         if state_dict:
-            layout = Layout.of(self._dealer, self._ranks.size)
+            layout = BatchLayout.of(self._dealer, self._ranks.size)
             self._anchor = Anchor.from_plain(state_dict, layout, self._dealer)
             is_resized = state_dict["size"] != self._size(state_dict["step"])
             self._has_changed = self._anchor.has_changed or is_resized
@@ -187,7 +187,7 @@ class Feed(Cursor):
         self._saved_after = self._position
         self._saved = {
             **Anchor(state.batch, attrs.evolve(start, mark=mark)).to_plain(),
-            "layout": attrs.asdict(Layout.of(self._dealer, self._ranks.size)),
+            "layout": attrs.asdict(BatchLayout.of(self._dealer, self._ranks.size)),
             "step": state.step,
             "size": self._size(state.step),
         }

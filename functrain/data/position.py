@@ -12,7 +12,7 @@ from functrain.data.streams import Stream
 
 
 @frozen
-class Layout:
+class BatchLayout:
     """What a position was counted under. `workers` is 0 where their number changes nothing."""
 
     kind: str
@@ -26,7 +26,7 @@ class Layout:
     is_shared: bool
 
     @classmethod
-    def of(cls, dealer: Dealer, ranks: int) -> "Layout":
+    def of(cls, dealer: Dealer, ranks: int) -> "BatchLayout":
         source = dealer.source
         workers = source.workers if isinstance(source, Stream) else 0
         sizes = source.length(), source.batch_size, workers, ranks, dealer.width
@@ -50,9 +50,9 @@ class Anchor:
         return place | {"is_redealt": start.is_redealt, "mark": start.mark}
 
     @classmethod
-    def from_plain(cls, saved: Mapping[str, Any], now: Layout, dealer: Dealer) -> "Anchor":
+    def from_plain(cls, saved: Mapping[str, Any], now: BatchLayout, dealer: Dealer) -> "Anchor":
         """The same place under the layout that there is `now`, with a warning if it has none."""
-        then = Layout(**saved["layout"])
+        then = BatchLayout(**saved["layout"])
         start = Start(saved["epoch"], tuple(saved["runs"]), saved["is_redealt"], saved["mark"])
         can_rebatch = dealer.source.can_rebatch and then.batch_size > 0
         # A DistributedSampler's own batches fit only the ranks that they were made for.
@@ -75,7 +75,7 @@ class Anchor:
         return cls(saved["batch"], start, then != now)
 
 
-def _problem(then: Layout, now: Layout, start: Start, can_rebatch: bool) -> str | None:
+def _problem(then: BatchLayout, now: BatchLayout, start: Start, can_rebatch: bool) -> str | None:
     if then.seed != now.seed:
         return f"its seed was {then.seed} and is {now.seed}, so order and augmentation differ."
     is_comparable = (then.ranks, then.is_shared) == (now.ranks, now.is_shared) or (

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from functrain.integrations._overrides import overridden
+from functrain.serialization.companions import is_companion
 from functrain.serialization.objects import holds_weights
 
 
@@ -25,7 +26,10 @@ def load_tensors(accelerator: Any, folder: str, weights_only: bool) -> None:
         "_dataloaders": [],
         "_optimizers": [] if weights_only else accelerator._optimizers,
         "_custom_objects": [
-            each if holds_weights("", each) else unmoved for each in accelerator._custom_objects
+            each
+            if holds_weights("", each) or (weights_only and is_companion("", each))
+            else unmoved
+            for each in accelerator._custom_objects
         ],
     }
     with overridden(accelerator, changes):

@@ -14,6 +14,7 @@ from functrain.errors import ConfigError, EffectError, MetricError
 from functrain.integrations import Embedding
 from functrain.integrations._extras import requires
 from functrain.runtime.evaluators import Evaluator
+from functrain.serialization.companions import is_companion
 from functrain.serialization.objects import check_objects, holds_weights, is_optimizer
 
 with requires("ignite", "ignite"):
@@ -157,17 +158,24 @@ class PolicyHandler(Embedding):
             if distributed.get_rank() == 0:
                 torch.save(checkpoint, folder / self.checkpoint_file)
 
-        to_save = {**self._weights(), "functrain": self} if weights_only else self.to_save
+        to_save = self.to_save
+        if weights_only:
+            to_save = {**self._weights(), **self._companions(), "functrain": self}
         Checkpoint(to_save, write)(self.to_save["trainer"])
 
     def restore(self, folder: Path, weights_only: bool) -> None:
         # Verified against its manifest just now, and the user's objects may have saved anything.
         saved = torch.load(folder / self.checkpoint_file, map_location="cpu", weights_only=False)
         optimizers = {name: each for name, each in self._objects.items() if is_optimizer(each)}
-        Checkpoint.load_objects(self._weights() | ({} if weights_only else optimizers), saved)
+        companions = {name: each for name, each in self._companions().items() if name in saved}
+        others = companions if weights_only else optimizers
+        Checkpoint.load_objects(self._weights() | others, saved)
 
     def _weights(self) -> dict[str, Any]:
         return {name: each for name, each in self._objects.items() if holds_weights(name, each)}
+
+    def _companions(self) -> dict[str, Any]:
+        return {name: each for name, each in self._objects.items() if is_companion(name, each)}
 
 
 def _refuse_shards(name: str, value: Any) -> None:

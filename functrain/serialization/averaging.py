@@ -1,6 +1,6 @@
 """Several checkpoints read as one that has their mean, a tensor at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,13 +8,14 @@ from torch import Tensor
 
 from functrain.distributed.dtensor import local
 from functrain.errors import CheckpointError
+from functrain.serialization.layout import ObjectLayout
 from functrain.serialization.stored import Files, StoredTensor
 
 
 class MeanFiles(Files):
     """The files of the last of `sources`, whose tensors are those of all, averaged."""
 
-    def __init__(self, sources: Sequence[tuple[Files, Mapping[str, Any]]]) -> None:
+    def __init__(self, sources: Sequence[tuple[Files, ObjectLayout]]) -> None:
         *earlier, (last, layout) = sources
         super().__init__(last.where, last.local_copy)
         for files, other in earlier:
@@ -25,7 +26,7 @@ class MeanFiles(Files):
                 )
         self._earlier = [self.enter_context(files).tensors(other) for files, other in earlier]
 
-    def tensors(self, layout: Mapping[str, Any]) -> dict[str, StoredTensor]:
+    def tensors(self, layout: ObjectLayout) -> dict[str, StoredTensor]:
         found = super().tensors(layout)
         if not self._earlier:
             return found
@@ -34,7 +35,7 @@ class MeanFiles(Files):
         }
 
 
-def _outline(layout: Mapping[str, Any]) -> dict[str, Any]:
+def _outline(layout: ObjectLayout) -> dict[str, Any]:
     return {key: (each["dtype"], each["shape"]) for key, each in layout["tensors"].items()}
 
 

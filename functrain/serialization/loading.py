@@ -1,111 +1,56 @@
 """Putting a verified checkpoint into objects: first whether it fits all, then each in turn."""
 
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from functrain.errors import CheckpointError
-from functrain.serialization import module_state
-from functrain.serialization import objects as stateful
-from functrain.serialization.layout import layout_for
-from functrain.serialization.objects import Overlay
-from functrain.serialization.optimizer_reshard import is_divided, state_for
-from functrain.serialization.optimizer_state import Match
-from functrain.serialization.reshard import Seat, joined
-from functrain.serialization.stored import Files, Stored, is_tensor, resolve
-from functrain.serialization.trainable import BASE, Trainable
+from functrain.serialization.companions import may_be_companion
+from functrain.serialization.handlers import handler_for, handlers_for
+from functrain.serialization.handlers.base import Source
+from functrain.serialization.layout import ObjectLayout, has_numbers, is_divided, variants
+from functrain.serialization.objects import (
+    Cursor,
+    is_model,
+    is_optimizer,
+    named_parameters,
+)
+from functrain.serialization.reshard import Seat
+from functrain.serialization.stored import Files, resolve
 from functrain.tensors.modules import reshard
 
 _MOST_SHOWN = 5
 
 
 def load_objects(
-    files: Files, layouts: Mapping[str, Any], objects: Mapping[str, Any], seat: Seat
+    files: Files, layouts: Mapping[str, ObjectLayout], objects: Mapping[str, Any], seat: Seat
 ) -> None:
     """Load these objects. None is changed unless all are known to fit."""
-    where = files.where
     # Models are checked first, for the clearest message, and loaded last, in case another fails.
-    names = sorted(objects, key=lambda name: not stateful.is_model(name, objects[name]))
-    for value in objects.values():
-        if (module := stateful.module_of(value)) is not None:
-            reshard(module)
-    named = stateful.named_parameters(objects)
+    handlers = sorted(handlers_for(objects).values(), key=lambda h: not is_model(h.name, h.value))
+    for handler in handlers:
+        if handler.module is not None:
+            reshard(handler.module)
+    named = named_parameters(objects)
     with files:
-        saved, matches = {}, {}
         with ExitStack() as undo:
             undo.callback(_follow_replacements, objects, named)
-            for name in names:
-                value, layout = objects[name], layouts[name]
-                if stateful.is_optimizer(value) and stateful.module_of(value) is None:
+            source = Source(files, seat, named, undo)
+            for handler in handlers:
+                if is_optimizer(handler.value):
                     _follow_replacements(objects, named)
-                    with _blamed(name, where):
-                        layout, saved[name] = state_for(value, layout, seat, named, files)
-                    matches[name] = Match(value, layout, saved[name], named)
-                    _refuse(matches[name].problems, name, where)
-                elif stateful.holds_weights(name, value):
-                    layout = joined(layout, value, seat.rank, seat.elsewhere.get(name, ()), where)
-                    saved[name] = files.outline(layout)
-                    _refuse(_problems(value, saved[name], undo), name, where)
-                else:
-                    saved[name] = files.outline(layout_for(layout, seat.rank or 0))
+                _refuse(handler.check(layouts[handler.name], source), handler.name, files.where)
             undo.pop_all()
-        for name in reversed(names):
-            with _blamed(name, where):
-                matches[name].load(name) if name in matches else _load(objects[name], saved[name])
+        for handler in reversed(handlers):
+            with handler.blamed(files.where):
+                handler.load()
         _follow_replacements(objects, named)
-        for name, match in matches.items():
-            with _blamed(name, where):
-                match.after_weights()
-
-
-def check_names(layouts: Mapping[str, Any], objects: Mapping[str, Any], where: str) -> None:
-    """Before a resume: the checkpoint must have every model and optimizer."""
-    for name in (layouts.keys() | objects.keys()) - {stateful.Cursor.KEY}:
-        value = objects.get(name)
-        if value is None:
-            warnings.warn(f"{where} has {name!r}, which is not in objects", stacklevel=2)
-        elif name not in layouts:
-            if stateful.is_model(name, value) or stateful.is_optimizer(value):
-                raise CheckpointError(
-                    f"{where} has no {name!r}, only {sorted(layouts)}. Nothing was "
-                    "loaded. Use the same names in objects, or pass fresh=True for a new run. "
-                    "If a start left it out by mistake, the last checkpoint with it was spared."
-                )
-            warnings.warn(f"{where} has no {name!r}, which starts anew", stacklevel=2)
-
-
-def warn_of_lost_differences(
-    layouts: Mapping[str, Any], ranks: int, objects: Mapping[str, Any]
-) -> None:
-    """For another number of ranks. Weights, feeds and the stages' optimizers are seen to."""
-    for name, value in objects.items():
-        layout = layouts[name]
-        is_seen_to = stateful.holds_weights(name, value) or isinstance(value, stateful.Cursor)
-        if "ranks" in layout and not (is_seen_to or is_divided(layout)):
-            message = f"{name!r} differed between {ranks} ranks. All now get rank 0's."
-            warnings.warn(message, stacklevel=2)
-
-
-def _problems(value: Any, saved: Any, undo: ExitStack) -> list[str]:
-    is_mapping = isinstance(saved, Mapping)
-    if isinstance(value, Trainable) and is_mapping:
-        if problems := value.problems(saved):
-            return problems
-        saved = value.completed(saved)
-    if (module := stateful.module_of(value)) is not None:
-        if is_mapping and BASE in saved:
-            return ["it has only what trains, so pass ft.trainable(model) in objects"]
-        return module_state.problems(module, saved, undo)
-    is_stack = isinstance(value, stateful.Stack)
-    states = [value._sized_as(saved) if is_stack else stateful.read(value), saved]
-    if isinstance(value, Overlay) and is_mapping:
-        frozen = [Overlay.FROZEN, *saved.get(Overlay.FROZEN, ())]
-        states = [stateful.without_frozen(state, frozen) for state in states]
-    return list(module_state.differences(*states).values())
+        for handler in handlers:
+            with handler.blamed(files.where):
+                handler.finish()
 
 
 def _refuse(problems: list[str], name: str, where: str) -> None:
@@ -118,29 +63,11 @@ def _refuse(problems: list[str], name: str, where: str) -> None:
         )
 
 
-def _load(value: Any, saved: Any) -> None:
-    if isinstance(value, Trainable):
-        value.rebase(saved)
-        saved = value.completed(saved)
-    if (module := stateful.module_of(value)) is not None:
-        module_state.load(module, saved)
-    elif isinstance(value, Overlay):
-        room = value._make_room(saved)
-        needed = {key: each for key, each in saved.items() if key in room or not is_tensor(each)}
-        value.load_state_dict(resolve(needed, room, _in_place))
-    else:
-        value.load_state_dict(resolve(saved, stateful.read(value)))
-
-
-def _in_place(stored: Stored, live: Any) -> torch.Tensor:
-    return stored.into(live) if stored.fits(live) else stored.new()
-
-
 def _follow_replacements(objects: Mapping[str, Any], named: dict[str, torch.Tensor]) -> None:
     """A module may resize itself with a new parameter. Optimizers must not train the old one."""
-    now = stateful.named_parameters(objects)
+    now = named_parameters(objects)
     new = {id(old): now[key] for key, old in named.items() if now.get(key, old) is not old}
-    for optimizer in filter(stateful.is_optimizer, objects.values()) if new else ():
+    for optimizer in filter(is_optimizer, objects.values()) if new else ():
         for parameters in (group.get("params", []) for group in optimizer.param_groups):
             for index, old in enumerate(parameters):
                 if id(old) in new:
@@ -150,34 +77,52 @@ def _follow_replacements(objects: Mapping[str, Any], named: dict[str, torch.Tens
     named.update(now)
 
 
-@contextmanager
-def _blamed(name: str, where: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise CheckpointError(f"{name!r} refused its state from {where}: {error}") from error
-
-
-def read_state_dict(files: Files, layout: Mapping[str, Any]) -> Any:
+def read_state_dict(files: Files, layout: ObjectLayout) -> Any:
     """One object's state dict, on the CPU."""
     with files:
         return resolve(files.outline(layout))
 
 
 def restored(
-    objects: Mapping[str, Any], layouts: Mapping[str, Any], *, weights_only: bool
+    objects: Mapping[str, Any], layouts: Mapping[str, ObjectLayout], *, weights_only: bool
 ) -> dict[str, Any]:
     """The objects that a rollback loads, or with `weights_only` a return to the best."""
-    return {
-        name: value
-        for name, value in objects.items()
-        if name in layouts and _is_restored(weights_only, value, layouts[name])
-    }
+
+    def is_restored(name: str, value: Any, layout: ObjectLayout) -> bool:
+        if layout["weights"]:
+            return True
+        if not weights_only:
+            return handler_for(name, value).is_rolled_back(layout)
+        # Not by the layout's "companion", which older checkpoints lack.
+        is_wanted = may_be_companion(name, value) or handler_for(name, value).holds_weights
+        return is_wanted and any(has_numbers(form["values"]) for form in variants(layout).values())
+
+    return {n: v for n, v in objects.items() if n in layouts and is_restored(n, v, layouts[n])}
 
 
-def _is_restored(weights_only: bool, value: Any, layout: Mapping[str, Any]) -> bool:
-    if weights_only or layout["weights"]:
-        return bool(layout["weights"])
-    # A rollback moves tensors only. Schedulers, feeds and other counters go forward.
-    has_tensors = bool(layout["tensors"]) and not isinstance(value, LRScheduler | stateful.Cursor)
-    return has_tensors or stateful.is_optimizer(value)
+def check_names(
+    layouts: Mapping[str, ObjectLayout], objects: Mapping[str, Any], where: str
+) -> None:
+    """Before a resume: the checkpoint must have every model and optimizer."""
+    for name in (layouts.keys() | objects.keys()) - {Cursor.KEY}:
+        value = objects.get(name)
+        if value is None:
+            warnings.warn(f"{where} has {name!r}, which is not in objects", stacklevel=2)
+        elif name not in layouts:
+            if is_model(name, value) or is_optimizer(value):
+                raise CheckpointError(
+                    f"{where} has no {name!r}, only {sorted(layouts)}. Nothing was "
+                    "loaded. Use the same names in objects, or pass fresh=True for a new run. "
+                    "If a start left it out by mistake, the last checkpoint with it was spared."
+                )
+            warnings.warn(f"{where} has no {name!r}, which starts anew", stacklevel=2)
+
+
+def warn_of_lost_differences(
+    layouts: Mapping[str, ObjectLayout], ranks: int, objects: Mapping[str, Any]
+) -> None:
+    """For another number of ranks. Weights, feeds and the stages' optimizers are seen to."""
+    for name, handler in handlers_for(objects).items():
+        if "ranks" in layouts[name] and not (handler.is_resharded or is_divided(layouts[name])):
+            message = f"{name!r} differed between {ranks} ranks. All now get rank 0's."
+            warnings.warn(message, stacklevel=2)

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,12 +11,12 @@ from torch import nn
 from functrain.core.state import TrainState
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError
+from functrain.serialization.layout import FROZEN
 from functrain.serialization.trainable import Trainable
 from functrain.tensors.modules import (
     load_plain_state_dict,
     plain_parameters,
     plain_state_dict,
-    within,
 )
 from functrain.tensors.optimizer_loading import load_exactly
 from functrain.tensors.param_groups import is_optimizer as is_optimizer
@@ -63,7 +63,7 @@ def is_lazy(value: object) -> bool:
 
 
 def holds_weights(name: str, value: object) -> bool:
-    """Whether weights-only checkpoints, and restoring the best, include this object."""
+    """Whether it counts as weights, which a weights-only checkpoint is for."""
     return is_model(name, value) or getattr(value, "holds_weights", False) is True
 
 
@@ -128,7 +128,7 @@ class Overlay(ABC):
     the live values. A checkpoint that has the model does not store those again.
     """
 
-    FROZEN = "functrain.frozen"
+    FROZEN = FROZEN
     holds_weights = True
     _model: nn.Module
 
@@ -152,11 +152,6 @@ class Stack(ABC):
     @abstractmethod
     def _sized_as(self, saved: Any) -> Mapping[str, Any]:
         """The state dict that it would have with as many members as `saved` has."""
-
-
-def without_frozen(state: Mapping[str, Any], frozen: Iterable[str]) -> dict[str, Any]:
-    names = set(frozen)
-    return {key: value for key, value in state.items() if within(key, names) is None}
 
 
 def with_cursor_renamed(

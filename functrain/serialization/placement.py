@@ -18,6 +18,7 @@ from functrain.distributed.dtensor import corner_of, is_sharded, local, mesh_mar
 from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError
 from functrain.serialization import tensor_file
+from functrain.serialization.layout import ObjectLayout
 from functrain.tensors.digests import weight_digest
 from functrain.tensors.memory import memory_of
 
@@ -25,8 +26,7 @@ from functrain.tensors.memory import memory_of
 _OWN_FILE = "{}.own-{}.safetensors"
 _SHARD_FILE = "{}.rank-{}.safetensors"
 
-Files = dict[str, dict[str, torch.Tensor]]
-Layout = dict[str, Any]
+TensorsByFile = dict[str, dict[str, torch.Tensor]]
 
 
 class Part(NamedTuple):
@@ -57,10 +57,10 @@ class _Report(NamedTuple):
     buffers: list[str] | None
 
 
-def place(parts: Mapping[str, Part], ranks: Ranks) -> tuple[dict[str, Layout], Files]:
+def place(parts: Mapping[str, Part], ranks: Ranks) -> tuple[dict[str, ObjectLayout], TensorsByFile]:
     """The layouts, which only the main rank gets, and the tensors that this rank writes."""
     reports = ranks.all_do(lambda: {name: _report(part, ranks) for name, part in parts.items()})
-    layouts: dict[str, Layout] = {}
+    layouts: dict[str, ObjectLayout] = {}
 
     # Copies, as under DDP, have nothing to tell the main rank.
     is_whole = not any(piece.mesh for each in reports.values() for piece in each.pieces.values())
@@ -72,7 +72,7 @@ def place(parts: Mapping[str, Part], ranks: Ranks) -> tuple[dict[str, Layout], F
         layouts.update({name: plan.layout() for name, plan in plans.items()})
         return {name: plan.writes() for name, plan in plans.items()}
 
-    files: Files = {f"{name}.safetensors": {} for name in parts if ranks.is_main}
+    files: TensorsByFile = {f"{name}.safetensors": {} for name in parts if ranks.is_main}
     for name, writes in ranks.on_main(decide).items():
         for index, (key, piece) in enumerate(reports[name].pieces.items()):
             if writes.get(ranks.rank, 0) >> index & 1:
@@ -195,7 +195,7 @@ class _Plan:
             for rank, keys in self._writes.items()
         }
 
-    def layout(self) -> Layout:
+    def layout(self) -> ObjectLayout:
         reports, others = self._reports, {}
         twins: dict[Any, int] = {}
         kin: dict[Any, int] = {}
@@ -220,7 +220,7 @@ class _Plan:
                 layout["meshes"] = [sorted(map(str, each)) for each in meshes]
         return layout
 
-    def _difference(self, rank: int, base: int) -> Layout:
+    def _difference(self, rank: int, base: int) -> ObjectLayout:
         ours, theirs = self._reports[rank].outline, self._reports[base].outline
         own = {key: ours.get(key) for key in ours | theirs if ours.get(key) != theirs.get(key)}
         known = self._described[base]

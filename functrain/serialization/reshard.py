@@ -1,4 +1,4 @@
-"""What a rank loads of weights that ranks had differently, as a pipeline's stages do.
+"""What a rank loads of weights and optimizers that ranks had differently, as a pipeline's do.
 
 A rank gets what it had. What it lacks comes from the others, and what is now another rank's is left
 out. Where ranks had different parameters under one name, nothing can stand in for a rank's own.
@@ -6,22 +6,35 @@ out. Where ranks had different parameters under one name, nothing can stand in f
 
 import operator
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import xxhash
+from torch import Tensor
 
 from functrain.distributed.dtensor import is_sharded, mesh_mark
 from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError, ConfigError
 from functrain.serialization import objects as stateful
 from functrain.serialization import tree
-from functrain.serialization.layout import layout_for, variants
-from functrain.serialization.objects import Overlay
-from functrain.serialization.trainable import BASE
+from functrain.serialization.layout import (
+    BASE,
+    FROZEN,
+    ObjectLayout,
+    is_divided,
+    layout_for,
+    variants,
+)
+from functrain.serialization.layout import entries as entries
+from functrain.serialization.layout import saved_keys as saved_keys
+from functrain.serialization.layout import tensor_keys as tensor_keys
+from functrain.serialization.stored import Files, resolve
 from functrain.tensors.modules import plain_state_dict
+from functrain.tensors.optimizer_loading import parameters_of
 
-Layout = Mapping[str, Any]
+_BY_PARAMETER = ("names", "shapes", "dtypes")
+
+Layout = ObjectLayout
 
 
 class Seat(NamedTuple):
@@ -55,28 +68,18 @@ def keys_elsewhere(objects: Mapping[str, Any], ranks: Ranks) -> dict[str, set[st
 
 
 def keys_of(value: Any) -> list[str]:
-    module = stateful.model_behind(value)
-    state = value.state_dict() if module is None else plain_state_dict(module)
+    state = _whole_state(value)
     return sorted(map(str, state)) if isinstance(state, Mapping) else []
 
 
-def entries(layout: Layout) -> dict[str, Any]:
-    """The skeleton of each key in a state dict."""
-    values = layout["values"] if isinstance(layout["values"], dict) else {}
-    pairs = values.get("dict", {}).items() if "dict" in values else values.get("ordered", ())
-    return dict(pairs) if all(isinstance(key, str) for key, _ in pairs) else {}
-
-
-def saved_keys(layout: Layout) -> set[str]:
-    """The model's keys, also those that were left out as frozen."""
-    found = entries(layout)
-    left_out = [*found.get(BASE, {}).get("dict", ()), *found.get(Overlay.FROZEN, ())]
-    return {key for key in (*found, *left_out) if not key.startswith("functrain.")}
+def _whole_state(value: Any) -> Any:
+    module = stateful.model_behind(value)
+    return value.state_dict() if module is None else plain_state_dict(module)
 
 
 def joined(
-    layout: Layout, value: Any, rank: int | None, elsewhere: Collection[str], where: str
-) -> Layout:
+    layout: ObjectLayout, value: Any, rank: int | None, elsewhere: Collection[str], where: str
+) -> ObjectLayout:
     """The weights for `value`, or all of them if that is None."""
     if "ranks" not in layout and not elsewhere:
         return layout
@@ -96,7 +99,7 @@ def joined(
             if key == BASE:
                 base = {k: each for k, each in skeleton["dict"].items() if takes(k)}
                 merged[key] = {"dict": base | merged.get(key, {}).get("dict", {})}
-            elif key == Overlay.FROZEN:
+            elif key == FROZEN:
                 merged[key] = [*dict.fromkeys([*merged.get(key, ()), *filter(takes, skeleton)])]
             elif key not in merged and takes(key):
                 merged[key] = skeleton
@@ -115,7 +118,7 @@ def joined(
     return own | {"values": values, "tensors": tensors}
 
 
-def _rivals(layout: Layout, keys: Collection[str]) -> dict[str, tuple[int, int]]:
+def _rivals(layout: ObjectLayout, keys: Collection[str]) -> dict[str, tuple[int, int]]:
     """Those of these tensors in which two ranks differ, but for buffers, with the two ranks."""
     keys = set(keys).difference(layout.get("buffers", ()))
     firsts: dict[str, tuple[int, Any]] = {}
@@ -129,14 +132,14 @@ def _rivals(layout: Layout, keys: Collection[str]) -> dict[str, tuple[int, int]]
     return rivals
 
 
-def has_rivals(layout: Layout) -> bool:
+def has_rivals(layout: ObjectLayout) -> bool:
     """Whether ranks had different weights under one name."""
     forms = variants(layout).values()
     return bool(_rivals(layout, {key for form in forms for key in form["tensors"]}))
 
 
 def _object_to(
-    rivals: Mapping[str, tuple[int, int]], layout: Layout, tensors: Layout, where: str
+    rivals: Mapping[str, tuple[int, int]], layout: ObjectLayout, tensors: ObjectLayout, where: str
 ) -> None:
     # Without a list of buffers, a whole tensor may be one, such as BatchNorm's statistics.
     certain = [key for key in rivals if "buffers" in layout or "chunks" in tensors[key]]
@@ -153,13 +156,11 @@ def _object_to(
     warnings.warn(f"{problem}. Those of the first rank are used.", stacklevel=2)
 
 
-def _check_same_meshes(layout: Layout, value: Any, rank: int, where: str) -> None:
+def _check_same_meshes(layout: ObjectLayout, value: Any, rank: int, where: str) -> None:
     """On another mesh, a rank is not the stage that it was, and equal names would hide that."""
     if "meshes" not in layout or value is None:
         return
-    module = stateful.model_behind(value)
-    state = value.state_dict() if module is None else plain_state_dict(module)
-    tensors: list[Any] = [each for _, each in tree.tensors_in(state)]
+    tensors: list[Any] = [each for _, each in tree.tensors_in(_whole_state(value))]
     shards = {each.device_mesh: each for each in tensors if is_sharded(each)}
     now = {mesh_mark(each) for each in shards.values()}
     if now and now.isdisjoint(layout["meshes"][rank]) and has_rivals(layout):
@@ -169,12 +170,68 @@ def _check_same_meshes(layout: Layout, value: Any, rank: int, where: str) -> Non
         )
 
 
-def tensor_keys(skeleton: Any) -> Iterator[str]:
-    """The keys of the tensors that it refers to."""
-    if isinstance(skeleton, dict):
-        ((tag, skeleton),) = skeleton.items()
-        if tag == "tensor":
-            yield skeleton
-        skeleton = [*skeleton.values()] if tag == "dict" else [skeleton]
-    for item in skeleton if isinstance(skeleton, list) else ():
-        yield from tensor_keys(item)
+def optimizer_state_for(
+    optimizer: Any, layout: ObjectLayout, seat: Seat, named: Mapping[str, Tensor], files: Files
+) -> tuple[ObjectLayout, Any]:
+    """A layout and its outline: a rank's own where that fits, or else gathered by name."""
+    own = layout_for(layout, seat.rank or 0)
+    names = {id(parameter): name for name, parameter in named.items()}
+    live = [[names.get(id(each)) for each in group] for group in parameters_of(optimizer)]
+    wanted = {name for group in live for name in group}
+    if not (is_divided(layout) or any(seat.elsewhere.values())) or "names" not in own:
+        return own, files.outline(own)
+    forms = [own, *variants(layout).values()]
+    for form in forms:
+        had = {name for group in form["names"] for name in group}
+        if wanted <= had <= {None, *named}:
+            return form, files.outline(form)
+    if None in wanted or not wanted <= {n for f in forms for group in f["names"] for n in group}:
+        return own, files.outline(own)  # and its handler says what is amiss
+    return _gathered(live, [(form, files.outline(form)) for form in forms])
+
+
+def _gathered(
+    live: list[list[Any]], sources: list[tuple[ObjectLayout, Any]]
+) -> tuple[ObjectLayout, Any]:
+    homes: dict[str, tuple[ObjectLayout, Any, int, int]] = {}
+    for form, saved in sources:
+        if (
+            not has_torchs_form(saved, form)
+            or "training" in form
+            or form.get("optimizer") == "LBFGS"
+        ):
+            raise CheckpointError("it cannot be divided anew. Resume with the stages that saved it")
+        for number, group in enumerate(form["names"]):
+            for index, name in enumerate(group):
+                homes.setdefault(name, (form, saved, number, index))
+    layout = {**sources[0][0], **{key: [[] for _ in live] for key in _BY_PARAMETER}}
+    state, groups, count = {}, [], 0
+    for place, names in enumerate(live):
+        if not names:
+            raise CheckpointError(f"its group {place} is empty, so its settings are unknown")
+        settings = [_settings(homes[name][1]["param_groups"][homes[name][2]]) for name in names]
+        groups.append(settings[0] | {"params": list(range(count, count + len(names)))})
+        for name, theirs in zip(names, settings, strict=True):
+            if not tree.is_same(theirs, settings[0]):
+                raise CheckpointError(
+                    f"{names[0]!r} and {name!r} had different settings, and are now in one group"
+                )
+            form, saved, number, index = homes[name]
+            if (key := saved["param_groups"][number]["params"][index]) in saved["state"]:
+                state[count] = saved["state"][key]
+            for detail in _BY_PARAMETER:
+                layout[detail][place].append(form[detail][number][index])
+            count += 1
+    return layout, {**sources[0][1], "state": state, "param_groups": groups}
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: resolve(v) for k, v in group.items() if k not in ("params", "param_names")}
+
+
+def has_torchs_form(saved: Any, layout: ObjectLayout) -> bool:
+    try:
+        sizes = [len(group["params"]) for group in saved["param_groups"]]
+        return isinstance(saved["state"], dict) and sizes == list(map(len, layout["shapes"]))
+    except (KeyError, TypeError, IndexError):
+        return False

@@ -11,6 +11,7 @@ from torch import Tensor
 from functrain.distributed.dtensor import corner_of, is_sharded, local, why_not_a_block
 from functrain.errors import CheckpointError
 from functrain.serialization import tree
+from functrain.serialization.layout import ObjectLayout
 from functrain.serialization.tensor_file import DTYPES, Reader
 from functrain.storage.local import cannot_read
 from functrain.tensors import subclasses
@@ -37,14 +38,14 @@ class Files(ExitStack):
                 raise cannot_read(where, error) from error
         return self._readers[file]
 
-    def tensors(self, layout: Mapping[str, Any]) -> dict[str, "StoredTensor"]:
+    def tensors(self, layout: ObjectLayout) -> dict[str, "StoredTensor"]:
         made: dict[tuple[str, str], Tensor] = {}
         return {
             key: StoredTensor(self, key, {"file": layout["file"]} | described, made)
             for key, described in layout["tensors"].items()
         }
 
-    def outline(self, layout: Mapping[str, Any]) -> Any:
+    def outline(self, layout: ObjectLayout) -> Any:
         """The state dict, with a `Stored` for each tensor."""
         tensors = self.tensors(layout)
 

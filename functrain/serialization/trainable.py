@@ -10,11 +10,9 @@ from torch import nn
 
 from functrain.distributed.dtensor import is_sharded, local, whole
 from functrain.errors import CheckpointError, ConfigError
+from functrain.serialization.layout import BASE as BASE
 from functrain.tensors import modules
 from functrain.tensors.digests import weight_digest
-
-# A fingerprint of each weight that this checkpoint, or an earlier one of the run, leaves out.
-BASE = "functrain.base"
 
 
 def trainable(model: nn.Module) -> "Trainable":

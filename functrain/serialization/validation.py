@@ -14,11 +14,11 @@ from functrain.core.serialize import nests_too_deeply
 from functrain.core.state import Kind
 from functrain.distributed.dtensor import local
 from functrain.errors import CheckpointError
-from functrain.serialization import objects as stateful
 from functrain.serialization import tree
+from functrain.serialization.handlers import handler_for, handlers_for
 from functrain.serialization.layout import LARGEST_MANIFEST
+from functrain.serialization.objects import Cursor
 from functrain.tensors.memory import memory_of
-from functrain.tensors.modules import plain_buffers, plain_parameters
 from functrain.tensors.subclasses import plain_parts
 from functrain.tensors.torch_private import sparse_values
 
@@ -46,8 +46,9 @@ class Validation:
         self, own: Mapping[str, Any], hosted: Mapping[str, Any], *, saves_more: bool = False
     ) -> None:
         self._own = own
-        everything = {**hosted, **own}.items()
-        self._weights = {name: v for name, v in everything if stateful.holds_weights(name, v)}
+        weights = [each for each in handlers_for({**hosted, **own}).values() if each.holds_weights]
+        # Modules come first, so that what an average shares with one is judged as its own.
+        self._weights = sorted(weights, key=lambda each: each.module is None)
         self._has_weights = bool(self._weights or hosted or saves_more)
         self._has_started = False
         # What each tensor held before any training: a mask's infinity, or an observer's.
@@ -62,12 +63,9 @@ class Validation:
                     "dict of its own on each rank. Use a plain optimizer under FSDP2's "
                     "fully_shard, which shards its state too."
                 )
-            if not stateful.is_lazy(value):
-                module = stateful.module_of(value)
-                state = stateful.read(value if module is None else module)
-                # Weights are loaded into live tensors, and anything else may have to be built.
-                is_live = module is not None or isinstance(value, stateful.Overlay)
-                _check_limits(name, tree.split(state, repr(name), rebuildable=not is_live)[0])
+            if not (handler := handler_for(name, value)).is_lazy():
+                state, is_built = handler.read(), not handler.loads_in_place
+                _check_limits(name, tree.split(state, repr(name), rebuildable=is_built)[0])
             elif self._has_started:
                 warnings.warn(
                     f"{name!r} still has lazy parameters after a step, and cannot be saved until "
@@ -111,14 +109,14 @@ class Validation:
         """Before the weights alone are saved or restored."""
         if self._has_weights:
             return
-        names = [name for name in self._own if name != stateful.Cursor.KEY]
+        names = [name for name in self._own if name != Cursor.KEY]
         problem = (
             f"a policy keeps or restores the weights, and none of the objects {names} "
             "counts as weights. Pass a Module, or call the object 'model', or give it the "
             "attribute holds_weights = True."
         )
         for name, value in self._own.items():
-            tensors = tree.split(stateful.read(value), repr(name))[1].values()
+            tensors = tree.split(handler_for(name, value).read(), repr(name))[1].values()
             if any(tensor.is_floating_point() for tensor in tensors):
                 raise CheckpointError(problem)
         # Nothing here could be weights, so the run may want no more than its table of scores.
@@ -126,16 +124,12 @@ class Validation:
         warnings.warn(problem, stacklevel=2)
 
     def _tensors(self) -> Iterator[_Weight]:
-        """Modules come first, so that what an average shares with one is judged as its own."""
-        objects = sorted(
-            self._weights.items(), key=lambda item: stateful.module_of(item[1]) is None
-        )
-        for owner, value in objects:
-            for key, role, tensor in _tensors_of(value):
+        for handler in self._weights:
+            for key, role, tensor in handler.weights():
                 for part in () if nn.parameter.is_lazy(tensor) else plain_parts(local(tensor)):
                     values = (sparse_values(part) if part.is_sparse else part).detach()
                     if _has_floats(values):
-                        yield _Weight(owner, key, role, values)
+                        yield _Weight(handler.name, key, role, values)
 
 
 def _check_limits(name: str, skeleton: Any) -> None:
@@ -146,15 +140,6 @@ def _check_limits(name: str, skeleton: Any) -> None:
             f"{LARGEST_MANIFEST >> 20} MiB of plain values. Flatten it, and keep bulky values "
             "in tensors."
         )
-
-
-def _tensors_of(value: Any) -> list[tuple[str, str, Tensor]]:
-    # Not through a module's state dict, which under a host's sharding may be a collective.
-    if (module := stateful.module_of(value)) is not None:
-        tensors = plain_parameters(module) | plain_buffers(module)
-        return [(k, "trained" if t.requires_grad else "fixed", t) for k, t in tensors.items()]
-    state = value._healthiest() if isinstance(value, stateful.Stack) else stateful.read(value)
-    return [(key, "unknown", each) for key, each in tree.tensors_in(state)]
 
 
 def _has_floats(tensor: Tensor) -> bool:

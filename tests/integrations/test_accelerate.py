@@ -114,3 +114,17 @@ def test_it_has_no_public_name_that_a_plain_runner_lacks(tmp_path):
 
     ours = Runner(Accelerator(cpu=True), ft.chain(), tmp_path)
     assert public(ours) == public(ft.Runner(ft.chain(), tmp_path))
+
+
+def test_the_best_is_restored_with_the_registered_companions(tmp_path):
+    accelerator, objects, step = prepared(Job())
+    accelerator.register_for_checkpointing(normalizer := Counter(), counter := Counter())
+    policy = ft.chain(policies.evaluate(ft.every(steps=1)), policies.restore_best(SCORE))
+    options = {"trackers": [], "evaluate": lambda: {SCORE.name: -counter.count}}
+    with Runner(accelerator, policy, tmp_path, objects=objects, **options) as runner:
+        state = runner.start()
+        for number in (1, 2, 3):
+            normalizer.count, counter.count = number / 2, number
+            state = runner.step(state, step())
+        runner.finish(state)
+    assert (normalizer.count, counter.count) == (0.5, 3)

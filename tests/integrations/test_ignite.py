@@ -6,6 +6,7 @@ from ignite.handlers import Checkpoint, LinearCyclicalScheduler
 import functrain as ft
 from functrain import errors, policies
 from functrain.integrations.ignite import PolicyHandler
+from tests.checkpoint.programs import EACH, Box
 from tests.integrations.hosts import SCORE, Job, Recorder, in_ignite
 
 RATE = policies.follow_schedule(lambda step: (step + 1) / 64)
@@ -128,3 +129,20 @@ def test_what_is_missing_is_named(tmp_path):
         handler.attach(Engine(lambda engine, batch: None))
     with pytest.raises(errors.EffectError, match="Pass evaluate="):
         engine.run(DATA)
+
+
+@pytest.mark.parametrize("chain", [(), (policies.keep_latest(EACH),)], ids=["weights", "whole"])
+def test_the_best_is_restored_with_its_companions(tmp_path, chain):
+    model, normalizer, counter = torch.nn.Linear(1, 1), Box(0.0), Box(0)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def step(engine, batch):
+        normalizer.content, counter.content = engine.state.iteration / 2, engine.state.iteration
+        optimizer.step()
+
+    policy = ft.chain(policies.evaluate(EACH), policies.restore_best(SCORE), *chain)
+    objects = {"model": model, "optimizer": optimizer, "normalizer": normalizer, "n": counter}
+    options = {"trackers": [], "evaluate": lambda: {SCORE.name: -counter.content}}
+    PolicyHandler(policy, tmp_path, objects=objects, **options).attach(engine := Engine(step))
+    engine.run(DATA)
+    assert (normalizer.content, counter.content) == (0.5, 5)

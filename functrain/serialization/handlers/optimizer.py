@@ -1,13 +1,18 @@
-"""Matches an optimizer's saved state to its parameters by name, and reads it into place."""
+"""Optimizers: matching the saved state to the parameters by name, and reading it into place."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from functrain.distributed.dtensor import is_sharded
+from functrain.serialization.handlers.base import ObjectHandler, Source
+from functrain.serialization.layout import ObjectLayout
+from functrain.serialization.objects import named_parameters
+from functrain.serialization.placement import Part
+from functrain.serialization.reshard import has_torchs_form, optimizer_state_for
 from functrain.serialization.stored import Stored, StoredTensor, resolve
 from functrain.tensors import schedule_free
 from functrain.tensors.optimizer_loading import load_exactly, parameters_of
@@ -16,49 +21,50 @@ from functrain.tensors.optimizer_loading import load_exactly, parameters_of
 TRAINING_WEIGHTS = "functrain.training_weights"
 
 
-def describe(optimizer: Any, named: Mapping[str, Tensor]) -> dict[str, Any]:
-    """What the manifest needs besides the state dict. `named` has the objects' parameters."""
-    names = {id(parameter): name for name, parameter in named.items()}
-    groups = parameters_of(optimizer)
-    details: dict[str, Any] = {
-        "shapes": [[list(each.shape) for each in group] for group in groups],
-        "dtypes": [[str(each.dtype) for each in group] for group in groups],
-        "names": [[names.get(id(each)) for each in group] for group in groups],
-    }
-    if kind := _kind(optimizer):
-        details["optimizer"] = kind
-    if (training := schedule_free.is_training(optimizer)) is not None:
-        details["training"] = training
-    return details
+class OptimizerHandler(ObjectHandler):
+    def write(self, state: Any) -> None:
+        load_exactly(self.value, state)
 
+    def part(self, objects: Mapping[str, Any], changed: Collection[str]) -> Part:
+        state, groups = self.read(), parameters_of(self.value)
+        names = {id(parameter): name for name, parameter in named_parameters(objects).items()}
+        details: dict[str, Any] = {
+            "shapes": [[list(each.shape) for each in group] for group in groups],
+            "dtypes": [[str(each.dtype) for each in group] for group in groups],
+            "names": [[names.get(id(each)) for each in group] for group in groups],
+        }
+        if kind := self._kind():
+            details["optimizer"] = kind
+        if (training := schedule_free.is_training(self.value)) is not None:
+            details["training"] = training
+        if training:
+            state = {**state, TRAINING_WEIGHTS: schedule_free.moved_by(self.value)}
+        return self._part(state, **details)
 
-def _kind(optimizer: Any) -> str | None:
-    is_torchs = type(optimizer).__module__.startswith("torch.optim")
-    return type(optimizer).__name__ if is_torchs else None
+    def _kind(self) -> str | None:
+        kind = type(self.value)
+        return kind.__name__ if kind.__module__.startswith("torch.optim") else None
 
+    def is_rolled_back(self, layout: ObjectLayout) -> bool:
+        return True
 
-class Match:
-    """Pairs each saved parameter with a live one: by name, or in order where it has none.
-
-    `problems` says why that cannot be done. Nothing changes before `load`.
-    """
-
-    def __init__(
-        self, optimizer: Any, layout: Mapping[str, Any], saved: Any, named: Mapping[str, Tensor]
-    ) -> None:
-        self._optimizer, self._layout, self._saved = optimizer, layout, saved
-        self._live = parameters_of(optimizer)
-        self._is_usual = has_torchs_form(saved, layout)
+    def check(self, layout: ObjectLayout, source: Source) -> list[str]:
+        """Pair each saved parameter with a live one: by name, or in order where it has none."""
+        files, seat, named, _ = source
+        with self.blamed(files.where):
+            self._layout, self._saved = optimizer_state_for(self.value, layout, seat, named, files)
+        self._live = parameters_of(self.value)
+        self._is_usual = has_torchs_form(self._saved, self._layout)
         # For each saved group: the live group's number, and the live parameters in saved order.
         self._pairs: list[tuple[int, list[Tensor]]] = []
         self._added: list[int] = []
-        self._was_training = schedule_free.is_training(optimizer)
-        self.problems = self._kind_problems() or self._pair(named) or self._shape_problems()
+        self._was_training = schedule_free.is_training(self.value)
+        return self._kind_problems() or self._pair(named) or self._shape_problems()
 
     def _kind_problems(self) -> list[str]:
         if "shapes" not in self._layout:
             return ["it was not saved from an optimizer"]
-        ours, theirs = _kind(self._optimizer), self._layout.get("optimizer")
+        ours, theirs = self._kind(), self._layout.get("optimizer")
         differ = ours and theirs and ours != theirs
         return [f"expected the state of {ours}, found that of {theirs}"] if differ else []
 
@@ -90,7 +96,7 @@ class Match:
         if len({home for home, _ in self._pairs}) < len(shapes):
             return [unlike]
         # L-BFGS keeps all parameters' state as one vector.
-        if not self._is_usual or isinstance(self._optimizer, torch.optim.LBFGS):
+        if not self._is_usual or isinstance(self.value, torch.optim.LBFGS):
             now, then = ([[*map(id, g)] for g in each] for each in (live, self._in_saved_order()))
             if now != then:
                 order = "its parameters are in another order, and its state goes by position"
@@ -110,12 +116,12 @@ class Match:
             if list(ours.shape) != found
         ]
 
-    def load(self, name: str) -> None:
-        optimizer, saved = self._optimizer, self._saved
+    def load(self) -> None:
+        optimizer, saved = self.value, self._saved
         if "training" in self._layout:
             saved = {key: value for key, value in saved.items() if key != TRAINING_WEIGHTS}
         if self._is_usual:
-            self._adjust_groups(name)
+            self._adjust_groups()
             load_exactly(optimizer, self._rearranged(saved), self._retyped())
         else:
             load_exactly(optimizer, resolve(saved, optimizer.state_dict()))
@@ -123,27 +129,27 @@ class Match:
             # The mode need not be in the state dict. This moves the weights, which come next.
             optimizer.train() if self._layout["training"] else optimizer.eval()
 
-    def after_weights(self) -> None:
+    def finish(self) -> None:
         if self._layout.get("training"):
             parameters = [each for group in self._in_saved_order() for each in group]
             for index, stored in self._saved[TRAINING_WEIGHTS].items():
                 target = parameters[index].detach()
                 stored.into(target) if isinstance(stored, Stored) else target.copy_(stored)
         elif "training" in self._layout and self._was_training:
-            self._optimizer.train()
+            self.value.train()
 
-    def _adjust_groups(self, name: str) -> None:
+    def _adjust_groups(self) -> None:
         for number in self._added:
-            self._optimizer.add_param_group({"params": self._pairs[number][1]})
+            self.value.add_param_group({"params": self._pairs[number][1]})
             warnings.warn(
-                f"{name!r} had a parameter group {number} when it was saved, so that has been "
-                "added. To silence this, add it before the run starts.",
+                f"{self.name!r} had a parameter group {number} when it was saved, so that has "
+                "been added. To silence this, add it before the run starts.",
                 stacklevel=2,
             )
         if new := sorted(set(range(len(self._live))) - {home for home, _ in self._pairs}):
             warnings.warn(
-                f"{name!r} was saved before it had the parameter groups {new}, so their state "
-                "starts anew.",
+                f"{self.name!r} was saved before it had the parameter groups {new}, so their "
+                "state starts anew.",
                 stacklevel=2,
             )
 
@@ -158,7 +164,7 @@ class Match:
 
     def _rearranged(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """The state dict as this optimizer would have written it."""
-        current, live = self._optimizer.state_dict(), parameters_of(self._optimizer)
+        current, live = self.value.state_dict(), parameters_of(self.value)
         groups = list(current["param_groups"])
         left, state = dict(saved["state"]), {}
         filled: set[int] = set()
@@ -194,11 +200,3 @@ class _Placer:
             return stored.into(torch.empty_like(parameter.detach(), dtype=stored.dtype))
         tensor = stored.new(parameter, parameter.device)
         return tensor.contiguous() if is_strided and not is_sharded(tensor) else tensor
-
-
-def has_torchs_form(saved: Any, layout: Mapping[str, Any]) -> bool:
-    try:
-        sizes = [len(group["params"]) for group in saved["param_groups"]]
-        return isinstance(saved["state"], dict) and sizes == list(map(len, layout["shapes"]))
-    except (KeyError, TypeError, IndexError):
-        return False

@@ -1,0 +1,106 @@
+"""What a handler does, as it is done for any object with `state_dict` and `load_state_dict`."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from functrain.errors import CheckpointError
+from functrain.serialization import tree
+from functrain.serialization.layout import ObjectLayout, layout_for
+from functrain.serialization.objects import holds_weights, module_of
+from functrain.serialization.placement import Part
+from functrain.serialization.reshard import Seat
+from functrain.serialization.stored import Files, resolve
+
+
+class Source(NamedTuple):
+    """What a load reads. `parameters` are those of all the modules that are loaded, by name.
+
+    `undo` is run if any object turns out not to fit.
+    """
+
+    files: Files
+    seat: Seat
+    parameters: Mapping[str, Tensor]
+    undo: ExitStack
+
+
+class ObjectHandler:
+    """A save calls `part`. A load calls `check` on all objects, then `load`, then `finish`."""
+
+    #: Whether its tensors are loaded into live ones, and so need never be built.
+    loads_in_place = False
+    #: Whether a checkpoint of other ranks gives each rank what it needs, and not just rank 0's.
+    is_resharded = False
+
+    def __init__(self, name: str, value: Any) -> None:
+        self.name, self.value = name, value
+        self.module, self.holds_weights = module_of(value), holds_weights(name, value)
+        self._saved: Any = None
+
+    def read(self) -> Any:
+        """The whole state dict, with the live tensors."""
+        return self.value.state_dict()
+
+    def write(self, state: Any) -> None:
+        """Load a state dict that is in memory."""
+        self.value.load_state_dict(state)
+
+    def is_lazy(self) -> bool:
+        """Whether it creates tensors when it sees its first batch, and cannot be read till then."""
+        return False
+
+    def weights(self) -> list[tuple[str, str, Tensor]]:
+        """The tensors to search for NaN, with their keys and roles. It makes no collective."""
+        return [(key, "unknown", each) for key, each in tree.tensors_in(self.read())]
+
+    def changed(self) -> set[str]:
+        """The keys that it would leave out, had they not changed on this rank."""
+        return set()
+
+    def part(self, objects: Mapping[str, Any], changed: Collection[str]) -> Part:
+        """What a checkpoint stores of it. `changed` has those keys of all ranks."""
+        return self._part(self.read())
+
+    def _part(self, state: Any, **details: Any) -> Part:
+        return Part({"weights": self.holds_weights, **details}, *tree.split(state, repr(self.name)))
+
+    def is_rolled_back(self, layout: ObjectLayout) -> bool:
+        """A rollback moves tensors only. Counters go forward."""
+        return bool(layout["tensors"])
+
+    def check(self, layout: ObjectLayout, source: Source) -> list[str]:
+        """Why the saved state does not fit. If it does, it is kept for `load`."""
+        self._saved = source.files.outline(layout_for(layout, source.seat.rank or 0))
+        return []
+
+    def load(self) -> None:
+        self.write(resolve(self._saved, self.read()))
+
+    def finish(self) -> None:
+        """All objects have been loaded."""
+
+    @contextmanager
+    def blamed(self, where: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            message = f"{self.name!r} refused its state from {where}: {error}"
+            raise CheckpointError(message) from error
+
+
+class SchedulerHandler(ObjectHandler):
+    def is_rolled_back(self, layout: ObjectLayout) -> bool:
+        return False
+
+
+class CursorHandler(ObjectHandler):
+    is_resharded = True
+
+    def part(self, objects: Mapping[str, Any], changed: Collection[str]) -> Part:
+        return self._part(self.read(), cursor=True)
+
+    def is_rolled_back(self, layout: ObjectLayout) -> bool:
+        return False
