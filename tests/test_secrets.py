@@ -10,7 +10,7 @@ import functrain as ft
 from functrain import every, history
 from functrain import policies as p
 from functrain.core import redaction
-from functrain.errors import ConfigError
+from functrain.errors import ConfigError, EffectError
 from functrain.trackers import TensorBoard
 from tests import job
 from tests.toy import Toy
@@ -89,6 +89,16 @@ def test_a_fork_leaves_its_parents_secrets_behind(old_run, tmp_path):
     assert train(fork, 1).step == 4
     assert [step for step, _ in job.curves(fork)["train/loss"]] == [1, 2, 3, 4]
     assert list(history.read(fork).curve("loss")[0]) == [1, 2, 3, 4]
+
+
+def test_a_refused_policy_or_effect_is_named_without_its_secret(tmp_path):
+    upload = p.request(every(steps=1), Upload("a/b", SECRET))
+    with pytest.raises(EffectError, match=r"Upload\(repo='a/b', hub_token='\*\*\*'\)"):
+        Toy(tmp_path, upload).run(1)
+    rival = ft.declare(upload, ft.Declaration(manages=["uploads"]))
+    with pytest.raises(ConfigError, match="both manage") as refusal:
+        ft.chain(rival, rival)
+    assert SECRET not in str(refusal.value)
 
 
 def test_errors_and_warnings_show_no_secret(tmp_path):

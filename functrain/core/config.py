@@ -1,7 +1,6 @@
 """A run's config as JSON values, and how two configs differ."""
 
 import ast
-import math
 from argparse import Namespace
 from collections.abc import Mapping, MutableSequence
 from contextlib import suppress
@@ -9,7 +8,7 @@ from typing import Any
 
 from functrain.core.printing import printed, steady
 from functrain.core.redaction import HIDDEN, redact, redact_named
-from functrain.core.values import MOST_LEVELS, record_fields
+from functrain.core.values import MOST_LEVELS, is_scalar, record_fields
 from functrain.errors import ConfigError
 
 
@@ -55,15 +54,10 @@ def _plain(value: Any, path: tuple[object, ...]) -> Any:
         return {steady(str(key)): _plain(item, (*path, key)) for key, item in value.items()}
     if isinstance(value, MutableSequence | tuple):  # which Hydra's lists are too
         return [_plain(item, (*path, index)) for index, item in enumerate(value)]
-    if isinstance(value, set | frozenset) and all(map(_is_scalar, value)):
+    if isinstance(value, set | frozenset) and all(map(is_scalar, value)):
         # Hidden first, so that a secret has no say in the order.
         return sorted(map(redact, value), key=_order)
-    return value if _is_scalar(value) else printed(str(value))
-
-
-def _is_scalar(value: object) -> bool:
-    is_finite = type(value) is float and math.isfinite(value)
-    return value is None or type(value) in (bool, int, str) or is_finite
+    return value if is_scalar(value) else printed(str(value))
 
 
 def _order(scalar: Any) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from attrs import field, frozen
 
-from functrain.core.values import FrozenMap, repr_omitting, share_nan
+from functrain.core.values import FrozenMap, share_nan
 
 Effect: TypeAlias = object
 
@@ -32,7 +32,7 @@ class SetRate:
     optimizer: str | None = None
 
 
-@frozen(repr=False)
+@frozen
 class Evaluate:
     """Evaluate the current weights. The answer is `Evaluated`, or `TrialEvaluated` for a `trial`.
 
@@ -41,9 +41,6 @@ class Evaluate:
 
     trial: bool = False
     name: str | None = field(default=None, kw_only=True)
-
-    def __repr__(self) -> str:
-        return repr_omitting(self, "name")
 
 
 @frozen

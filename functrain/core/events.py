@@ -7,7 +7,7 @@ from attrs import field, frozen
 
 from functrain.core import checks
 from functrain.core.redaction import redact_text
-from functrain.core.values import EMPTY, FrozenMap, as_metrics, frozen_map, repr_omitting
+from functrain.core.values import EMPTY, FrozenMap, as_metrics, frozen_map
 from functrain.errors import ConfigError
 
 Event: TypeAlias = object
@@ -28,7 +28,7 @@ class RunStarted:
     """The run starts or resumes. Policies derive the stop and the rate again."""
 
 
-@frozen(slots=False, init=False, repr=False)  # made every step, and quicker to build this way
+@frozen(slots=False, init=False)  # made every step, and quicker to build this way
 class StepEnded:
     """An optimizer update was made, `seconds` after the previous reading of the clock.
 
@@ -44,11 +44,8 @@ class StepEnded:
         fields["seconds"] = seconds
         fields["counts"] = counts if counts is EMPTY else frozen_map(counts)
 
-    def __repr__(self) -> str:
-        return repr_omitting(self, "counts")
 
-
-@frozen(slots=False, init=False, repr=False)
+@frozen(slots=False, init=False)
 class Measured:
     """The training `metrics` of update number `step`, and the rate `lr` that it was made with.
 
@@ -73,11 +70,8 @@ class Measured:
         fields["step"], fields["metrics"], fields["lr"] = step, as_metrics(metrics), lr
         fields["rates"] = rates if rates is EMPTY else as_metrics(rates)
 
-    def __repr__(self) -> str:
-        return repr_omitting(self, "rates")
 
-
-@frozen(repr=False)
+@frozen
 class _Scores:
     metrics: Mapping[str, float] = field(converter=as_metrics)
     name: str | None = field(default=None, kw_only=True)
@@ -89,24 +83,21 @@ class _Scores:
                 nested = FrozenMap({prefix + key: each for key, each in self.metrics.items()})
                 object.__setattr__(self, "metrics", nested)
 
-    def __repr__(self) -> str:
-        return repr_omitting(self, "name")
 
-
-@frozen(repr=False)
+@frozen
 class Evaluated(_Scores):
     """The current weights were evaluated, with these `metrics`.
 
     An evaluation with a `name` has its metrics under that name, and only their monitors hear it.
 
     >>> Evaluated({"val": {"loss": 1, "solved": True}})
-    Evaluated(metrics={'val/loss': 1.0, 'val/solved': 1.0})
+    Evaluated(metrics={'val/loss': 1.0, 'val/solved': 1.0}, name=None)
     >>> Evaluated({"score": 7}, name="bench").metrics
     {'bench/score': 7.0}
     """
 
 
-@frozen(repr=False)
+@frozen
 class TrialEvaluated(_Scores):
     """An evaluation ran only to check names. Nothing is ranked, counted or logged.
 
@@ -156,7 +147,7 @@ class CheckpointsRemoved:
     """
 
     names: tuple[str, ...] = field(converter=_names)
-    lost: bool = field(default=False, kw_only=True, repr=False)
+    lost: bool = field(default=False, kw_only=True)
 
 
 @frozen

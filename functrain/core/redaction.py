@@ -84,6 +84,8 @@ def is_secret(name: str, value: object) -> bool:
         return is_fit and not _VOCABULARY.fullmatch(value)
     if when == "text" and isinstance(value, list | tuple):
         return any(isinstance(item, str) and is_secret(name, item) for item in value)
+    if when == "text" and isinstance(value, Mapping):  # which may as well be a section of a config
+        return any(isinstance(item, str) and _RANDOM.fullmatch(item) for item in value.values())
     return when == "always"
 
 

@@ -13,6 +13,7 @@ from attrs import astuple, evolve, frozen
 
 from functrain.core import checks
 from functrain.core.declaration import Declaration, declaration_of, joined
+from functrain.core.description import Described, call, shown
 from functrain.core.effects import Effect
 from functrain.core.events import (
     CheckpointsRemoved,
@@ -26,7 +27,6 @@ from functrain.core.events import (
     StepEnded,
     Told,
 )
-from functrain.core.redaction import redact_text
 from functrain.core.state import ScheduleState, Score, Stop, TrainState, after_step, replace
 from functrain.core.values import assoc
 from functrain.errors import ConfigError
@@ -128,17 +128,21 @@ def apply(
     return state, effects
 
 
+def name_of(policy: Policy) -> str:
+    return getattr(policy, "__name__", None) or shown(policy)
+
+
 def _not_a_transition(policy: Policy, event: Event, result: object) -> ConfigError:
     policy = getattr(policy, "__self__", policy)
     return ConfigError(
-        f"the policy {getattr(policy, '__name__', policy)} returned {result!r:.80} for "
+        f"the policy {name_of(policy)} returned {shown(result):.80} for "
         f"{type(event).__name__}. A policy returns (state, [effects]), and `state, ()` for "
         "events that it ignores."
     )
 
 
 @frozen
-class Chain:
+class Chain(Described):
     policies: tuple[Policy, ...]
 
     @property
@@ -147,6 +151,9 @@ class Chain:
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         return apply(self.policies, state, event)
+
+    def _built_by(self) -> object:
+        return call("chain", *self.policies)
 
 
 def chain(*policies: Policy) -> Policy:
@@ -175,13 +182,13 @@ def _check_rivals(first: Policy, second: Policy) -> None:
     one, other = declaration_of(first), declaration_of(second)
     if jobs := set(one.manages) & set(other.manages):
         raise ConfigError(
-            f"{first} and {second} both manage {min(jobs)!r}. Keep one of them. "
+            f"{shown(first)} and {shown(second)} both manage {min(jobs)!r}. Keep one of them. "
             "If they differ only in their periods, join the triggers with |."
         )
     if slots := set(one.memory) & set(other.memory):
         warnings.warn(
-            f"{first} and {second} share the memory {min(slots)!r}, so whatever both of them see "
-            "counts twice. Keep one of them, or let their conditions take turns.",
+            f"{shown(first)} and {shown(second)} share the memory {min(slots)!r}, so whatever "
+            "both of them see counts twice. Keep one of them, or let their conditions take turns.",
             stacklevel=3,
         )
 
@@ -191,24 +198,16 @@ def members(policy: Policy) -> tuple[Policy, ...]:
     return policy.policies if isinstance(policy, Chain) else (policy,)
 
 
-def describe(policy: Policy) -> tuple[str, ...]:
-    """How journals and trackers name each member of a chain."""
-    # A function's repr has its address, which would differ from one start to the next.
-    return tuple(
-        redact_text(getattr(each, "__qualname__", None) or repr(each)) for each in members(policy)
-    )
-
-
-@frozen(repr=False)
-class Declared:
+@frozen
+class Declared(Described):
     policy: Policy
     declaration: Declaration
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         return self.policy(state, event) if self.declaration.needs(state, event) else (state, ())
 
-    def __repr__(self) -> str:
-        return ", ".join(describe(self.policy))
+    def _built_by(self) -> object:
+        return call("declare", self.policy) if isinstance(self.policy, Chain) else self.policy
 
 
 def declare(policy: Policy, declaration: Declaration) -> Policy:

@@ -158,7 +158,7 @@ class Patience:
     grace_evaluations: int = field(default=0, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        # As plain numbers, since a journal knows a policy by its repr.
+        # As plain numbers, which a description can hold.
         margin = checks.number("min_delta", self.min_delta, minimum=0)
         grace = checks.whole("grace_evaluations", self.grace_evaluations, minimum=0)
         object.__setattr__(self, "min_delta", margin)

@@ -7,6 +7,7 @@ from attrs import frozen
 
 from functrain.core import checks
 from functrain.core.counts import reached
+from functrain.core.description import Described, call
 from functrain.core.events import EpochEnded, Evaluated, Event, StepEnded
 from functrain.core.state import COUNTERS, TrainState, check_unit
 from functrain.errors import ConfigError
@@ -95,8 +96,8 @@ class Trigger:
         return Unless(self, condition)
 
 
-@frozen
-class Every(Trigger):
+@frozen(repr=False)
+class Every(Trigger, Described):
     unit: str
     period: float
 
@@ -112,24 +113,24 @@ class Every(Trigger):
         # Rounded, so that (a + b) - b falls in the same period as a did.
         return round(seconds / self.period, 7) // 1
 
-    def __repr__(self) -> str:
-        return f"every({_written(self.unit, self.period)})"
+    def _built_by(self) -> object:
+        return _call_with_amount("every", self.unit, self.period)
 
 
-@frozen
-class Either(Trigger):
+@frozen(repr=False)
+class Either(Trigger, Described):
     first: Condition
     second: Condition
 
     def __call__(self, state: TrainState, event: Event) -> bool:
         return self.first(state, event) or self.second(state, event)
 
-    def __repr__(self) -> str:
-        return f"({self.first!r} | {self.second!r})"
+    def _built_by(self) -> object:
+        return call("|", self.first, self.second)
 
 
-@frozen
-class After(Trigger):
+@frozen(repr=False)
+class After(Trigger, Described):
     trigger: Condition
     unit: str
     amount: float
@@ -137,12 +138,12 @@ class After(Trigger):
     def __call__(self, state: TrainState, event: Event) -> bool:
         return reached(state, event, self.unit) >= self.amount and self.trigger(state, event)
 
-    def __repr__(self) -> str:
-        return f"{self.trigger!r}.after({_written(self.unit, self.amount)})"
+    def _built_by(self) -> object:
+        return _call_with_amount(".after", self.unit, self.amount, self.trigger)
 
 
-@frozen
-class Until(Trigger):
+@frozen(repr=False)
+class Until(Trigger, Described):
     trigger: Condition
     unit: str
     amount: float
@@ -160,21 +161,20 @@ class Until(Trigger):
             progress -= stride - 1  # and to the first of the things that it counted
         return progress > self.amount
 
-    def __repr__(self) -> str:
-        return f"{self.trigger!r}.until({_written(self.unit, self.amount)})"
+    def _built_by(self) -> object:
+        return _call_with_amount(".until", self.unit, self.amount, self.trigger)
 
 
-@frozen
-class Unless(Trigger):
+@frozen(repr=False)
+class Unless(Trigger, Described):
     trigger: Condition
     condition: Condition
 
     def __call__(self, state: TrainState, event: Event) -> bool:
         return self.trigger(state, event) and not self.condition(state, event)
 
-    def __repr__(self) -> str:
-        name = getattr(self.condition, "__qualname__", None) or repr(self.condition)
-        return f"{self.trigger!r}.unless({name})"
+    def _built_by(self) -> object:
+        return call(".unless", self.trigger, self.condition)
 
 
 def may_fire_on(trigger: Condition, kind: type) -> bool | None:
@@ -242,8 +242,10 @@ def _stride(event: Event, unit: str) -> int:
 _KEYWORDS = ("steps", "epochs", "seconds", "evaluations", "tokens")
 
 
-def _written(unit: str, amount: float) -> str:
-    return f"{unit}={amount}" if unit in _KEYWORDS else f"{amount}, of={unit!r}"
+def _call_with_amount(name: str, unit: str, amount: float, *owner: Condition) -> object:
+    if unit in _KEYWORDS:
+        return call(name, *owner, **{unit: amount})
+    return call(name, *owner, amount, of=unit)
 
 
 def checked_amounts(

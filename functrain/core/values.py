@@ -99,18 +99,10 @@ def record_fields(kind: object) -> dict[str, str] | None:
     return None if names is None else dict(zip(names, names, strict=True))
 
 
-def repr_omitting(record: Any, *names: str) -> str:
-    """An attrs record's repr, without those of these fields that have their defaults.
-
-    Journals know a policy by its repr, so a new field must not show in those that do not use it.
-    """
-    values = ((each, getattr(record, each.name)) for each in attrs.fields(type(record)))
-    shown = (
-        f"{each.name}={value!r}"
-        for each, value in values
-        if each.name not in names or value != each.default
-    )
-    return f"{type(record).__name__}({', '.join(shown)})"
+def is_scalar(value: object) -> bool:
+    """Whether strict JSON holds it as it is, and it holds nothing else."""
+    is_finite = type(value) is float and math.isfinite(value)
+    return value is None or type(value) in (bool, int, str) or is_finite
 
 
 def flatten(metrics: Mapping[str, Any], prefix: str = "", level: int = 0) -> dict[str, Any]:

@@ -1,22 +1,20 @@
 """Notices where a replayed policy would have changed the training that it is replayed over."""
 
 import math
-import re
 from collections import deque
 from collections.abc import Callable, Sequence
 
 from attrs import frozen
 
 from functrain.core.declaration import declaration_of
+from functrain.core.description import Description, as_text, describe
 from functrain.core.effects import BUILT_IN, Effect, Restore, SetRate, StepObject
 from functrain.core.events import Event, Measured, StepEnded
-from functrain.core.redaction import redact_text
-from functrain.core.reducer import Chain, Policy, Transition, describe, members
+from functrain.core.reducer import Chain, Policy, Transition, members, name_of
 from functrain.core.state import TrainState
 from functrain.history.readers.journal import JournalRecording
+from functrain.history.readers.policies import is_among, recorded_policies
 from functrain.history.recording import Recording
-
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 @frozen
@@ -46,14 +44,20 @@ def _watched(policy: Policy, report: Callable[[Effect, TrainState], None]) -> Po
             report(effect, state)
         return new, effects
 
-    watcher.__name__ = str(getattr(policy, "__name__", policy))
+    watcher.__name__ = name_of(policy)
     vars(watcher)["declaration"] = declaration_of(policy)
     return watcher
 
 
-def _is_opaque(description: str) -> bool:
+def _is_opaque(description: Description) -> bool:
     """A function is known by its name alone, and its body may have been edited since."""
-    return not description.endswith(")") or "<" in description
+    text = as_text(description)
+    return not text.endswith(")") or "<" in text
+
+
+def _have_same_members(one: Sequence[Description], other: Sequence[Description]) -> bool:
+    pairs = (one, other), (other, one)
+    return len(one) == len(other) and all(is_among(each, b) for a, b in pairs for each in a)
 
 
 class ChangeFinder:
@@ -72,17 +76,19 @@ class ChangeFinder:
         self._rates_used: deque[tuple[int, float]] = deque(maxlen=100_000)
         self._has_targeted_rates = self._has_compared = False
         segments = recording.segments if isinstance(recording, JournalRecording) else ()
-        recorded = [_descriptions(each.note.get("policy")) for each in segments]
-        own = _descriptions(describe(policy))
+        recorded = [recorded_policies(each.note) for each in segments]
+        own = describe(policy)
         self.policy = Chain(
             tuple(
                 part
-                if recorded and not _is_opaque(text) and all(text in each for each in recorded)
+                if recorded
+                and not _is_opaque(one)
+                and all(is_among(one, each) for each in recorded)
                 else _watched(part, self._suspect)
-                for part, text in zip(members(policy), own, strict=True)
+                for part, one in zip(members(policy), own, strict=True)
             )
         )
-        self.looks_like_the_runs = bool(recorded) and sorted(own) == sorted(recorded[-1])
+        self.looks_like_the_runs = bool(recorded) and _have_same_members(own, recorded[-1])
 
     def observe(self, event: Event, state: TrainState, effects: Sequence[Effect]) -> None:
         if self._rate is not None and not self._has_targeted_rates:
@@ -147,11 +153,3 @@ class ChangeFinder:
 
 def _is_main_rate(effect: SetRate) -> bool:
     return effect.setting == "lr" and effect.group is None and effect.optimizer is None
-
-
-def _descriptions(texts: object) -> list[str]:
-    return (
-        [redact_text(_ADDRESS.sub("", str(text))) for text in texts]
-        if isinstance(texts, list | tuple)
-        else []
-    )

@@ -13,17 +13,18 @@ from attrs import frozen
 
 from functrain.checkpoint.catalog import FOLDER, Catalog
 from functrain.core.config import config_changes, leaves
+from functrain.core.description import as_text
 from functrain.core.printing import without_addresses
 from functrain.core.redaction import redact
 from functrain.core.state import Score
 from functrain.errors import ConfigError, FunctrainError, RunFolderError
 from functrain.history.pictures import plot_runs
+from functrain.history.readers.policies import is_among
 from functrain.history.readers.sources import read
 from functrain.history.recording import Recording
 from functrain.history.status import Status, read_status
 from functrain.journal.format import FILE_NAME as JOURNAL
 from functrain.storage.local import Location, is_url
-from functrain.trackers.settings import stable
 from functrain.trackers.values import flat_config
 
 if TYPE_CHECKING:
@@ -136,8 +137,10 @@ def _summaries(found: Mapping[str, Status]) -> Iterator[RunSummary]:
     configs = {location: leaves(redact(each.config), "/") for location, each in found.items()}
     first = next(iter(configs.values()), {})
     keys = {key for config in configs.values() for key in config_changes(first, config)}
-    chains = {location: [*map(stable, each.policy)] for location, each in found.items()}
-    unshared = _unshared(chains.values(), key=str)
+    chains = [each.policy for each in found.values()]
+    shared = (
+        [one for one in chains[0] if all(is_among(one, each) for each in chains)] if chains else []
+    )
     for location, each in found.items():
         parent = each.parent.folder if each.parent else None
         if parent and parent not in found:  # the runs may have been moved together
@@ -157,13 +160,8 @@ def _summaries(found: Mapping[str, Status]) -> Iterator[RunSummary]:
                 key: without_addresses(value) if isinstance(value, str) else value
                 for key, value in own.items()
             },
-            policies=tuple(text for text in chains[location] if text in unshared),
+            policies=tuple(as_text(one) for one in each.policy if not is_among(one, shared)),
         )
-
-
-def _unshared(groups: Iterable[Iterable[Any]], key: Any) -> set[str]:
-    sets = [set(group) for group in groups] or [set()]
-    return set(map(key, set.union(*sets) - set.intersection(*sets)))
 
 
 def _by_step(recording: Recording, metric: str | None) -> Iterator[tuple[int, dict[str, float]]]:

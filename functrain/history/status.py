@@ -11,9 +11,11 @@ from attrs import frozen
 
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.survey import Survey
+from functrain.core.description import Description
 from functrain.core.serialize import from_plain
 from functrain.core.state import TrainState
 from functrain.errors import RunFolderError, StateError
+from functrain.history.readers.policies import recorded_policies
 from functrain.journal.format import FILE_NAME as JOURNAL
 from functrain.journal.outline import read_outline, this_machine
 from functrain.journal.parent import Parent
@@ -36,7 +38,7 @@ class Status:
     step: int
     state: TrainState
     config: Mapping[str, Any]
-    policy: tuple[str, ...]
+    policy: tuple[Description, ...]
     parent: Parent | None
     idle: float | None = None
 
@@ -80,7 +82,6 @@ def _at_folder(folder: Path, parent: Parent | None) -> Status:
     return Status(status, last_step(folder), state, *_program(outline), parent, idle)
 
 
-def _program(fields: Mapping[str, Any]) -> tuple[Mapping[str, Any], tuple[str, ...]]:
-    config, policy = fields.get("config"), fields.get("policy")
-    described = tuple(map(str, policy)) if isinstance(policy, list | tuple) else ()
-    return config if isinstance(config, Mapping) else {}, described
+def _program(fields: Mapping[str, Any]) -> tuple[Mapping[str, Any], tuple[Description, ...]]:
+    config = fields.get("config")
+    return config if isinstance(config, Mapping) else {}, tuple(recorded_policies(fields))

@@ -20,7 +20,6 @@ from functrain.core.reducer import Policy, Transition
 from functrain.core.slots import Slot
 from functrain.core.state import TrainState
 from functrain.core.triggers import Condition, check_trigger, may_fire_on
-from functrain.core.values import repr_omitting
 from functrain.errors import ConfigError
 
 
@@ -34,7 +33,7 @@ class _Last:
 _EVENTS = (RunStarted, EpochEnded, Evaluated, RunEnded, StageEnded)
 
 
-@frozen(repr=False)
+@frozen
 class EvaluateOn:
     trigger: Condition
     name: str | None = None
@@ -78,9 +77,6 @@ class EvaluateOn:
         ):
             return self._slot.set(state, evolve(last, owed=True)), (Evaluate(name=self.name),)
         return state, ()
-
-    def __repr__(self) -> str:
-        return repr_omitting(self, "name")
 
 
 def evaluate(trigger: Condition, *, name: str | None = None) -> Policy:

@@ -10,6 +10,7 @@ from attrs import evolve, frozen
 from functrain.core import checks
 from functrain.core.counts import reached
 from functrain.core.declaration import Declaration
+from functrain.core.description import shown
 from functrain.core.effects import SetRate, StepObject
 from functrain.core.events import Event, RunStarted, StageStarted, StepEnded
 from functrain.core.monitor import Monitor
@@ -26,11 +27,10 @@ from functrain.core.toolkit import (
     set_rate,
 )
 from functrain.core.triggers import Condition, check_trigger, counted_by
-from functrain.core.values import repr_omitting
 from functrain.errors import ConfigError
 
 
-@frozen(repr=False)
+@frozen
 class FollowSchedule:
     schedule: Callable[[Any], float]
     setting: str
@@ -56,12 +56,10 @@ class FollowSchedule:
             return set_rate(state, value, group=self.group, optimizer=self.optimizer)
         if self.setting == "lr" or not math.isfinite(value):
             raise ConfigError(
-                f"the schedule {self.schedule} gives {self.setting} = {value} at step {state.step}"
+                f"the schedule {shown(self.schedule)} gives {self.setting} = {value} at step "
+                f"{state.step}"
             )
         return state, (SetRate(value, self.setting, self.group, self.optimizer),)
-
-    def __repr__(self) -> str:
-        return repr_omitting(self, "by")
 
 
 def follow_schedule(

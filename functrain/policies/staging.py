@@ -13,6 +13,7 @@ from attrs import astuple, evolve, frozen
 
 from functrain.core import checks
 from functrain.core.declaration import Declaration, declaration_of, joined
+from functrain.core.description import Described, call
 from functrain.core.effects import Effect, EndStage, EnterStage, RemoveCheckpoints, Save
 from functrain.core.events import (
     EpochEnded,
@@ -23,7 +24,7 @@ from functrain.core.events import (
     StageEnded,
     StageStarted,
 )
-from functrain.core.reducer import Policy, Transition, apply, check_policy, describe, members
+from functrain.core.reducer import Policy, Transition, apply, check_policy, members
 from functrain.core.state import ScheduleState, Stop, TrainState, as_origin, replace
 from functrain.core.toolkit import hold_best, observe, with_schedule
 from functrain.core.values import EMPTY, FrozenMap, assoc
@@ -43,8 +44,8 @@ _NO_REMOVING = (
 )
 
 
-@frozen(repr=False)
-class Stages:
+@frozen
+class Stages(Described):
     names: tuple[str, ...]
     policies: tuple[Policy, ...]
 
@@ -168,14 +169,9 @@ class Stages:
         position = 0 if value is None and not targeted else old.position
         return ScheduleState(position, value, _scale_outside(state), targeted)
 
-    def __repr__(self) -> str:
-        pairs = self._stages.items()
-        return f"stages({', '.join(f'{name}=[{_listed(each)}]' for name, each in pairs)})"
-
-
-def _listed(policy: Policy) -> str:
-    # A function is known by its name alone, which replay tells from the brackets.
-    return ", ".join(text if text.endswith(")") else f"<{text}>" for text in describe(policy))
+    def _built_by(self) -> object:
+        pairs = zip(self.names, self.policies, strict=True)
+        return call("stages", *(call("=", name, members(policy)) for name, policy in pairs))
 
 
 def _merged(state: TrainState, view: TrainState, after: TrainState) -> TrainState:

@@ -16,11 +16,11 @@ from functrain.core.slots import Slot
 from functrain.core.state import TrainState, evaluations_heard
 from functrain.core.toolkit import SCORE_EVENTS, Patience, Stall, observe
 from functrain.core.triggers import checked_amounts, every
-from functrain.core.values import EMPTY, frozen_map, repr_omitting
+from functrain.core.values import EMPTY, frozen_map
 from functrain.errors import ConfigError
 
 
-@frozen(repr=False)
+@frozen
 class StopAfter:
     steps: float | None
     epochs: float | None
@@ -43,9 +43,6 @@ class StopAfter:
                 if reached(state, event, unit) >= limit:
                     state = state.stop("finished", f"reached {_in_words(limit, unit)}")
         return state, ()
-
-    def __repr__(self) -> str:
-        return repr_omitting(self, "counts")
 
 
 def _in_words(amount: float, unit: str) -> str:

@@ -9,13 +9,13 @@ import torch
 
 from functrain.checkpoint.store import Resumed
 from functrain.core.config import config_changes
+from functrain.core.description import as_text, describe, shown
 from functrain.core.effects import SetRate
 from functrain.core.events import RunStarted
-from functrain.core.reducer import Policy, describe, members, reduce
+from functrain.core.reducer import Policy, members, reduce
 from functrain.errors import ConfigError, ResumeWarning
 from functrain.journal.reader import events_after, notes_backwards
 from functrain.journal.repetition import Repetition
-from functrain.trackers.settings import stable
 
 _MOST_SHOWN = 8
 # Relative. A GPU sums in no fixed order, and half precision magnifies that within a few steps.
@@ -51,11 +51,11 @@ def compare(
         warnings.warn(message, ResumeWarning, stacklevel=2)
     if not position:
         return None
-    old = [stable(str(each)) for each in then.get("policy", ())]
+    old = [as_text(each) for each in then.get("policy", ())]  # which older runs have as text
     is_excused = changes or is_moved or _has_new_schedule(policy, old, resumed)
     tolerance = _GPU_TOLERANCE if torch.accelerator.is_available() else _CPU_TOLERANCE
     # A plateau's factor moves the rate too, and dropping a schedule does.
-    same_rates = resumed.state.schedule.value is None or {*old} == {*map(stable, describe(policy))}
+    same_rates = resumed.state.schedule.value is None or {*old} == {*map(as_text, describe(policy))}
     events = events_after(folder, position)
     step = resumed.state.step
     return Repetition(step, events, None if is_excused else tolerance, same_rates=same_rates)
@@ -69,6 +69,6 @@ def _config_changes(then: Any, now: Mapping[str, Any]) -> list[str]:
 
 
 def _has_new_schedule(policy: Policy, old: Sequence[str], resumed: Resumed) -> bool:
-    new = (each for each in members(policy) if stable(describe(each)[0]) not in old)
+    new = (each for each in members(policy) if shown(each) not in old)
     effects = (effect for each in new for effect in reduce(each, resumed.state, RunStarted())[1])
     return any(isinstance(effect, SetRate) for effect in effects)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from functrain.checkpoint import resume
 from functrain.checkpoint.store import Resumed
 from functrain.core.declaration import declaration_of
-from functrain.core.reducer import Policy, describe
+from functrain.core.description import as_text, describe
+from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
 from functrain.journal.commands import Mailbox
 from functrain.journal.outline import this_machine, write_outline
@@ -17,7 +18,6 @@ from functrain.runtime import changes
 from functrain.serialization.objects import cursors
 from functrain.storage import lock as folders
 from functrain.trackers.protocol import RunInfo
-from functrain.trackers.settings import stable
 
 if TYPE_CHECKING:
     from functrain.runtime.run import Run
@@ -28,6 +28,7 @@ class Logs:
 
     def __init__(self, run: "Run", policy: Policy, config: dict[str, Any], on_change: str) -> None:
         self._run, self._policy, self._config, self._on_change = run, policy, config, on_change
+        self._described = describe(policy)
         self.journal: Journal | None = None
         self.mailbox: Mailbox | None = None
         self.repetition: Repetition | None = None
@@ -50,13 +51,13 @@ class Logs:
             self.journal = Journal(root, run.store.claim.segment)
         except OSError as error:
             raise folders.unwritable(run.folder, error) from error
-        policies, storage = describe(self._policy), run.store.catalog.storage
+        policies, storage = tuple(map(as_text, self._described)), run.store.catalog.storage
         self._details = {
             "resumed_from": name,
             "ranks": run.ranks.size,
             "storage": storage.describe("") if run.has_storage else None,
             "config": self._config,
-            "policy": policies,
+            "policy": self._described,
         }
         self.journal.start(state, bookmarks.get("journal"), self._details)
         self.mailbox = Mailbox(root, bookmarks.get("told", {}))
@@ -80,6 +81,6 @@ class Logs:
             "optimizers": run.optimizers.as_built(),
             "lineage": dict(run.store.lineage.cuts),
             "config": self._config,
-            "policy": [stable(each) for each in describe(self._policy)],
+            "policy": self._described,
             **({"told": dict(told)} if told else {}),
         }

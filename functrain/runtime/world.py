@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from functrain.core import checks
+from functrain.core.description import shown
 from functrain.core.effects import (
     BUILT_IN,
     Effect,
@@ -95,7 +96,7 @@ class RunWorld(Sync):
             self._optimizers.apply(effect)
         elif self.alone:
             # One failing handler must not cost the others, or the dump, their turn.
-            with as_warning(f"could not carry out {effect!r:.80}"):
+            with as_warning(f"could not carry out {shown(effect):.80}"):
                 self._perform(effect, state)
         else:
             self._perform(effect, state)
@@ -133,7 +134,7 @@ class RunWorld(Sync):
                 is_handled or isinstance(effect, Save | RestoreBest | RemoveCheckpoints)
             ):
                 raise EffectError(
-                    f"a policy asks for {effect!r:.200}, and nothing here can do that. "
+                    f"a policy asks for {shown(effect):.200}, and nothing here can do that. "
                     f"Pass handlers={{{type(effect).__name__}: a function (effect, state)}}."
                 )
 

@@ -7,14 +7,15 @@ from typing import ParamSpec
 from attrs import field, frozen
 
 from functrain.core import checks
+from functrain.core.description import Described, Description, call, described
 from functrain.errors import ConfigError
 from functrain.schedules.formulas import Formula, Ramp
 
 P = ParamSpec("P")
 
 
-@frozen
-class Schedule:
+@frozen(repr=False)
+class Schedule(Described):
     """A closed form `step -> float`. It prints as the call that built it.
 
     >>> from functrain.schedules import linear
@@ -24,14 +25,14 @@ class Schedule:
     """
 
     _formula: Formula
-    _call: str = field(eq=False)
+    _call: Description = field(eq=False)
 
     def __call__(self, step: int) -> float:
         if not step >= 0:
             raise ConfigError(f"a schedule starts at step 0, and {self} was asked for {step!r}")
         return float(self._formula(step))
 
-    def __repr__(self) -> str:
+    def _built_by(self) -> object:
         return self._call
 
 
@@ -40,8 +41,7 @@ def recipe(build: Callable[P, Formula]) -> Callable[P, Schedule]:
 
     @wraps(build)
     def named(*args: P.args, **kwargs: P.kwargs) -> Schedule:
-        written = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
-        return Schedule(build(*args, **kwargs), f"{build.__name__}({', '.join(written)})")
+        return Schedule(build(*args, **kwargs), described(call(build.__name__, *args, **kwargs)))
 
     return named
 

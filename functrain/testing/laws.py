@@ -11,6 +11,7 @@ import attrs
 from functrain.core import checks
 from functrain.core.anatomy import monitored_names, parts
 from functrain.core.declaration import declaration_of
+from functrain.core.description import shown
 from functrain.core.disk import Disk
 from functrain.core.events import (
     CheckpointsRemoved,
@@ -205,7 +206,7 @@ class _Trial:
         for member in self.policy.policies:
             is_needed = declaration_of(member).needs(state, event)
             if not is_needed and (found := _difference((state, ()), member(state, event))):
-                finding = f"{member} acts on an event that it does not declare: {found}"
+                finding = f"{shown(member)} acts on an event that it does not declare: {found}"
                 raise self._broken("declares what it needs", finding)
         self.calls.append((state, event, result))
         return result

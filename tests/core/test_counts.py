@@ -10,7 +10,6 @@ import pytest
 import functrain as ft
 from functrain import Count, every, policies, schedules
 from functrain.core import serialize
-from functrain.core.reducer import describe
 from functrain.errors import ConfigError, MetricError, StateError
 from functrain.journal.format import event_line
 from functrain.testing import BrokenLaw, check_laws, simulate
@@ -140,15 +139,7 @@ def test_an_evaluation_cannot_hold_a_count():
 
 
 def test_what_uses_no_count_is_written_as_journals_have_it():
-    rate = policies.follow_schedule(schedules.constant(value=1.0))
-    assert describe(ft.chain(rate, policies.stop_after(steps=3, seconds=2))) == (
-        "FollowSchedule(schedule=constant(value=1.0), setting='lr', group=None, optimizer=None)",
-        "StopAfter(steps=3, epochs=None, seconds=2.0)",
-    )
-    assert "'tokens': 3" in repr(policies.stop_after(tokens=3))
-    assert "by='tokens'" in repr(policies.follow_schedule(float, by="tokens"))
     assert event_line(ft.StepEnded(0.5)) == '{"event":"StepEnded","seconds":0.5}'
-    assert repr(ft.StepEnded(0.5)) == "StepEnded(seconds=0.5)"
 
 
 def test_a_state_of_format_1_has_no_counts_and_a_bad_count_is_refused():

@@ -12,7 +12,9 @@ import pytest
 import functrain as ft
 from functrain import every, schedules
 from functrain import policies as p
+from functrain.core.description import describe
 from functrain.errors import ConfigError
+from functrain.history.readers.policies import is_among
 from functrain.testing import check_laws, simulate
 
 LOSS = ft.Monitor("val/loss", mode="min")
@@ -200,7 +202,7 @@ def test_a_simulation_does_not_guess_which_optimizer_comes_first():
     assert simulate(ft.chain(*rates), steps=2).rates == [None, None]
 
 
-def test_built_ins_print_as_stored_journals_know_them():
-    # Replay tells by this whether a recorded run had the same policy.
+def test_each_built_in_is_known_again_in_a_stored_journal_and_is_taken_for_no_other():
     stored = (Path(__file__).parents[1] / "stored/policies-format-1.txt").read_text().splitlines()
-    assert set(stored) <= set(map(repr, SAMPLES.values()))
+    today = [describe(policy)[0] for policy in SAMPLES.values()]
+    assert [sum(is_among(line, [each]) for each in today) for line in stored] == [1] * 21
