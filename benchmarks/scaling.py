@@ -17,7 +17,8 @@ from ratios import compare
 from torch.utils.data import DataLoader, Dataset
 
 import functrain as ft
-from functrain import policies, schedules
+from functrain import history, policies, schedules
+from functrain.testing import simulate
 from functrain.trackers import TensorBoard
 
 IMPORTS = {
@@ -137,6 +138,51 @@ def resume_late():
     )
 
 
+def staged(count):
+    """Stages of five steps, no two alike, each of which ranks by the loss."""
+    loss = ft.Monitor("loss", mode="min")
+    parts = {
+        f"stage {number}": ft.chain(
+            policies.follow_schedule(schedules.constant(value=1 / number)),
+            policies.early_stop(loss, patience=number + 1),
+            policies.stop_after(steps=5),
+        )
+        for number in range(1, count + 1)
+    }
+    return ft.chain(policies.stages(parts), policies.evaluate(ft.every(steps=5)))
+
+
+def cpu_time(work, *arguments):
+    def measure():
+        start = time.process_time()
+        work(*arguments)
+        return time.process_time() - start
+
+    return measure
+
+
+def many_stages(root):
+    def simulate_them(count):
+        simulate(staged(count), range(0, -count, -1), steps_per_epoch=10**6)
+
+    def run_them(count):
+        scores = iter(range(0, -count, -1))
+        options = {"evaluate": lambda: {"loss": next(scores)}, "trackers": []}
+        shutil.rmtree(root / f"stages-{count}", ignore_errors=True)
+        with ft.Runner(staged(count), root / f"stages-{count}", **options) as runner:
+            state = runner.start()
+            while not state.stopped:
+                state = runner.step(state, {"loss": 1.0})
+            runner.finish(state)
+
+    def replay_them(count):
+        history.replay(staged(count), root / f"stages-{count}")
+
+    works = {"Simulating": simulate_them, "Running": run_them, "Replaying": replay_them}
+    for title, work in works.items():
+        compare(title, {f"{n} stages": cpu_time(work, n) for n in (30, 300)}, 5, "ms", 1e3)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=1_000_000)
@@ -150,6 +196,7 @@ def main():
         compare("Resuming", measures, 21, "ms", 1e3)
         kept = {f"with {n:,} checkpoints": resume_with_kept(root / str(n), n) for n in (200, 2000)}
         compare("Resuming", kept, 21, "ms", 1e3)
+        many_stages(root)
 
 
 if __name__ == "__main__":

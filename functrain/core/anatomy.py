@@ -40,11 +40,14 @@ def parts(value: Any) -> list[Any]:
     return list(found.values())
 
 
+def monitors_in(member: Policy) -> list[Monitor]:
+    """Those that a member of a chain declares, and any inside it if it declares no events."""
+    declared = declaration_of(member)
+    found = [*declared.monitors, *(parts(member) if declared.events is None else ())]
+    return [each for each in found if isinstance(each, Monitor)]
+
+
 def monitored_names(policy: Policy) -> list[str]:
     """The metrics that `policy` declares, and those of any monitor inside an undeclared part."""
-    found: list[object] = []
-    for member in members(policy):
-        declared = declaration_of(member)
-        found += [*declared.monitors, *(parts(member) if declared.events is None else ())]
-    metrics = [each.metric for each in found if isinstance(each, Monitor)]
+    metrics = (each.metric for member in members(policy) for each in monitors_in(member))
     return sorted({metric for metric in metrics if isinstance(metric, str)})

@@ -46,6 +46,8 @@ class Declaration:
             gives way. None if it may ask for evaluations besides those.
         evaluations: The names of the evaluations that it asks for. A runner without one of them
             fails at the start.
+        stages: What the policy of each stage inside it declares, by the stage's name.
+        parts: What each of its members declares, if it is a chain.
     """
 
     events: tuple[type, ...] | None = field(default=None, converter=_listed_or_all)
@@ -59,6 +61,8 @@ class Declaration:
     counts: tuple[str, ...] = field(default=(), converter=_listed)
     evaluates: bool | None = False
     evaluations: tuple[str, ...] = field(default=(), converter=_listed)
+    stages: Mapping[str, "Declaration"] = field(default=EMPTY, converter=frozen_map)
+    parts: tuple["Declaration", ...] = field(default=(), converter=_listed, eq=False)
 
     def __attrs_post_init__(self) -> None:
         for kind in self.events or ():
@@ -80,6 +84,9 @@ class Declaration:
         units += [*self.limits, *(unit for each in self.triggers for unit, _ in amounts_in(each))]
         object.__setattr__(self, "counts", tuple(sorted({*units} - COUNTERS.keys())))
         checks.one_of("evaluates", self.evaluates, (True, False, None))
+        for inner in (*self.stages.values(), *self.parts):
+            if not isinstance(inner, Declaration):
+                raise ConfigError(f"stages and parts must hold Declarations, not {inner!r:.80}")
 
     def needs(self, state: TrainState, event: Event) -> bool:
         """Whether the policy has to see `event`, given the `state` with its counters moved."""
@@ -113,6 +120,8 @@ def joined(parts: Sequence[Declaration]) -> Declaration:
         counts=[name for part in parts for name in part.counts],
         evaluates=True if True in verdicts else None if None in verdicts else False,
         evaluations=sorted({name for part in parts for name in part.evaluations}),
+        stages={name: stage for part in parts for name, stage in part.stages.items()},
+        parts=[each for part in parts for each in part.parts or [part]],
     )
 
 

@@ -109,6 +109,11 @@ def hold_top_k(
     return state, tuple(effects)
 
 
+def top_k_table(monitor: Monitor) -> str:
+    """What a declaration's `memory` calls the table of `hold_top_k`."""
+    return f"keep_top_k/{monitor.name}"
+
+
 def hold_next(
     state: TrainState, owner: str, *, n: int | None = None, weights_only: bool = False
 ) -> Transition:

@@ -9,7 +9,14 @@ from functrain.core.events import Event, Failed, Interrupted, RunEnded, RunStart
 from functrain.core.monitor import Monitor, check_monitor
 from functrain.core.reducer import Policy, Transition
 from functrain.core.state import TrainState, step_name
-from functrain.core.toolkit import SCORE_EVENTS, hold_best, hold_next, hold_top_k, observe
+from functrain.core.toolkit import (
+    SCORE_EVENTS,
+    hold_best,
+    hold_next,
+    hold_top_k,
+    observe,
+    top_k_table,
+)
 from functrain.core.triggers import Condition, check_trigger
 from functrain.errors import ConfigError
 
@@ -22,7 +29,7 @@ class KeepTopK:
 
     @property
     def declaration(self) -> Declaration:
-        memory = [f"keep_top_k/{self.monitor.name}"]
+        memory = [top_k_table(self.monitor)]
         return Declaration(events=SCORE_EVENTS, memory=memory, monitors=[self.monitor])
 
     def __call__(self, state: TrainState, event: Event) -> Transition:

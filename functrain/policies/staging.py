@@ -5,16 +5,27 @@ origin in place of the run's. When it stops normally, `EndStage` has the driver 
 events of a boundary, which the old stage gets as `RunEnded` and the new one as `RunStarted`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
+from itertools import takewhile
+from math import inf
 from typing import Any
 
-from attrs import astuple, evolve, frozen
+from attrs import astuple, define, evolve, frozen
 
 from functrain.core import checks
+from functrain.core.anatomy import monitors_in
 from functrain.core.declaration import Declaration, declaration_of, joined
 from functrain.core.description import Described, call
-from functrain.core.effects import Effect, EndStage, EnterStage, RemoveCheckpoints, Save
+from functrain.core.effects import (
+    Effect,
+    EndStage,
+    EnterStage,
+    RemoveCheckpoints,
+    RestoreBest,
+    Save,
+)
 from functrain.core.events import (
     EpochEnded,
     Evaluated,
@@ -24,9 +35,10 @@ from functrain.core.events import (
     StageEnded,
     StageStarted,
 )
+from functrain.core.monitor import Monitor
 from functrain.core.reducer import Policy, Transition, apply, check_policy, members
 from functrain.core.state import ScheduleState, Stop, TrainState, as_origin, replace
-from functrain.core.toolkit import hold_best, observe, with_schedule
+from functrain.core.toolkit import hold_best, observe, top_k_table, with_schedule
 from functrain.core.values import EMPTY, FrozenMap, assoc
 from functrain.errors import ConfigError, MonitorError
 
@@ -38,6 +50,7 @@ _SCALES = "stages/scales"
 # Whether the epoch under way began before the stage did.
 _MID_EPOCH = "stages/mid_epoch"
 _JOB = "stages"
+_NEW = TrainState()
 _NO_REMOVING = (
     "remove_checkpoints cannot be inside a stage, as it would delete those of the whole run. Put "
     "it beside stages(...) in the chain."
@@ -49,25 +62,38 @@ class Stages(Described):
     names: tuple[str, ...]
     policies: tuple[Policy, ...]
 
-    @property
+    @cached_property
     def declaration(self) -> Declaration:
-        parts = [declaration_of(each) for each in self.policies]
-        inner = joined(parts)
-        # A stage's memory and its end are its own, but the tables of best scores are the run's.
-        own = {"restore_best", *(each for each in inner.memory if "keep_top_k/" not in each)}
-        is_always = all(part.evaluates for part in parts)
+        stages = dict(zip(self.names, map(declaration_of, self.policies), strict=True))
+        inner = joined([*stages.values()])
+        jobs = (job for policy in self.policies for job in _jobs_for_the_run(policy))
+        is_always = all(stage.evaluates for stage in stages.values())
         return Declaration(
             memory=[_ORIGIN, _SLOTS, _STOP, _SCALES, _MID_EPOCH],
-            manages=[_JOB, *(job for job in inner.manages if job not in own)],
+            manages=dict.fromkeys([_JOB, *jobs]),
             monitors=inner.monitors,
             counts=inner.counts,
             evaluates=None if inner.evaluates and not is_always else inner.evaluates,
             evaluations=inner.evaluations,
+            stages=stages,
         )
 
-    @property
-    def _stages(self) -> dict[str, Policy]:
-        return dict(zip(self.names, self.policies, strict=True))
+    @cached_property
+    def _rankings(self) -> list["_Ranking"]:
+        """Each monitor once, however many stages have it."""
+        found: dict[tuple[str, str], _Ranking] = {}
+        for number, policy in enumerate(self.policies, 1):
+            for member in members(policy):
+                kept, declared = _bests_kept_by(member), declaration_of(member).monitors
+                for monitor in monitors_in(member):
+                    ranking = found.setdefault(
+                        (monitor.name, monitor.mode), _Ranking(monitor, number)
+                    )
+                    if monitor in declared:
+                        ranking.declared_in = min(ranking.declared_in, number)
+                    if monitor.name in kept:
+                        ranking.kept_in = min(ranking.kept_in, number)
+        return [*found.values()]
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         if not state.stages:
@@ -95,18 +121,20 @@ class Stages(Described):
     def _keep_earlier_bests(self, state: TrainState, event: Evaluated) -> Transition:
         """`state.best` is the run's, so it must not stand still once a monitor's stage is over."""
         effects: list[Effect] = []
-        earlier = self.policies[: len(state.stages) - 1]
-        for declared in (declaration_of(each) for policy in earlier for each in members(policy)):
-            for monitor in declared.monitors:
-                # It may have no checkpoint yet, or a fork may lack it.
-                jobs = {*declared.manages, *declared.memory}
-                is_kept = bool(jobs & {"restore_best", f"keep_top_k/{monitor.name}"})
-                is_saved = is_kept or state.best_saved(monitor) is not None
-                with suppress(MonitorError):  # a later stage may be scored otherwise
-                    state, score = observe(monitor, state, event)
-                    if is_saved:
-                        state, saves = hold_best(monitor, state, score, weights_only=True)
-                        effects += saves
+        current = len(state.stages)
+        for ranking in takewhile(lambda each: each.found_in < current, self._rankings):
+            monitor = ranking.monitor
+            if ranking.declared_in >= current and monitor.name not in state.best:
+                continue  # a policy may have a monitor and never rank by it
+            if isinstance(monitor.metric, str) and monitor.metric not in event.metrics:
+                continue  # a later stage may be scored otherwise
+            # It may have no checkpoint yet, or a fork may lack it.
+            is_saved = ranking.kept_in < current or state.best_saved(monitor) is not None
+            with suppress(MonitorError):
+                state, score = observe(monitor, state, event)
+                if is_saved:
+                    state, saves = hold_best(monitor, state, score, weights_only=True)
+                    effects += saves
         return state, effects
 
     def _check_order(self, reached: tuple[str, ...]) -> None:
@@ -139,11 +167,14 @@ class Stages(Described):
         slots, origin = state.slots[_SLOTS], state.slots[_ORIGIN]
         return replace(state, slots=slots, origin=origin, held=FrozenMap(held), stopped=stopped)
 
+    def _apply(self, view: TrainState, event: Event) -> Transition:
+        return apply([self.policies[len(view.stages) - 1]], view, event)
+
     def _show(self, state: TrainState, event: Event) -> Transition:
         """Apply the current stage's policy."""
         view = self._view(state, event)
-        after, effects = apply([self.policies[len(state.stages) - 1]], view, event)
-        if any(isinstance(effect, RemoveCheckpoints) for effect in effects):
+        after, effects = self._apply(view, event)
+        if effects and _has(effects, RemoveCheckpoints):
             raise ConfigError(_NO_REMOVING)
         before, state = state, state if after is view else _merged(state, view, after)
         if (stop := after.stopped) and stop != view.stopped:
@@ -154,15 +185,16 @@ class Stages(Described):
         is_news = isinstance(event, RunStarted) or not before.slots[_STOP]
         is_over = state.slots[_STOP] and len(state.stages) < len(self.names)
         if is_over and is_news and not isinstance(event, RunEnded):
-            jobs = declaration_of(self.policies[len(state.stages) - 1]).manages
-            return state, (*effects, EndStage(restores="restore_best" in jobs))
+            # Policies are pure, so it can be asked now what it will do at its end.
+            _, last = self._apply(self._view(state, RunEnded()), RunEnded())
+            return state, (*effects, EndStage(restores=_has(last, RestoreBest)))
         return state, effects
 
     def _schedule_outside(self, state: TrainState) -> ScheduleState:
         """The schedule without the rates that the stage set, or its share of the scale."""
         # Whatever sets a rate sets it on a start too, which shows which are the stage's.
         blank = replace(self._view(state, RunStarted()), schedule=ScheduleState())
-        own = apply([self.policies[len(state.stages) - 1]], blank, RunStarted())[0].schedule
+        own = self._apply(blank, RunStarted())[0].schedule
         old = state.schedule
         targeted = {key: each for key, each in old.targeted.items() if key not in own.targeted}
         value = old.value if own.value is None else None
@@ -172,6 +204,51 @@ class Stages(Described):
     def _built_by(self) -> object:
         pairs = zip(self.names, self.policies, strict=True)
         return call("stages", *(call("=", name, members(policy)) for name, policy in pairs))
+
+
+@define
+class _Ranking:
+    """A monitor, and the numbers of the first stages that have it, declare it and save its best."""
+
+    monitor: Monitor
+    found_in: int
+    declared_in: float = inf
+    kept_in: float = inf
+
+
+def _has(effects: Iterable[Effect], kind: type) -> bool:
+    return any(isinstance(effect, kind) for effect in effects)
+
+
+def _answer(member: Policy, event: Event) -> Transition:
+    """What it would do in a new run. It is asked only about an event that it has declared."""
+    if isinstance(event, declaration_of(member).events or ()):
+        with suppress(Exception):  # it may rely on all that a real run would have had by then
+            return apply([member], _NEW, event)
+    return _NEW, ()
+
+
+def _bests_kept_by(member: Policy) -> set[str]:
+    """The names of the monitors whose best weights it saves."""
+    declared = declaration_of(member)
+    if not declared.monitors:
+        return set()
+    scored, _ = _answer(member, Evaluated({each.name: 0.0 for each in declared.monitors}))
+    return {
+        *(name for name, score in scored.best.items() if score.checkpoint),
+        *(each.name for each in declared.monitors if top_k_table(each) in declared.memory),
+        *(each.monitor for each in _answer(member, RunEnded())[1] if isinstance(each, RestoreBest)),
+    }
+
+
+def _jobs_for_the_run(policy: Policy) -> Iterator[str]:
+    """A stage's memory and its end are its own, but the tables of best scores are the run's."""
+    for member in members(policy):
+        declared = declaration_of(member)
+        own = {*declared.memory} - {*map(top_k_table, declared.monitors)}
+        jobs = [job for job in declared.manages if job not in own]
+        if jobs and not _has(_answer(member, RunEnded())[1], RestoreBest):
+            yield from jobs
 
 
 def _merged(state: TrainState, view: TrainState, after: TrainState) -> TrainState:
@@ -213,9 +290,8 @@ def stages(policies: Mapping[str, Policy]) -> Policy:
         if "/" in checks.text("a stage's name", name):
             raise ConfigError(f"a stage's name cannot have a slash, got {name!r}")
         check_policy(f"the stage {name!r}", policy)
-        jobs = declaration_of(policy).manages
-        if "remove_checkpoints" in jobs:
+        if any(_has(_answer(each, RunEnded())[1], RemoveCheckpoints) for each in members(policy)):
             raise ConfigError(_NO_REMOVING)
-        if _JOB in jobs:
+        if declaration_of(policy).stages:
             raise ConfigError(f"the stage {name!r} has stages of its own. List them all in one.")
     return Stages(tuple(policies), tuple(policies.values()))

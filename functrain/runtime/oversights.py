@@ -1,7 +1,7 @@
 """Warnings for set-ups that run without an error and do not do what was meant."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
 from functrain.core.anatomy import monitored_names
@@ -9,6 +9,7 @@ from functrain.core.checks import counted
 from functrain.core.declaration import declaration_of
 from functrain.core.effects import Save
 from functrain.core.events import EpochEnded, Evaluated, Interrupted, StepEnded
+from functrain.core.hearing import unheard_monitors
 from functrain.core.reducer import Policy, members
 from functrain.core.state import TrainState, replace
 from functrain.core.values import EMPTY
@@ -23,36 +24,14 @@ def warn_if_nothing_evaluates(policy: Policy) -> None:
             "Add policies.evaluate(trigger) to the chain.",
             stacklevel=4,
         )
-    elif unheard := next(_unheard(policy), None):
+    elif unheard := unheard_monitors(policy):
+        name, stage = unheard[0]
+        where = "" if stage is None else f" in the stage {stage!r}"
         warnings.warn(
-            f"no policy asks for an evaluation that has {unheard}, so that monitor will get no "
-            "score. Add a policies.evaluate(trigger, name=...) for it.",
+            f"no policy asks for an evaluation that has {name!r}{where}, so that monitor will get "
+            "no score. Add a policies.evaluate(trigger, name=...) for it.",
             stacklevel=4,
         )
-
-
-def _unheard(policy: Policy) -> Iterator[str]:
-    """The monitors that nothing evaluates for: in the whole run, or during their own stage."""
-    stages: dict[str, Policy] = {}
-    outside: list[Policy] = []
-    for member in members(policy):
-        if "stages" in declaration_of(member).manages and (own := getattr(member, "_stages", {})):
-            stages |= own
-        else:
-            outside.append(member)
-    inside = [each for stage in stages.values() for each in members(stage)]
-    yield from _unheard_among(outside, [*outside, *inside])
-    for name, stage in stages.items():
-        for monitor in _unheard_among(members(stage), [*outside, *members(stage)]):
-            yield f"{monitor} in the stage {name!r}"
-
-
-def _unheard_among(listeners: Iterable[Policy], policies: Iterable[Policy]) -> Iterator[str]:
-    askers = [each for each in map(declaration_of, policies) if each.evaluates is not False]
-    if all(each.evaluations for each in askers):  # one that names none may ask for them all
-        names = [name for each in askers for name in each.evaluations]
-        monitors = (monitor for each in listeners for monitor in declaration_of(each).monitors)
-        yield from (repr(each.name) for each in monitors if not any(map(each._hears, names)))
 
 
 def warn_if_ranks_changed(state: TrainState, saved_on: int, ranks: int) -> None:

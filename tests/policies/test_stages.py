@@ -1,3 +1,6 @@
+import cProfile
+import pstats
+from dataclasses import dataclass
 from math import nan
 
 import pytest
@@ -7,6 +10,7 @@ from hypothesis import strategies as st
 import functrain as ft
 from functrain import chain, every
 from functrain import policies as p
+from functrain.core import RestoreBest, hold_best, observe
 from functrain.errors import ConfigError
 from functrain.testing import check_laws, simulate
 
@@ -169,3 +173,93 @@ def test_a_stage_without_a_schedule_and_a_first_stage_in_mid_run_get_a_warning()
     first = simulate(lasting(6, p.keep_latest(every(steps=50))))
     with pytest.warns(match="the first, 'a', begins at step 6"):
         simulate(p.stages({"a": lasting(6)}), resume=first)
+
+
+def keep_best(state, event):
+    state, score = observe(LOSS, state, event)
+    return hold_best(LOSS, state, score)
+
+
+def keep_and_restore(state, event):
+    return (
+        (state, [RestoreBest(LOSS.name)])
+        if isinstance(event, ft.RunEnded)
+        else keep_best(state, event)
+    )
+
+
+@dataclass(frozen=True)
+class KeepBest:
+    monitor: ft.Monitor
+
+    def __call__(self, state, event):
+        return keep_best(state, event)
+
+
+def always(state, event):
+    return True
+
+
+@pytest.mark.parametrize("restore", [keep_and_restore, p.when(always, p.restore_best(LOSS))])
+def test_those_steps_are_scored_whoever_restores(restore):
+    parts = {"head": lasting(5, restore), "full": lasting(1)}
+    policy = chain(p.stages(parts), p.evaluate(every(steps=2)))
+    scores = [{"val/loss": each} for each in (0.9, 0.8, 0.1, 0.5)]
+    assert simulate(policy, scores, steps_per_epoch=99).restores == ["step-00000005"]
+
+
+@pytest.mark.parametrize(
+    ("keep", "first"),
+    [
+        (KeepBest(LOSS), 0.9),
+        (ft.declare(keep_best, ft.Declaration(events=[ft.Evaluated], monitors=[LOSS])), nan),
+        (p.when(always, p.restore_best(LOSS)), nan),
+        (p.when(lambda state, event: state.step > 0, p.keep_top_k(LOSS)), nan),
+    ],
+)
+def test_the_best_moves_on_whoever_kept_it(keep, first):
+    parts = {"head": lasting(1, keep), "full": lasting(3)}
+    run = simulate(chain(p.stages(parts), p.evaluate(every(steps=1))), [first, 0.8, 0.1, 0.5])
+    assert run.state.best_saved(LOSS).value == 0.1 and 3 in run.checkpoint_steps
+
+
+def test_a_best_that_no_stage_so_far_has_kept_is_not_saved():
+    parts = {"a": lasting(1, p.early_stop(LOSS, patience=9)), "b": lasting(3)}
+    parts["c"] = lasting(1, p.keep_top_k(LOSS))
+    run = simulate(chain(p.stages(parts), p.evaluate(every(steps=1))), [0.9, 0.8, 0.1, 0.5, 0.7])
+    assert (run.state.best["val/loss"].value, run.state.best["val/loss"].checkpoint) == (0.1, None)
+
+
+@pytest.mark.parametrize(
+    ("inner", "message"),
+    [(p.remove_checkpoints(), "beside stages"), (p.stages({"b": lasting(1)}), "stages of its own")],
+)
+def test_what_a_stage_cannot_have_is_refused_inside_when_too(inner, message):
+    with pytest.raises(ConfigError, match=message):
+        p.stages({"a": p.when(always, inner)})
+
+
+def test_a_stage_has_its_own_memory_and_end_but_shares_the_tables_and_the_rate():
+    for both in (p.restore_best(LOSS), p.early_stop(LOSS, patience=1), p.keep_latest(always)):
+        assert len(ft.declaration_of(chain(p.stages({"a": both}), both)).parts) == 2
+    for both in (p.keep_top_k(LOSS), COUNT_UP, p.stop_on_nonfinite()):
+        with pytest.raises(ConfigError, match="both manage"):
+            chain(p.stages({"a": both}), both)
+
+
+def test_a_declaration_has_each_stages_whatever_wraps_them():
+    parts = p.stages({"a": lasting(2), "b": p.stop_after(epochs=3)})
+    for policy in (parts, p.when(always, parts), ft.declare(chain(parts), ft.Declaration())):
+        limits = {name: each.limits for name, each in ft.declaration_of(policy).stages.items()}
+        assert limits == {"a": {"steps": 2}, "b": {"epochs": 3}}
+
+
+def test_ten_times_the_stages_make_ten_times_the_calls():
+    def calls(count):
+        parts = {str(n): lasting(1, p.early_stop(LOSS, patience=n + 1)) for n in range(count)}
+        policy = chain(p.stages(parts), p.evaluate(every(steps=1)))
+        with cProfile.Profile() as profile:
+            assert simulate(policy, range(0, -count, -1), steps_per_epoch=999).state.step == count
+        return pstats.Stats(profile).total_calls
+
+    assert calls(100) < 11 * calls(10)
