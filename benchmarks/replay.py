@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 import functrain as ft
-from functrain.journal.writer import Journal
+from functrain.journal.writer import Journal, start_line
 
 POLICY = """
 import functrain as ft
@@ -44,8 +44,7 @@ def records(steps, period):
 
 
 def write_journal(folder, rows):
-    journal = Journal(folder, "bench")
-    journal.start(ft.TrainState(), None, {})
+    journal = Journal(folder, "bench", start_line("bench", None, {}, ft.TrainState()))
     journal.waiting.append(ft.RunStarted())
     for step, training, scores in rows:
         journal.waiting.append(ft.StepEnded(0.0123456789))

@@ -53,9 +53,9 @@ _LAZY = {
     "interruption_point": "distributed.interruption",
     "load_weights": "checkpoint.weights",
     "mean_metrics": "training.evaluation",
-    "on_main_rank": "runtime.handlers",
+    "on_main_rank": "runtime.effects",
     "plot_schedule": "training.plots",
-    "read_state": "checkpoint.lookup",
+    "read_state": "checkpoint.catalog",
     "tell": "journal.commands",
     "train_step": "training.step",
     "trainable": "serialization.trainable",
@@ -64,13 +64,13 @@ _LAZY = {
 _LAZY_MODULES = ("functional", "history", "integrations", "testing", "trackers")
 
 if TYPE_CHECKING:
-    from functrain.checkpoint.lookup import read_state
+    from functrain.checkpoint.catalog import read_state
     from functrain.checkpoint.weights import export_weights, load_weights
     from functrain.data.feed import Feed
     from functrain.distributed.interruption import interruption_point
     from functrain.history.forking import fork
     from functrain.journal.commands import tell
-    from functrain.runtime.handlers import on_main_rank
+    from functrain.runtime.effects import on_main_rank
     from functrain.runtime.runner import Runner
     from functrain.serialization.trainable import trainable
     from functrain.tensors.batches import MicroBatches

@@ -268,7 +268,6 @@ def test_verify_does_not_miss_a_checkpoint_whose_save_failed(command, tmp_path):
 def test_a_spoiled_journal_does_not_hide_the_checkpoints(command, run):
     (run / "journal.jsonl").write_text("rubbish\n")
     assert "Best val/loss 0.4 at step 30" in command("show", run)
-    assert "journal.jsonl, line 1" in command.errors
 
 
 def test_checkpoints_at_a_url_are_shown_and_verified(command, tmp_path):

@@ -1,96 +1,182 @@
-"""A run's `checkpoints/` folder: listing, verifying, publishing and deleting. No torch here.
+"""A run's `checkpoints/` folder: gathering the facts, and writing, verifying and deleting files.
 
-A checkpoint exists once a folder of its name has a manifest. On a disk it is written in a staging
-folder and renamed. A remote store cannot rename, so there it is written in place, under a marker,
-with the manifest last. Deleting begins with a marker too: on a disk, the manifest renamed. A kill
-at any point therefore leaves either a whole checkpoint or a leftover that `clean_up` recognises.
-A third marker stays in a new checkpoint until those that it releases are deleted, which tells
-them from ones put back later.
+It decides nothing, and needs no torch.
 """
 
 import os
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
-from attrs import evolve, frozen
+from attrs import evolve
 
+from functrain import files
 from functrain.checkpoint import manifest as manifests
-from functrain.checkpoint.manifest import FileRecord, Manifest, stays_inside
-from functrain.core.disk import unused
+from functrain.checkpoint.facts import NAME, Facts, Tail
+from functrain.checkpoint.lineage import Lineage
+from functrain.checkpoint.lookup import latest_state
+from functrain.checkpoint.manifest import Damaged, Entry, FileRecord, Manifest, stays_inside
+from functrain.checkpoint.ownership import Owner
+from functrain.checkpoint.upgrade import Saved, upgraded
+from functrain.core.checks import unused
 from functrain.core.redaction import redact_program
+from functrain.core.state import TrainState
 from functrain.distributed import progress
-from functrain.errors import CheckpointError, DamagedCheckpointError
+from functrain.errors import CheckpointError, ConfigError, DamagedCheckpointError, RunFolderError
+from functrain.journal.format import FILE_NAME as JOURNAL
+from functrain.journal.outline import read_outline
+from functrain.journal.reader import Backwards
+from functrain.journal.writer import append_note
 from functrain.serialization.layout import LARGEST_MANIFEST
-from functrain.storage.local import SET_ASIDE, Location, cannot_read, open_storage, read_up_to
+from functrain.storage.base import RECORD, REMOVING, STAGING, Location, Storage, cannot_read, is_url
+from functrain.storage.local import LocalStorage
+from functrain.storage.log_mirror import Mirror, read_parent
+from functrain.storage.remote import RemoteStorage
+
+T = TypeVar("T")
 
 FOLDER = "checkpoints"
 
-_STAGING = ".staging"
-_REMOVING = ".removing"
+# It stays in a new checkpoint until those that it releases are deleted, which tells them from
+# ones that were put back later.
 _RELEASING = ".releasing"
-_OUR_NAME = re.compile(r"step-\d{8,}(-(interrupted|failed|diverged))?(-rank-\d+)?(-\d+)?")
 _BLOCK = 1 << 18  # still in the cache when it is hashed
 _STRETCH = 1 << 24
+_REMEMBERED = 8
+_LOOKS = 5
 
 
-@frozen
-class Listing:
-    """The checkpoints whose manifests are sound, oldest first, and what ails the others."""
+def read_state(folder: Location, *, storage_options: Mapping[str, Any] | None = None) -> TrainState:
+    """The state in the newest checkpoint of the run in `folder`.
 
-    manifests: tuple[Manifest, ...]
-    unreadable: Mapping[str, str]
+    That may be a storage's URL, for which fsspec is given `storage_options`.
+    """
+    return Catalog(folder, storage_options).decide(latest_state)
+
+
+def open_storage(location: Location, options: Mapping[str, Any] | None = None) -> Storage:
+    if not isinstance(location, str | os.PathLike):
+        raise ConfigError(f"a run's location must be a path or a URL, got {location!r}")
+    if isinstance(location, str) and location.startswith("file://"):
+        return LocalStorage(location.removeprefix("file://"))
+    if is_url(location):
+        return RemoteStorage(str(location), options or {})
+    return LocalStorage(location)
+
+
+class _Entries(Mapping[str, Entry]):
+    """Reads each manifest when it is first asked for."""
+
+    def __init__(self, names: Iterable[str], read: Callable[[str], Entry]) -> None:
+        self._names, self._read = dict.fromkeys(names), cache(read)
+
+    def __getitem__(self, name: str) -> Entry:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 class Catalog:
-    def __init__(self, location: Location, options: Mapping[str, Any] | None = None) -> None:
+    """`folder` is the run's own, where `location` is a storage apart from it."""
+
+    def __init__(
+        self,
+        location: Location,
+        options: Mapping[str, Any] | None = None,
+        folder: Path | None = None,
+    ) -> None:
         self.storage = open_storage(location, options)
+        root = folder or self.storage.root
+        self._folder = root if folder or (root and (root / JOURNAL).is_file()) else None
+        # A commit reads the manifests that it is about to delete, and has mostly written them.
+        self._recent: dict[bytes, Manifest] = {}
+
+    # Reading. None of it changes anything, so it is safe on a live run.
+
+    @property
+    def has_journal(self) -> bool:
+        """False for a storage, which has only a copy."""
+        return self._folder is not None
 
     def describe(self, name: str = "") -> str:
         return self.storage.describe(f"{FOLDER}/{name}".rstrip("/"))
 
     def path(self, name: str) -> Path:
-        """A checkpoint's folder, for a host. Hosts write to a local disk only."""
-        return self.storage.local_path(f"{FOLDER}/{name}")
+        """A checkpoint's folder, for a host."""
+        return self._local(f"{FOLDER}/{name}")
+
+    def _local(self, path: str) -> Path:
+        if self.storage.root is None:
+            raise ConfigError(f"a host can write only to a local folder, not to {self.describe()}")
+        return self.storage.root / path
 
     def local_copies(self, name: str) -> Callable[[str], AbstractContextManager[Path]]:
         return lambda file: self.storage.local_copy(f"{FOLDER}/{name}/{file}")
 
+    def journal(self, *, mirrored: bool = False) -> Backwards:
+        if self._folder is None or mirrored:
+            return Mirror(self.storage).journal()
+        return Backwards.in_folder(self._folder)
+
+    def facts(self, *, mirrored: bool = False) -> Facts:
+        """`mirrored` says that the storage has a later journal than the folder."""
+        # In this order, a live run's journal names nothing that the listing is too old for, and
+        # its owner's file lacks no segment that has saved.
+        tail = Tail.of(self.journal(mirrored=mirrored).notes())
+        if mirrored and not tail.has_begun:
+            return self.facts()
+        folder = None if mirrored else self._folder
+        names, lineage = self.names(), Owner.read(self.storage).lineage
+        if names and not lineage.cuts and folder and self.storage.is_at(folder):
+            lineage = Lineage.from_starts(self.journal().notes("start"))
+        return Facts(
+            _Entries(names, self.entry),
+            lineage,
+            tail,
+            read_parent(LocalStorage(folder) if folder else self.storage),
+            where=self.describe(),
+            folder=str(self._folder or self.storage.describe("")),
+            elsewhere=self._other(folder) if folder else None,
+        )
+
+    def _other(self, folder: Path) -> str | None:
+        """The storage that the run last had, if that is not this one. "" stands for its folder."""
+        ours = "" if self.storage.is_at(folder) else self.storage.describe("")
+        theirs = str(read_outline(folder).get("storage") or "")
+        return None if theirs == ours else theirs
+
+    def decide(
+        self, decision: Callable[[Facts], T], gather: Callable[[], Facts] | None = None
+    ) -> T:
+        """A live run deletes checkpoints, so a refusal counts only if the folder stood still."""
+        gather = gather or self.facts
+        for _ in range(_LOOKS):
+            facts = gather()
+            try:
+                return decision(facts)
+            except (CheckpointError, RunFolderError):
+                if self.names() == list(facts.checkpoints):
+                    raise
+        return decision(gather())
+
     def names(self) -> list[str]:
         """Folders named like checkpoints, whatever is in them."""
         try:
-            return [name for name in self.storage.folders(FOLDER) if _OUR_NAME.fullmatch(name)]
+            return [name for name in self.storage.folders(FOLDER) if NAME.fullmatch(name)]
         except OSError as error:
             raise cannot_read(self.describe(), error) from error
-
-    def scan(self) -> Listing:
-        """Read every manifest. It changes nothing, so it is safe on a live run."""
-        found, unreadable = [], {}
-        for name in self.names():
-            try:
-                manifest = self.committed(name)
-            except DamagedCheckpointError as error:
-                unreadable[name] = str(error)
-            else:
-                if manifest and manifest.name == name:  # otherwise it is somebody's copy
-                    found.append(manifest)
-        return Listing(tuple(sorted(found, key=lambda each: each.sequence)), unreadable)
-
-    def committed(self, name: str) -> Manifest | None:
-        """The manifest, or None if the folder has only what a save or a deletion left."""
-        try:
-            manifest = self.manifest(name)
-        except DamagedCheckpointError:
-            files = self.files(name)
-            has_content = any(f == manifests.FILE_NAME or f.endswith(".safetensors") for f in files)
-            if has_content and _REMOVING not in files and _STAGING not in files:
-                raise
-            return None
-        is_going = not self.storage.renames_folders and _REMOVING in self.files(name)
-        return None if is_going else manifest
 
     def files(self, name: str) -> list[str]:
         try:
@@ -98,22 +184,45 @@ class Catalog:
         except OSError as error:
             raise cannot_read(self.describe(name), error) from error
 
-    def manifest(self, name: str, file: str = manifests.FILE_NAME) -> Manifest:
+    def entry(self, name: str) -> Entry:
+        found = self._entry(name, self.files(name))
+        return self.upgraded(found) if isinstance(found, Manifest) else found
+
+    def _entry(self, name: str, present: Collection[str]) -> Entry:
+        has_content = RECORD in present or any(each.endswith(".safetensors") for each in present)
+        if REMOVING in present or not has_content:
+            return None
+        try:
+            manifest = self.manifest(name)
+        except DamagedCheckpointError as error:
+            is_going = STAGING in present or self.files(name) != present
+            return None if is_going else Damaged(str(error))
+        return manifest if _RELEASING in present else evolve(manifest, releases=())
+
+    def upgraded(self, saved: Saved) -> Saved:
+        def others() -> Iterator[Manifest]:
+            found = (self._entry(name, self.files(name)) for name in self.names())
+            return (each for each in found if isinstance(each, Manifest))
+
+        return upgraded(saved, lambda: list(self.journal().notes("start")), others)
+
+    def manifest(self, name: str, file: str = RECORD) -> Manifest:
         where = f"{self.describe(name)}/{file}"
         try:
             with self.storage.open(f"{FOLDER}/{name}/{file}") as stream:
-                return manifests.parse(read_up_to(stream, LARGEST_MANIFEST + 1), where)
+                data = files.read_up_to(stream, LARGEST_MANIFEST + 1)
         except FileNotFoundError:
             raise DamagedCheckpointError(f"{where} is missing") from None
         except OSError as error:
             raise cannot_read(where, error) from error
+        return self._recent.get(xxhash.xxh3_128_digest(data)) or manifests.parse(data, where)
 
-    def verify(self, manifest: Manifest, files: Iterable[str] | None = None) -> None:
+    def verify(self, manifest: Manifest, names: Iterable[str] | None = None) -> None:
         """Raise `DamagedCheckpointError` unless these files, by default all, are as committed."""
-        for file in manifest.files if files is None else files:
+        for file in manifest.files if names is None else names:
             where, expected = f"{self.describe(manifest.name)}/{file}", manifest.files[file]
             try:
-                with self.storage.local_copy(f"{FOLDER}/{manifest.name}/{file}") as path:
+                with self.local_copies(manifest.name)(file) as path:
                     found = record_of(blocks_of(path))
             except FileNotFoundError:
                 raise DamagedCheckpointError(f"{where} is missing") from None
@@ -124,59 +233,30 @@ class Catalog:
             if found != expected:
                 raise DamagedCheckpointError(f"{where} does not match its checksum")
 
-    def _staging(self, name: str) -> str:
-        return f"{FOLDER}/{_STAGING}-{name}" if self.storage.renames_folders else f"{FOLDER}/{name}"
+    # Writing. `make_way` is as in `Storage.begin`.
 
-    def begin(self, name: str) -> None:
-        """Prepare for `write`. Where folders cannot be renamed, the name must be free."""
-        if self.storage.renames_folders:
-            self.storage.delete_folder(self._staging(name))
-        else:
-            self.write(name, _STAGING, ())
+    def _staging(self, name: str) -> str:
+        return self.storage.staging(f"{FOLDER}/{name}")
+
+    def staging_path(self, name: str) -> Path:
+        """Where a host writes its files."""
+        (path := self._local(self._staging(name))).mkdir(parents=True, exist_ok=True)
+        return path
+
+    def begin(self, name: str, make_way: Callable[[], None]) -> None:
+        self.storage.begin(f"{FOLDER}/{name}", make_way)
 
     def write(self, name: str, file: str, blocks: Iterable[bytes | memoryview]) -> FileRecord:
         """Write one file of a checkpoint that is not yet published."""
         with self.storage.create(f"{self._staging(name)}/{file}") as stream:
             return record_of(blocks, _eager_write(stream))
 
-    def share(self, name: str, file: str, source: str) -> bool:
-        """In place of `write`, use the file of the checkpoint `source`, if the storage can."""
-        try:
-            self.storage.share(f"{FOLDER}/{source}/{file}", f"{self._staging(name)}/{file}")
-        except (OSError, NotImplementedError):
-            return False
-        return True
+    def share(self, name: str, file: str, source: "Catalog", original: str) -> bool:
+        """In place of `write`, use the file of the checkpoint `original`, if the storage can."""
+        path, target = f"{FOLDER}/{original}/{file}", f"{self._staging(name)}/{file}"
+        return self.storage.share(source.storage, path, target)
 
-    def copy_from(self, source: "Catalog", manifest: Manifest) -> None:
-        """Commit another run's checkpoint here, sharing its bytes where the file system can."""
-        name = manifest.name
-        self.begin(name)
-        for file, expected in manifest.files.items():
-            with source.storage.local_copy(f"{FOLDER}/{name}/{file}") as path:
-                is_shared = source.storage.renames_folders and self._link(name, file, path)
-                blocks = blocks_of(path)
-                found = record_of(blocks) if is_shared else self.write(name, file, blocks)
-            source.storage.drop_copies()
-            if found != expected:
-                where = f"{source.describe(name)}/{file}"
-                raise DamagedCheckpointError(f"{where} does not match its checksum")
-        self.publish(evolve(manifest, releases=(), bookmarks=redact_program(manifest.bookmarks)))
-
-    def _link(self, name: str, file: str, source: Path) -> bool:
-        with suppress(OSError):
-            if self.storage.renames_folders:
-                (link := self.staging_path(name) / file).parent.mkdir(parents=True, exist_ok=True)
-                link.hardlink_to(source.resolve())
-                return True
-        return False
-
-    def staging_path(self, name: str) -> Path:
-        """Where a host writes its files."""
-        path = self.storage.local_path(self._staging(name))
-        path.mkdir(parents=True, exist_ok=True)
-        return path
-
-    def adopt(self, name: str, known: Mapping[str, FileRecord]) -> dict[str, FileRecord]:
+    def adopt(self, name: str, known: Collection[str]) -> dict[str, FileRecord]:
         """Make the staged files that are not `known` durable, and take their checksums."""
         records = {}
         for file in self.storage.files(self._staging(name)):
@@ -185,12 +265,12 @@ class Catalog:
             if file not in known:
                 records[file] = record_of(blocks_of(path := self.staging_path(name) / file))
                 with path.open("r+b") as stream:
-                    os.fsync(stream.fileno())
+                    files.sync_file(stream)
         return records
 
-    def check_staged(self, name: str, files: Iterable[str]) -> None:
+    def check_staged(self, name: str, names: Iterable[str]) -> None:
         """Raise unless this process can see these files, which other ranks have written."""
-        for file in files:
+        for file in names:
             try:
                 self.storage.open(f"{self._staging(name)}/{file}").close()
             except FileNotFoundError:
@@ -199,85 +279,68 @@ class Catalog:
                     "need the same folder on a shared file system, or a storage= URL"
                 ) from None
 
-    def publish(self, manifest: Manifest) -> None:
-        """The name must be free. Call `mark_released` once its `releases` are deleted."""
-        staging = self._staging(manifest.name)
+    def publish(self, manifest: Manifest, make_way: Callable[[], None]) -> None:
+        """Call `mark_released` once its `releases` are deleted."""
         if manifest.releases:
-            self.write(manifest.name, _RELEASING, ())
-        self.write(manifest.name, manifests.FILE_NAME, [manifest.to_bytes()])
-        if self.storage.renames_folders:
-            self.storage.move(staging, f"{FOLDER}/{manifest.name}")
-        else:
-            self.storage.delete(f"{staging}/{_STAGING}")
+            self.storage.touch(f"{self._staging(manifest.name)}/{_RELEASING}")
+        self.storage.publish(f"{FOLDER}/{manifest.name}", data := manifest.to_bytes(), make_way)
+        self._recent[xxhash.xxh3_128_digest(data)] = manifest
+        if len(self._recent) > _REMEMBERED:
+            del self._recent[next(iter(self._recent))]
 
-    def is_releasing(self, name: str) -> bool:
-        return _RELEASING in self.files(name)
+    def copy_from(self, source: "Catalog", manifest: Manifest) -> None:
+        """Commit another run's checkpoint here, sharing its bytes where the file system can."""
+        name = manifest.name
+        self.clean_up(name)
+        self.begin(name, lambda: None)
+        for file, expected in manifest.files.items():
+            with source.local_copies(name)(file) as path:
+                write = record_of if self.share(name, file, source, name) else None
+                found = (write or partial(self.write, name, file))(blocks_of(path))
+            source.storage.drop_copies()
+            if found != expected:
+                where = f"{source.describe(name)}/{file}"
+                raise DamagedCheckpointError(f"{where} does not match its checksum")
+        bookmarks = redact_program(manifest.bookmarks)
+        self.publish(evolve(manifest, releases=(), bookmarks=bookmarks), lambda: None)
+
+    # Deleting.
 
     def mark_released(self, name: str) -> None:
         self.storage.delete(f"{FOLDER}/{name}/{_RELEASING}")
 
-    def abandon(self, name: str) -> None:
-        """Drop what was written for a checkpoint that will not be published."""
-        if self.storage.renames_folders:
-            self.storage.delete_folder(self._staging(name))
-        else:
-            self.tidy(name)
+    def note_removal_complete(self) -> None:
+        """So that a checkpoint that is put back later stays."""
+        if self._folder:
+            append_note(self._folder, "removed")
 
-    def _own_manifest(self, name: str, file: str = manifests.FILE_NAME) -> Manifest | None:
-        try:
-            manifest = self.manifest(name, file)
-        except DamagedCheckpointError:
-            return None
-        return manifest if manifest.name == name else None
-
-    def remove(self, manifest: Manifest) -> None:
+    def remove(self, manifest: Manifest, place: str = "") -> None:
         """Delete the files that the manifest lists. Whatever else is in the folder stays."""
-        folder = f"{FOLDER}/{manifest.name}"
-        if self.storage.has_links(folder):
-            return
-        if self.storage.renames_folders:
-            self.storage.move(f"{folder}/{manifests.FILE_NAME}", f"{folder}/{_REMOVING}")
-        else:
-            self.storage.replace(f"{folder}/{_REMOVING}", b"")
-        self._finish_removing(manifest)
-
-    def _finish_removing(self, manifest: Manifest) -> None:
-        folder = f"{FOLDER}/{manifest.name}"
-        for file in (*manifest.files, manifests.FILE_NAME, _STAGING, _RELEASING, _REMOVING):
-            self.storage.delete(f"{folder}/{file}")
-        self.storage.delete_if_empty(folder)
+        self.storage.remove(place or f"{FOLDER}/{manifest.name}", [*manifest.files, _RELEASING])
 
     def set_aside(self, name: str) -> str:
         """Move a checkpoint out of the run's way, and return its new path in the storage."""
-        target = f"{SET_ASIDE}/{unused(name, self.storage.folders(SET_ASIDE))}"
+        target = f"{files.SET_ASIDE}/{unused(name, self.storage.folders(files.SET_ASIDE))}"
         self.storage.move(f"{FOLDER}/{name}", target)
         return target
 
-    def clean_up(self, sound: Collection[str]) -> None:
-        """Clear away what a killed save or deletion left, without looking into `sound` ones."""
-        for name in self.storage.folders(FOLDER):
-            if _OUR_NAME.fullmatch(name) and name not in sound:
-                self.tidy(name)
-            elif name.startswith(_STAGING) and _OUR_NAME.fullmatch(name[len(_STAGING) + 1 :]):
-                self.storage.delete_folder(f"{FOLDER}/{name}")
+    def clean_up(self, name: str) -> None:
+        """Clear away what a failed or killed save or deletion left under this name."""
 
-    def tidy(self, name: str) -> None:
-        folder = f"{FOLDER}/{name}"
-        files = self.storage.files(folder)
-        if self.storage.has_links(folder):
-            return
-        if _REMOVING in files:
-            if doomed := self._own_manifest(name, _REMOVING) or self._own_manifest(name):
-                self._finish_removing(doomed)
-            elif not self.storage.renames_folders and manifests.FILE_NAME not in files:
-                self.storage.delete(f"{folder}/{_REMOVING}")
-                self.storage.delete_if_empty(folder)
-        elif _STAGING in files and self._own_manifest(name):
-            self.storage.delete(f"{folder}/{_STAGING}")
-        elif _STAGING in files:
-            self.storage.delete_folder(folder)
-        elif not files:
-            self.storage.delete_if_empty(folder)
+        def listed_in(record: str) -> list[str] | None:
+            with suppress(DamagedCheckpointError):
+                if (manifest := self.manifest(name, record)).name == name:
+                    return [*manifest.files, _RELEASING]
+            return None
+
+        self.storage.discard_staged(f"{FOLDER}/{name}")
+        self.storage.clean_up(f"{FOLDER}/{name}", listed_in)
+
+    def clean_up_all(self, sound: Collection[str]) -> None:
+        """The same for every name but the `sound` ones."""
+        for folder in self.storage.folders(FOLDER):
+            if folder not in sound and NAME.fullmatch(name := folder.removeprefix(f"{STAGING}-")):
+                self.clean_up(name)
 
 
 def _eager_write(stream: Any) -> Callable[[Any], None]:

@@ -11,11 +11,11 @@ from attrs import frozen
 from functrain.core import checks
 from functrain.core.serialize import DEEPEST, from_plain, nests_too_deeply, to_plain
 from functrain.core.state import Kind, TrainState
+from functrain.core.values import EMPTY
 from functrain.errors import CheckpointError, DamagedCheckpointError
 from functrain.serialization.layout import LARGEST_MANIFEST, files_of
 
 FORMAT = 2
-FILE_NAME = "manifest.json"
 
 
 @frozen
@@ -30,21 +30,21 @@ class Manifest:
 
     `objects` has each object's plain values and the layout of its tensors. `random` has the same
     for the random streams of all ranks. `releases` names the checkpoints that this one ends the
-    need for. Format 1 lacks that, and the bookmarks "lineage", "config" and "policy".
+    need for.
     """
 
     name: str
     kind: Kind
-    sequence: int
-    time: str
-    functrain: str
-    ranks: int
     state: TrainState
-    bookmarks: Mapping[str, Any]
-    files: Mapping[str, FileRecord]
-    objects: Mapping[str, Any]
-    random: Mapping[str, Any] | None
+    bookmarks: Mapping[str, Any] = EMPTY
+    objects: Mapping[str, Any] = EMPTY
+    random: Mapping[str, Any] | None = None
+    files: Mapping[str, FileRecord] = EMPTY
     releases: Sequence[str] = ()
+    sequence: int = 0
+    ranks: int = 1
+    time: str = ""
+    functrain: str = ""
 
     @property
     def size(self) -> int:
@@ -74,6 +74,17 @@ class Manifest:
         return [f for f in self.files if f not in skipped and not f.startswith("export/")]
 
 
+@frozen
+class Damaged:
+    """Stands for a manifest that cannot be read."""
+
+    problem: str
+
+
+#: What a folder under a checkpoint's name has. None is for what a killed save or deletion left.
+Entry = Manifest | Damaged | None
+
+
 def _checksum(content: Mapping[str, Any]) -> str:
     # Of the parsed content, so that converted line ends or indentation do no harm.
     text = json.dumps(content, separators=(",", ":"), allow_nan=False)
@@ -94,6 +105,8 @@ def parse(data: bytes, where: str) -> Manifest:
         del content["format"]
         content["state"] = from_plain(content["state"])
         content["files"] = {path: FileRecord(**each) for path, each in content["files"].items()}
+        if missing := attrs.fields_dict(Manifest).keys() - {*content, "releases"}:
+            raise KeyError(min(missing))
         manifest = Manifest(**content)
         layouts = [*manifest.objects.values(), *filter(None, [manifest.random])]
         named = {name for layout in layouts for name in files_of(layout)}

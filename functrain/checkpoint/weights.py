@@ -8,8 +8,10 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from functrain import files
 from functrain.checkpoint.catalog import Catalog
-from functrain.checkpoint.lookup import find
+from functrain.checkpoint.facts import Facts
+from functrain.checkpoint.lookup import look_up
 from functrain.checkpoint.manifest import Manifest
 from functrain.core import checks
 from functrain.core.monitor import Monitor
@@ -32,7 +34,7 @@ from functrain.serialization.reshard import (
 )
 from functrain.serialization.stored import Files
 from functrain.serialization.trainable import BASE, Trainable
-from functrain.storage.local import LocalStorage, Location
+from functrain.storage.base import Location
 
 Source = tuple[Manifest, Layout]
 
@@ -96,16 +98,11 @@ def export_weights(
     catalog = Catalog(folder, storage_options)
     sources = _all_verified(catalog, which, monitor, name, rank, None)
     manifest, layout = sources[-1]
-    with _mean_of(catalog, sources) as files:
-        tensors = {key: stored.new() for key, stored in files.tensors(layout).items()}
-    storage, partial = LocalStorage(target.parent), f".{target.name}.{os.getpid()}.partial"
+    with _mean_of(catalog, sources) as mean:
+        tensors = {key: stored.new() for key, stored in mean.tensors(layout).items()}
     try:
-        try:
-            with storage.create(partial) as file:
-                file.writelines(tensor_file.blocks(tensors))
-            (target.parent / partial).replace(target)
-        finally:
-            storage.delete(partial)
+        with files.replacing(target, writer=f".{os.getpid()}") as file:
+            file.writelines(tensor_file.blocks(tensors))
     except OSError as error:
         raise CheckpointError(f"cannot write {target}: {error}") from error
     return manifest.state
@@ -130,7 +127,22 @@ def _all_verified(
 ) -> list[Source]:
     """Oldest first, so that the order in which they were given changes no bit."""
     is_list = isinstance(which, Iterable) and not isinstance(which, str)
-    manifests = [find(catalog, each, monitor) for each in (which if is_list else [which])]
+    wanted = list(which) if is_list else [which]
+    return catalog.decide(
+        lambda facts: _look_up(catalog, facts, wanted, monitor, name, rank, model)
+    )
+
+
+def _look_up(
+    catalog: Catalog,
+    facts: Facts,
+    wanted: list[Any],
+    monitor: Monitor | str | None,
+    name: str,
+    rank: int | None,
+    model: Any,
+) -> list[Source]:
+    manifests = [look_up(facts, each, monitor) for each in wanted]
     if len({each.name for each in manifests}) < max(len(manifests), 1):
         names = [each.name for each in manifests]
         raise ConfigError(f"a mean needs one or more checkpoints, each once, and got {names}")

@@ -5,20 +5,19 @@ from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 
-from functrain.checkpoint.catalog import Catalog, Listing
+from functrain.checkpoint import audit
+from functrain.checkpoint.catalog import Catalog
+from functrain.checkpoint.facts import Facts
 from functrain.checkpoint.lineage import Lineage
 from functrain.checkpoint.lookup import last_steps
-from functrain.checkpoint.manifest import Manifest
-from functrain.checkpoint.survey import Survey
+from functrain.checkpoint.manifest import Damaged, Manifest
 from functrain.cli.arguments import Command, NewCommand, step_or_name
-from functrain.cli.terminal import complain, say, size, table
+from functrain.cli.terminal import say, size, table
 from functrain.core.checks import counted, whole
 from functrain.core.state import TrainState
-from functrain.errors import ConfigError, DamagedCheckpointError, HistoryError, RunFolderError
-from functrain.history.readers.journal import JournalRecording
+from functrain.errors import CheckpointError, ConfigError, DamagedCheckpointError, RunFolderError
 from functrain.history.status import Status, read_status
 from functrain.journal.format import FILE_NAME as JOURNAL
-from functrain.storage.local import is_url
 
 
 def add_commands(new_command: NewCommand) -> None:
@@ -28,7 +27,7 @@ def add_commands(new_command: NewCommand) -> None:
         return parser
 
     add("show", _show, "show a run's progress, best scores and checkpoints")
-    add("verify", _verify, "check every checksum, and exit with 1 on damage")
+    add("verify", _verify, "exit with 1 if a checkpoint is damaged or missing")
     export = add("export", _export, "write a checkpoint's weights as one safetensors file")
     export.add_argument("out", metavar="OUT.safetensors", help="the file to write")
     option = export.add_mutually_exclusive_group().add_argument
@@ -39,66 +38,58 @@ def add_commands(new_command: NewCommand) -> None:
     export.add_argument("--rank", type=int, help="whose weights, if the ranks' cannot be joined")
 
 
-def _open(run: str) -> tuple[Catalog, Listing, JournalRecording | None]:
-    catalog, path = Catalog(run), Path(run.removeprefix("file://")).expanduser() / JOURNAL
-    has_journal = (not is_url(run) or run.startswith("file://")) and path.is_file()
-    journal = None
-    try:
-        journal = JournalRecording(path) if has_journal else None
-    except HistoryError as error:  # the checkpoints stand without it
-        complain(f"warning: {error}")
-    listing = catalog.scan()
-    if not (has_journal or listing.manifests or listing.unreadable):
+def _open(run: str) -> tuple[Catalog, Facts, list[Manifest]]:
+    """The last are the checkpoints whose manifests are sound, oldest first."""
+    catalog = Catalog(run)
+    facts = catalog.facts()
+    if not (catalog.has_journal or facts.tail.has_begun or any(facts.checkpoints.values())):
         raise RunFolderError(
             f"{catalog.storage.describe('')} has no {JOURNAL} and no checkpoint, so it is not a "
             "functrain run. Give the folder that the Runner was given. For another tool's log, "
             "use `functrain replay`."
         )
-    return catalog, listing, journal
+    found = filter(None, map(facts.manifest, facts.checkpoints))
+    return catalog, facts, sorted(found, key=lambda each: each.sequence)
 
 
-def _newest_state(catalog: Catalog) -> TrainState | None:
-    return next((each.state for each in Survey(catalog).own()), None)
+def _unreadable(facts: Facts) -> dict[str, str]:
+    entries = facts.checkpoints.items()
+    return {name: each.problem for name, each in entries if isinstance(each, Damaged)}
 
 
 def _show(options: argparse.Namespace) -> int:
-    catalog, listing, journal = _open(options.run)
-    final = journal.final_state if journal else None
-    state = final or _newest_state(catalog)
-    now = read_status(catalog) if journal or state else None
-    rows = [("Status", _status(final or (None if journal else state), now if journal else None))]
+    catalog, facts, manifests = _open(options.run)
+    final, is_folder = facts.tail.final, catalog.has_journal
+    state = final or next((each.state for each in facts.own()), None)
+    now = read_status(catalog) if is_folder or state else None
+    rows = [
+        ("Status", _status(final or (None if is_folder else state), now if is_folder else None))
+    ]
     if now and now.parent:
         rows.append(("Fork of", f"{now.parent.folder} at step {now.parent.step}"))
     if now and now.state.stage:
         rows.append(("Stage", now.state.stage))
-    if journal and not final:
-        rows.append(("Progress", f"step {journal.last_step}"))
+    if now and is_folder and not final:
+        rows.append(("Progress", f"step {now.step}"))
     if now and now.idle is not None and now.status != "forked":
         rows.append(("Last step", f"{_span(now.idle)} ago"))
     if state:
         rows.append(("Progress" if final else "Last saved", _progress(state)))
         for name, score in sorted(state.best.items()):
-            is_there = any(each.name == score.checkpoint for each in listing.manifests)
+            is_there = any(each.name == score.checkpoint for each in manifests)
             where = f"step {score.step}" + (f", in {score.checkpoint}" if is_there else "")
             rows.append((f"Best {name}", f"{score.value:.6g} at {where}"))
     table(rows)
     say()
-    if listing.manifests:
+    if manifests:
         header = ("checkpoint", "kind", "size", "saved", "kept as")
-        lineage = Survey(catalog).lineage
-        table([header, *(_checkpoint_row(each, state, lineage) for each in listing.manifests)])
-    total = sum(each.size for each in listing.manifests)
-    say(f"{counted(len(listing.manifests), 'checkpoint')}, {size(total)}")
-    for name, problem in listing.unreadable.items():
+        table([header, *(_checkpoint_row(each, state, facts.lineage) for each in manifests)])
+    say(f"{counted(len(manifests), 'checkpoint')}, {size(sum(each.size for each in manifests))}")
+    for name, problem in _unreadable(facts).items():
         say(f"{name} is damaged: {problem}")
-    if state and state.checkpoints and not listing.manifests:
-        _point_to_storage(journal)
+    if facts.elsewhere:
+        say(f"The run keeps its checkpoints in storage={facts.elsewhere!r}. Give that path or URL.")
     return 0
-
-
-def _point_to_storage(journal: JournalRecording | None) -> None:
-    if journal and (storage := journal.segments[-1].note.get("storage")):
-        say(f"The run keeps its checkpoints in storage={storage!r}. Give that path or URL.")
 
 
 def _status(state: TrainState | None, now: Status | None) -> str:
@@ -153,31 +144,24 @@ def _checkpoint_row(
 
 
 def _verify(options: argparse.Namespace) -> int:
-    catalog, listing, journal = _open(options.run)
-    problems = {name: [problem] for name, problem in listing.unreadable.items()}
-    sound = []
-    for manifest in listing.manifests:
-        if damage := _damage(catalog, manifest):
-            problems[manifest.name] = damage
-        else:
+    catalog, facts, manifests = _open(options.run)
+    damaged, sound = {name: [problem] for name, problem in _unreadable(facts).items()}, []
+    for manifest in manifests:
+        if not (damage := _damage(catalog, manifest)):
             sound.append(manifest)
             say(f"ok       {manifest.name}")
-    if problems:
         # A live run deletes and replaces checkpoints, which is not damage.
-        again = catalog.scan()
-        still = {each.name for each in again.manifests if each in listing.manifests}
-        problems = {n: each for n, each in problems.items() if n in still or n in again.unreadable}
-    for name, found in problems.items():
+        elif getattr(catalog.entry(manifest.name), "bookmarks", None) == manifest.bookmarks:
+            damaged[manifest.name] = damage
+    for name, found in damaged.items():
         for problem in found:
             say(f"DAMAGED  {name}: {problem}")
-    missing = _missing(catalog, listing, journal)
-    for name in missing:
-        say(f"MISSING  {name}: the run keeps this checkpoint, and it is not there")
-    if missing and not listing.manifests:
-        _point_to_storage(journal)
+    missing = _missing(catalog)
+    for name, problem in missing.items():
+        say(f"MISSING  {name}: {problem}")
     total = size(sum(each.size for each in sound))
-    say(f"{len(sound)} sound ({total}), {len(problems)} damaged, {len(missing)} missing")
-    return 1 if problems or missing else 0
+    say(f"{len(sound)} sound ({total}), {len(damaged)} damaged, {len(missing)} missing")
+    return 1 if damaged or missing else 0
 
 
 def _damage(catalog: Catalog, manifest: Manifest) -> list[str]:
@@ -191,16 +175,21 @@ def _damage(catalog: Catalog, manifest: Manifest) -> list[str]:
     return found
 
 
-def _missing(catalog: Catalog, listing: Listing, journal: JournalRecording | None) -> list[str]:
-    """Only the journal can tell a lost checkpoint from one that the run removed as it ended."""
-    final = journal and journal.final_state
-    # A run that failed may hold a checkpoint that it never came to write.
-    state = journal and (final if final and final.healthy else _newest_state(catalog))
-    if not state:
-        return []
-    missing = state.checkpoints - {each.name for each in listing.manifests} - {*listing.unreadable}
-    has_moved_on = missing and catalog.scan() != listing
-    return [] if has_moved_on else sorted(missing)
+def _missing(catalog: Catalog) -> dict[str, str]:
+    found: dict[str, str] = {}
+
+    def insist(facts: Facts) -> None:
+        found.clear()
+        found.update(audit.missing(facts))
+        if found:
+            raise CheckpointError
+
+    try:
+        catalog.decide(insist)
+    except CheckpointError:
+        if not found:
+            raise
+    return found
 
 
 def _export(options: argparse.Namespace) -> int:
@@ -208,7 +197,8 @@ def _export(options: argparse.Namespace) -> int:
         raise ConfigError(f"the file to write must end in .safetensors, got {options.out!r}")
     which: Sequence[int | str] = [step_or_name(each.strip()) for each in options.which.split(",")]
     if options.average_last is not None:
-        which = last_steps(Catalog(options.run), whole("--average-last", options.average_last))
+        count = whole("--average-last", options.average_last)
+        which = Catalog(options.run).decide(lambda facts: last_steps(facts, count))
     from functrain.checkpoint.weights import export_weights  # imports torch
 
     state = export_weights(

@@ -10,7 +10,7 @@ from functrain.core.events import COMMANDS
 from functrain.history.forking import fork
 from functrain.history.status import read_status
 from functrain.journal.commands import tell
-from functrain.journal.parent import read_parent
+from functrain.storage.log_mirror import read_parent
 
 
 def add_commands(new_command: NewCommand) -> None:
@@ -37,7 +37,7 @@ def _fork(options: argparse.Namespace) -> int:
     folder = fork(
         options.parent, options.folder, options.at, monitor=options.monitor, storage=options.storage
     )
-    if parent := read_parent(folder):
+    if parent := read_parent(Catalog(folder).storage):
         say(f"{folder} is a fork of {options.parent} at step {parent.step}. Give it to a Runner.")
     return 0
 

@@ -1,6 +1,7 @@
 """Argument checks that name the argument and show the value."""
 
 import difflib
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
@@ -86,3 +87,10 @@ def alternatives(wanted: str, present: Iterable[str]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" + ("" if count == 1 else "s")
+
+
+def unused(name: str, taken: Iterable[str]) -> str:
+    """`name`, with a number after it if that is needed to make it new."""
+    existing = set(taken)
+    candidates = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    return next(candidate for candidate in candidates if candidate not in existing)

@@ -73,17 +73,19 @@ class Driver:
         # The states that the loop was given at this step, and that later ones have replaced.
         self._replaced: deque[TrainState] = deque(maxlen=16)
 
-    def start(self, missing: Sequence[str] = (), *, is_new_fork: bool = False) -> TrainState:
+    def start(self, missing: Sequence[str] = (), forked: Forked | None = None) -> TrainState:
         """Begin or resume. `missing` are checkpoints that the state holds and the disk lacks."""
-        if missing:
-            if not is_new_fork:  # whose parent had deleted them in the usual way
-                self._world.warn(f"the run no longer has the checkpoints {missing}")
-            self.settle(CheckpointsRemoved(missing))
-        if is_new_fork:
-            self.settle(Forked())
+        if forked:
+            self.settle(forked)
+        if lost := sorted(self.state.checkpoints.intersection(missing)):
+            self._world.warn(f"the run no longer has the checkpoints {lost}")
+            # A best stays the best, so that no other is taken for it, and it can be put back.
+            bests = {score.checkpoint for score in self.state.best.values()}
+            if forgotten := [name for name in lost if name not in bests]:
+                self.settle(CheckpointsRemoved(forgotten))
         before = self.state
         self.settle(RunStarted())
-        if before.step and self.state.stages and not before.stages and not is_new_fork:
+        if before.step and self.state.stages and not before.stages and not forked:
             self._world.warn(
                 f"this run had no stages so far, so the first, {self.state.stages[0]!r}, begins at "
                 f"step {before.step}. If those steps were that stage, list only the later ones."
@@ -278,14 +280,7 @@ class Driver:
 
     def _wind_up(self, requests: Sequence[Effect]) -> None:
         for name in (each.monitor for each in requests if isinstance(each, RestoreBest)):
-            saved = self.state.best_saved(name)
-            while saved and self._is_lost(Restore(str(saved.checkpoint), weights_only=True), None):
-                saved = self.state.best_saved(name)
-            if saved is None or saved != self.state.best.get(name):
-                used = f"those of step {saved.step}" if saved else "its last weights"
-                self._world.warn(f"no checkpoint has the best {name}, so the model has {used}")
-            if saved and saved.checkpoint:
-                self._world.perform(Restore(saved.checkpoint, weights_only=True), self.state)
+            self._world.restore_best(name, self.state)
         state = self.state
         removals = [each for each in requests if isinstance(each, RemoveCheckpoints)]
         if removals:

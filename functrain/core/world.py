@@ -6,7 +6,8 @@ from typing import Protocol
 
 from functrain.core.effects import Effect, Evaluate, Restore
 from functrain.core.events import Event, Interrupted, Measured
-from functrain.core.state import Kind, TrainState
+from functrain.core.state import Kind, Score, TrainState
+from functrain.errors import CheckpointError
 
 
 class World(Protocol):
@@ -14,8 +15,10 @@ class World(Protocol):
 
     #: The metrics that have arrived, and that policies have not yet seen.
     ready: deque[Measured]
-    #: A request to stop that has arrived.
-    interruption: Interrupted | None
+
+    @property
+    def interruption(self) -> Interrupted | None:
+        """A request to stop that has arrived."""
 
     def fetch(self) -> None:
         """Make the metrics of all steps so far `ready`."""
@@ -32,8 +35,11 @@ class World(Protocol):
     def can_restore(self, effect: Restore) -> bool:
         """False if this held checkpoint turns out to be lost or damaged."""
 
+    def restore_best(self, monitor: str, state: TrainState) -> None:
+        """Load the weights that have the best score under this name, or raise."""
+
     def save(self, state: TrainState, name: str, kind: Kind) -> None:
-        """Commit a checkpoint, then delete those that `Disk.commit` names."""
+        """Commit a checkpoint, then delete those that it releases."""
 
     def remove(self, keep: frozenset[str]) -> None:
         """Delete all the run's checkpoints except these and dumps."""
@@ -43,3 +49,14 @@ class World(Protocol):
 
     def warn(self, message: str) -> None:
         """Tell the user of something that did not go as a policy or a loop asked."""
+
+
+def best_to_restore(state: TrainState, monitor: str) -> Score:
+    """The best, and never the next best."""
+    if (best := state.best.get(monitor)) is None or best.checkpoint is None:
+        why = f"that of step {best.step} was not saved" if best else "it has had no finite score"
+        raise CheckpointError(
+            f"a policy restores the best {monitor}, and {why}. The model has its last weights. To "
+            "end the run with those, take restore_best out of the chain."
+        )
+    return best

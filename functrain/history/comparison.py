@@ -24,7 +24,7 @@ from functrain.history.readers.sources import read
 from functrain.history.recording import Recording
 from functrain.history.status import Status, read_status
 from functrain.journal.format import FILE_NAME as JOURNAL
-from functrain.storage.local import Location, is_url
+from functrain.storage.base import Location, is_url
 from functrain.trackers.values import flat_config
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ def compare(*runs: Location, storage_options: Mapping[str, Any] | None = None) -
     found: dict[str, Status] = {}
     for given in runs:
         catalog = Catalog(given, storage_options)
-        root = catalog.storage.local_path("") if catalog.storage.renames_folders else None
+        root = catalog.storage.root
         inner = [] if root is None or _is_run(root) else list(_runs_in(root, _DEEPEST))
         if root and not inner and not _is_run(root):
             raise RunFolderError(f"{given} is not a run's folder, and has none in it.")

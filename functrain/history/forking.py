@@ -10,31 +10,29 @@ import tempfile
 import warnings
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext, suppress
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import xxhash
+from attrs import frozen
 
+from functrain import files
 from functrain.checkpoint.catalog import Catalog
-from functrain.checkpoint.lineage import Owner
-from functrain.checkpoint.lookup import at_step, find
+from functrain.checkpoint.facts import Facts
+from functrain.checkpoint.lookup import best_score, look_up
 from functrain.checkpoint.manifest import Manifest
-from functrain.checkpoint.survey import Survey
+from functrain.checkpoint.ownership import Owner
 from functrain.core import checks
 from functrain.core.monitor import Monitor
-from functrain.errors import (
-    CheckpointError,
-    ConfigError,
-    DamagedCheckpointError,
-    FunctrainError,
-    RunFolderError,
-)
+from functrain.errors import ConfigError, DamagedCheckpointError, FunctrainError, RunFolderError
 from functrain.history.inheritance import inherit_logs
-from functrain.journal.parent import FILE_NAME, Parent, read_parent
-from functrain.storage import lock as folders
-from functrain.storage.local import LocalStorage, Location, Storage, sync_folder
-from functrain.storage.log_mirror import Mirror, stored_parent
+from functrain.journal.parent import FILE_NAME, Parent
+from functrain.storage import lock
+from functrain.storage.base import Location, Storage
+from functrain.storage.local import LocalStorage
+from functrain.storage.log_mirror import Mirror, read_parent
 
 
 def fork(
@@ -59,160 +57,154 @@ def fork(
         storage: The `storage` that the new run's runner will be given, if any.
         storage_options: What fsspec needs for those of `parent` and `storage` that are URLs.
     """
-    target, source = folders.local(folder), Catalog(parent, storage_options)
+    target, source = lock.local(folder), Catalog(parent, storage_options)
     apart = None if storage is None else Catalog(storage, storage_options)
     apart = None if apart is None or apart.storage.is_at(target) else apart
-    asked = source.storage.describe("").rstrip("/"), str(at)
     for place in (LocalStorage(target), *([apart.storage] if apart else [])):
         if f"{_address(place)}/".startswith(f"{_address(source.storage)}/"):
             raise ConfigError(
                 f"{place.describe('')} is the parent's own, or inside it. Put the fork beside it."
             )
-    if _is_made(target, source, asked):
+    at = checks.whole("at", at, minimum=0) if isinstance(at, Integral) else at
+    name = monitor.name if isinstance(monitor, Monitor) else monitor
+    request = _Request(source, at, name if at == "best" else None, target.resolve(), apart)
+    if request.is_made(target):
         return target
-    real = target.resolve()
-    workshop = real.with_name(f".{real.name}.forking")
+    workshop = request.target.with_name(f".{request.target.name}.forking")
     try:
-        with folders.turn_in(workshop):
-            if not _is_made(target, source, asked):
-                _make(real, workshop, source, apart, asked, at, monitor)
+        with lock.turn_in(workshop):
+            if not request.is_made(target):
+                request.make(workshop)
     except OSError as error:
         raise RunFolderError(
-            f"cannot fork {asked[0]} into {target}: {error}. The parent is as it was. Check the "
-            "free space and permissions, and try again."
+            f"cannot fork {request.asked[0]} into {target}: {error}. The parent is as it was. "
+            "Check the free space and permissions, and try again."
         ) from error
     finally:
         with suppress(OSError):  # another caller has its turn, and will do this
-            (workshop / folders.LOCK_NAME).unlink()
+            (workshop / lock.LOCK_NAME).unlink()
             workshop.rmdir()
     return target
 
 
 def _address(storage: Storage) -> str:
-    is_local = isinstance(storage, LocalStorage)
-    return storage.local_path("").resolve().as_posix() if is_local else storage.describe("")[:-1]
+    return storage.root.resolve().as_posix() if storage.root else storage.describe("")[:-1]
 
 
-def _is_made(target: Path, source: Catalog, asked: tuple[str, str]) -> bool:
-    # In this order, since another caller may put the fork there at any moment.
-    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
-        return False
-    _check_same(read_parent(target), target, source, asked)
-    return True
+@frozen
+class _Request:
+    """One call of `fork`. `apart` is the fork's storage, if it has one."""
 
+    source: Catalog
+    at: int | str
+    monitor: str | None
+    target: Path
+    apart: Catalog | None
 
-def _check_same(
-    made: Parent | None, where: object, source: Catalog, asked: tuple[str, str]
-) -> None:
-    if made is None:
-        raise RunFolderError(f"{where} is not empty, and is no fork. Choose a new one for it.")
-    is_same_run = made.asked[0] == asked[0] or made.folder == _address(source.storage)
-    lineage: Collection[str] = ()
-    with suppress(FunctrainError):  # the fork outlives its parent
-        lineage = Survey(source).lineage.cuts if made.segment else ()
-    if is_same_run and lineage and made.segment not in lineage:
-        raise RunFolderError(
-            f"{where} is a fork of an earlier run in {asked[0]}, and not of the one that is there "
-            "now. Nothing was changed. Choose another folder, or resume that fork without fork()."
+    @property
+    def asked(self) -> tuple[str, str]:
+        return self.source.storage.describe("").rstrip("/"), str(self.at)
+
+    def is_made(self, folder: Path) -> bool:
+        # In this order, since another caller may put the fork there at any moment.
+        if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+            return False
+        self._check_same(read_parent(LocalStorage(folder)), folder)
+        return True
+
+    def _check_same(self, made: Parent | None, where: object) -> None:
+        if made is None:
+            raise RunFolderError(f"{where} is not empty, and is no fork. Choose a new one for it.")
+        parent, at = self.asked
+        is_same_run = made.asked[0] == parent or made.folder == _address(self.source.storage)
+        lineage: Collection[str] = ()
+        with suppress(FunctrainError):  # the fork outlives its parent
+            lineage = self.source.facts().lineage.cuts if made.segment else ()
+        if is_same_run and lineage and made.segment not in lineage:
+            raise RunFolderError(
+                f"{where} is a fork of an earlier run in {parent}, and not of the one that is "
+                "there now. Nothing was changed. Choose another folder, or resume that fork "
+                "without fork()."
+            )
+        is_same_run |= made.segment in lineage and Path(made.folder).name == Path(parent).name
+        is_same_place = at in (made.asked[1], made.checkpoint, str(made.step))
+        if self.monitor and made.monitor and self.monitor != made.monitor:
+            is_same_place, at = False, f"its best {self.monitor}"
+        if not (is_same_run and is_same_place):
+            raise RunFolderError(
+                f"{where} is a fork of {made.folder} at step {made.step}, and not of {parent} at "
+                f"{at}. Nothing was changed. Choose another folder."
+            )
+
+    def make(self, workshop: Path) -> None:
+        for leftover in workshop.glob("tmp*"):  # of a caller that was killed
+            shutil.rmtree(leftover, ignore_errors=True)
+        apart = self.apart.storage if self.apart else None
+        with (
+            tempfile.TemporaryDirectory(dir=workshop) as scratch,
+            lock.turn_in(apart.root) if apart and apart.root else nullcontext(),
+        ):
+            (folder := Path(scratch, "run")).mkdir()
+            if apart and (made := read_parent(apart)):
+                self._check_same(made, apart.describe(""))
+                Mirror(apart).fetch(folder)  # another machine made it
+            else:
+                self._finish(folder, *self.source.decide(partial(self._copy_checkpoints, folder)))
+            with suppress(FileNotFoundError):
+                self.target.rmdir()
+            folder.rename(self.target)
+            files.sync_folder(self.target.parent)
+
+    def _copy_checkpoints(self, folder: Path, facts: Facts) -> tuple[Manifest, Parent]:
+        catalog, address = self.apart or Catalog(folder), _address(self.source.storage)
+        # Machines that share only a storage must arrive at the same one, as must a second try.
+        place = _address(self.apart.storage if self.apart else LocalStorage(self.target))
+        mark = xxhash.xxh3_64_hexdigest(os.fsencode(f"{address} {self.at} {self.monitor} {place}"))
+        present = catalog.facts()
+        origin = next((each for each in present.own() if each.kind == "resumable"), None)
+        is_begun = present.recorded.latest == mark and (
+            origin is None or facts.lineage.saved(origin.bookmarks)
         )
-    is_same_run |= made.segment in lineage and Path(made.folder).name == Path(asked[0]).name
-    if not is_same_run or asked[1] not in (made.asked[1], made.checkpoint, str(made.step)):
-        raise RunFolderError(
-            f"{where} is a fork of {made.folder} at step {made.step}, and not of {asked[0]} at "
-            f"{asked[1]}. Nothing was changed. Choose another folder."
-        )
+        if (present.recorded.cuts or present.checkpoints) and not is_begun:
+            raise RunFolderError(f"{place} has another run's checkpoints. Choose a new storage.")
+        catalog.clean_up_all(())
+        origin = origin or look_up(facts, self.at, self.monitor, resumable=True)
+        lineage = facts.lineage.through(origin.bookmarks, mark)
+        Owner(None, lineage).write(catalog.storage)
+        # The origin first, so that a storage never offers an older one to resume from.
+        if problem := self._copy(origin, catalog):
+            raise DamagedCheckpointError(f"cannot fork from {origin.name}: {problem}")
+        lost: dict[str, str] = {}
+        for name in sorted(origin.state.checkpoints - {origin.name}):
+            held = facts.manifest(name)
+            is_there = held and lineage.leads_through(held.bookmarks)
+            if why := self._copy(held, catalog) if held and is_there else "it is gone":
+                lost[name] = why
+        # A best that the parent has replaced is not the fork's. One that it has lost still is.
+        latest = next((self.source.facts() if lost else facts).own(), origin)
+        bests = {each.checkpoint for each in latest.state.best.values()}
+        for name in (each for each in lost if each in bests):
+            warnings.warn(f"the fork lacks {name}, its best so far: {lost[name]}", stacklevel=6)
+        monitor = self.monitor or (best_score(facts, None)[0] if self.at == "best" else None)
+        where = address, origin.name, origin.state.step, self.asked
+        lacks = tuple(name for name in lost if name not in bests)
+        return origin, Parent(*where, mark, facts.lineage.latest or "", monitor, lacks)
 
+    def _copy(self, manifest: Manifest, catalog: Catalog) -> str | None:
+        """Returns what went wrong, if it is the checkpoint's own fault."""
+        try:
+            if catalog.entry(manifest.name) is None:
+                catalog.copy_from(self.source, manifest)
+        except (DamagedCheckpointError, FileNotFoundError) as error:
+            catalog.clean_up(manifest.name)
+            is_gone = isinstance(error, FileNotFoundError)
+            return "a file is missing, or a live run has just deleted it: " * is_gone + str(error)
+        return None
 
-def _make(
-    target: Path,
-    workshop: Path,
-    source: Catalog,
-    apart: Catalog | None,
-    asked: tuple[str, str],
-    at: int | str,
-    monitor: Monitor | str | None,
-) -> None:
-    for leftover in workshop.glob("tmp*"):  # of a caller that was killed
-        shutil.rmtree(leftover, ignore_errors=True)
-    is_shared_disk = apart is not None and apart.storage.renames_folders
-    with (
-        tempfile.TemporaryDirectory(dir=workshop) as scratch,
-        folders.turn_in(apart.storage.local_path(""))
-        if apart and is_shared_disk
-        else nullcontext(),
-    ):
-        (folder := Path(scratch, "run")).mkdir()
-        if apart and (made := stored_parent(apart.storage)):
-            _check_same(made, apart.storage.describe(""), source, asked)
-            Mirror(apart.storage, folder).fetch()  # another machine made it
-        else:
-            _fill(folder, target, source, _origin(source, at, monitor), apart, asked)
-        sync_folder(folder)
-        with suppress(FileNotFoundError):
-            target.rmdir()
-        folder.rename(target)
-        sync_folder(target.parent)
-
-
-def _origin(source: Catalog, at: int | str, monitor: Monitor | str | None) -> Manifest:
-    survey = Survey(source)
-    if isinstance(at, Integral):
-        return at_step(survey, checks.whole("at", at, minimum=0), resumable=True)
-    found = find(source, at, monitor)
-    if at == "latest":
-        found = next((each for each in survey.own() if each.kind == "resumable"), found)
-    if found.kind == "dump":
-        raise CheckpointError(f"{found.name} was written as a run failed, and cannot be resumed.")
-    return found if found.kind == "resumable" else at_step(survey, found.state.step, resumable=True)
-
-
-def _fill(
-    folder: Path,
-    target: Path,
-    source: Catalog,
-    origin: Manifest,
-    apart: Catalog | None,
-    asked: tuple[str, str],
-) -> None:
-    # A live parent moves on, so this survey must be no older than the origin.
-    catalog, survey = apart or Catalog(folder), Survey(source)
-    # Machines that share only a storage must arrive at the same one.
-    place = _address(apart.storage if apart else LocalStorage(target))
-    mark = xxhash.xxh3_64_hexdigest(os.fsencode(f"{origin.bookmarks.get('journal')} {place}"))
-    present = Owner.read(catalog.storage).lineage
-    if (present.cuts or catalog.names()) and present.latest != mark:
-        raise RunFolderError(f"{place} has another run's checkpoints. Choose a new storage.")
-    lineage = survey.past_of(origin.bookmarks, origin.state, mark)
-    Owner(None, lineage).write(catalog.storage)
-    # The origin first, so that a storage never offers an older one to resume from.
-    if problem := _copy(source, origin, catalog):
-        raise DamagedCheckpointError(f"cannot fork from {origin.name}: {problem}")
-    for name in sorted(origin.state.checkpoints - {origin.name}):
-        held = survey.read(name) if name in survey.names else None
-        is_there = held and held.name == name and lineage.leads_through(held.bookmarks)
-        problem = _copy(source, held, catalog) if held and is_there else "the parent has deleted it"
-        if problem and any(each.checkpoint == name for each in origin.state.best.values()):
-            warnings.warn(f"the fork lacks {name}, its best so far: {problem}", stacklevel=4)
-    inherit_logs(source, origin, folder, mark, apart.storage.describe("") if apart else None)
-    place, latest = _address(source.storage), survey.lineage.latest or ""
-    made = Parent(place, origin.name, origin.state.step, asked, mark, latest)
-    if apart:
-        Mirror(apart.storage, folder).send()
-        apart.storage.replace(FILE_NAME, made.to_bytes())
-    LocalStorage(folder).replace(FILE_NAME, made.to_bytes())
-
-
-def _copy(source: Catalog, manifest: Manifest, catalog: Catalog) -> str | None:
-    """Returns what went wrong, if it is the checkpoint's own fault."""
-    try:
-        if manifest.name not in catalog.names() or not catalog.committed(manifest.name):
-            catalog.copy_from(source, manifest)
-    except (DamagedCheckpointError, FileNotFoundError) as error:
-        catalog.abandon(manifest.name)
-        is_gone = isinstance(error, FileNotFoundError)
-        return (
-            f"a file is missing, or a live run has just deleted it: {error}"
-            if is_gone
-            else str(error)
-        )
-    return None
+    def _finish(self, folder: Path, origin: Manifest, made: Parent) -> None:
+        apart = self.apart.storage if self.apart else None
+        inherit_logs(self.source, origin, folder, made.mark, apart.describe("") if apart else None)
+        if apart:
+            Mirror(apart).send(folder)
+            apart.replace(FILE_NAME, made.to_bytes())
+        LocalStorage(folder).replace(FILE_NAME, made.to_bytes())

@@ -3,21 +3,25 @@
 import json
 import shutil
 import struct
-from collections.abc import Mapping
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+from attrs import evolve
+
+from functrain import files
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.manifest import Manifest
 from functrain.core.redaction import redact_program, redact_text
-from functrain.journal.format import EVENT, FILE_NAME, NOTE
-from functrain.journal.reader import notes_backwards
-from functrain.journal.writer import Journal
+from functrain.history.readers.text import numbered_lines
+from functrain.journal.format import EVENT, FILE_NAME, LONGEST_LINE, NOTE, parse_object
+from functrain.journal.reader import BadLine, event_lines, read_segments
+from functrain.journal.writer import start_line
 from functrain.storage.log_mirror import CURVES, Mirror
 
-_EVENT, _START = EVENT.encode(), f'{NOTE}"start"'.encode()
-_MAY_HAVE_SECRETS = _START, f'{NOTE}"end"'.encode(), _EVENT + b'Failed"'
+_MAY_HAVE_SECRETS = f'{NOTE}"start"', f'{NOTE}"end"', f'{EVENT}Failed"'
 _ABOUT_THE_PARENT = b"_hparams_/session_start_info", b"run/config", b"run/policy", b"run/summary"
 _HPARAMS, _FORMER = b"hparams", b"_former"
 
@@ -26,24 +30,18 @@ def inherit_logs(
     parent: Catalog, origin: Manifest, folder: Path, mark: str, storage: str | None
 ) -> None:
     """Fill `folder`, whose parent folder is free for scratch. `mark` names the first segment."""
-    is_here = parent.storage.renames_folders and parent.storage.local_path(FILE_NAME).is_file()
-    source = parent.storage.local_path("") if is_here else folder.with_name("fetched")
-    if not is_here:
-        source.mkdir()
-        Mirror(parent.storage, source).fetch()
+    if (source := parent.storage.root) is None or not parent.has_journal:
+        (source := folder.with_name("fetched")).mkdir()
+        Mirror(parent.storage).fetch(source)
     bookmarks = origin.bookmarks
     position = bookmarks.get("journal")
-    if position and (source / FILE_NAME).is_file():
-        with (source / FILE_NAME).open("rb") as old, (folder / FILE_NAME).open("wb") as new:
-            if not _copy_journal(old, new, position):
-                new.truncate(0)  # the checkpoint came without its journal
-    # Format 1 has these in the journal only.
-    then = bookmarks if "config" in bookmarks else next(notes_backwards(folder, "start"), {})
     details = {"resumed_from": origin.name, "ranks": origin.ranks, "storage": storage}
-    details |= {"config": then.get("config", {}), "policy": then.get("policy", [])}
-    with closing(Journal(folder, mark)) as journal:
-        journal.start(origin.state, position, redact_program(details))
-        journal.flush(durable=True)
+    details |= {"config": bookmarks.get("config", {}), "policy": bookmarks.get("policy", [])}
+    details = redact_program(details)
+    with files.replacing(folder / FILE_NAME) as journal:
+        if position and (source / FILE_NAME).is_file():
+            journal.writelines(line.encode() for line in _lines_up_to(source / FILE_NAME, position))
+        journal.write(f"{start_line(mark, position, details, origin.state)}\n".encode())
     if last := bookmarks.get("trackers", {}).get("TensorBoard"):
         for path in source.glob(CURVES):
             number = path.name.split(".")[-2]
@@ -52,31 +50,27 @@ def inherit_logs(
                 _copy_curves(path, folder / path.relative_to(source), size)
 
 
-def _copy_journal(old: IO[bytes], new: IO[bytes], position: Mapping[str, Any]) -> bool:
-    left = None
-    for line in old:
-        new.write(_without_secrets(line) if line.startswith(_MAY_HAVE_SECRETS) else line)
-        if line.startswith(_START):
-            if left is not None:
-                break
-            with suppress(KeyError, ValueError, RecursionError):
-                if json.loads(line)["segment"] == position["segment"]:
-                    left = position["events"]
-        elif left and line.startswith(_EVENT):
-            left -= 1
-        if left == 0:
-            return True
-    return False
+def _lines_up_to(path: Path, position: Mapping[str, Any]) -> Iterator[str]:
+    """None, if the checkpoint came without its journal."""
+    count = 0
+    with suppress(BadLine):
+        for each in read_segments(numbered_lines(path, LONGEST_LINE), path):
+            if each.note["segment"] == position["segment"] and position["events"] <= each.events:
+                cut = [evolve(each, events=position["events"])]
+                lines = event_lines(numbered_lines(path, LONGEST_LINE), cut, path)
+                count = max((number for number, _, _ in lines), default=each.line)
+    for _, line in islice(numbered_lines(path, LONGEST_LINE), count):
+        yield _without_secrets(line) if line.startswith(_MAY_HAVE_SECRETS) else line
 
 
-def _without_secrets(line: bytes) -> bytes:
+def _without_secrets(line: str) -> str:
     """An older release wrote the program, and an exception's text, as they were."""
     with suppress(AttributeError, KeyError, TypeError, ValueError, RecursionError):
-        record = redact_program(json.loads(line))
+        record = redact_program(parse_object(line))
         if "message" in (stop := record.get("state", {}).get("stopped") or record):
             stop["message"] = redact_text(stop["message"])
-        if record != json.loads(line):
-            return json.dumps(record, separators=(",", ":")).encode() + b"\n"
+        if record != parse_object(line):
+            return json.dumps(record, separators=(",", ":")) + "\n"
     return line
 
 
@@ -84,10 +78,10 @@ def _copy_curves(source: Path, target: Path, size: int) -> None:
     """Every record keeps its length, since the bookmarks of older checkpoints count bytes."""
     from tensorboard.summary.writer.record_writer import RecordWriter
 
-    target.parent.mkdir(exist_ok=True)
-    shutil.copyfile(source, target)
-    with target.open("r+b") as file:
-        file.truncate(min(size, target.stat().st_size))
+    with source.open("rb") as original, files.replacing(target) as file:
+        shutil.copyfileobj(original, file)
+        file.truncate(min(size, file.tell()))
+        file.seek(0)
         while len(header := file.read(12)) == 12:
             start, length = file.tell() - 12, struct.unpack("<Q", header[:8])[0]
             if length > size:

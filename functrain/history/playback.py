@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from functrain.core.disk import Disk
+from functrain.checkpoint.retention import Disk
 from functrain.core.effects import Effect, Evaluate, Restore
 from functrain.core.events import (
     CheckpointsRemoved,
@@ -47,7 +47,7 @@ class Playback:
         observe: Callable[[Event, TrainState, Sequence[Effect]], None] | None = None,
         final: TrainState | None = None,
     ) -> None:
-        self.disk = Disk(dict.fromkeys(sorted(state.checkpoints), "weights"))
+        self.disk = Disk.holding(state, "weights")
         self.ready: deque[Any] = deque()
         self.interruption: Interrupted | None = None  # those that happened are in the recording
         self._is_in_a_step = False
@@ -94,13 +94,17 @@ class Playback:
         self._ahead = deque([*measured, RunEnded(), *evaluated[:1]])
 
     def record(self, event: Event, state: TrainState, effects: Sequence[Effect]) -> None:
-        if type(event) is CheckpointsRemoved:
-            self.disk.keep_only(self.disk.kinds.keys() - set(event.names))
+        if isinstance(event, CheckpointsRemoved | Forked):
+            gone = event.lacks if isinstance(event, Forked) else event.names
+            self.disk.keep_only(self.disk.manifests.keys() - set(gone))
         if self._observe:
             self._observe(event, state, effects)
 
     def perform(self, effect: Effect, state: TrainState) -> None:
         """A recording cannot be changed."""
+
+    def restore_best(self, monitor: str, state: TrainState) -> None:
+        """Nor can its weights."""
 
     def warn(self, message: str) -> None:
         """The run itself was told."""

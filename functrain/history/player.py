@@ -155,7 +155,9 @@ def conclude(
     stopped_step = recording.label(state.step) if has_stopped else None
     saved = 0 if stopped_step is None else recording.label(recording.last_step) - stopped_step
     all_notes = (*recording.notes, *notes)
-    return Replay(state, stopped_step, round(saved, 9), tuple(world.disk.kinds), changes, all_notes)
+    return Replay(
+        state, stopped_step, round(saved, 9), tuple(world.disk.manifests), changes, all_notes
+    )
 
 
 def unlike_the_run(recording: Recording, state: TrainState) -> list[str]:

@@ -10,7 +10,6 @@ from typing import Any
 from attrs import frozen
 
 from functrain.checkpoint.catalog import Catalog
-from functrain.checkpoint.survey import Survey
 from functrain.core.description import Description
 from functrain.core.serialize import from_plain
 from functrain.core.state import TrainState
@@ -19,9 +18,9 @@ from functrain.history.readers.policies import recorded_policies
 from functrain.journal.format import FILE_NAME as JOURNAL
 from functrain.journal.outline import read_outline, this_machine
 from functrain.journal.parent import Parent
-from functrain.journal.reader import final_state, last_step, notes_backwards
+from functrain.journal.reader import Backwards
 from functrain.storage.lock import is_locked
-from functrain.storage.log_mirror import stored_parent
+from functrain.storage.log_mirror import read_parent
 
 # Not every shared file system shows one machine's locks to another.
 _RECENT_SECONDS = 60
@@ -45,10 +44,10 @@ class Status:
 
 def read_status(catalog: Catalog) -> Status:
     storage = catalog.storage
-    parent = stored_parent(storage)
-    if storage.renames_folders and storage.local_path(JOURNAL).is_file():
-        return _at_folder(storage.local_path(""), parent)
-    if (newest := next(Survey(catalog).own(), None)) is None:
+    parent = read_parent(storage)
+    if storage.root and catalog.has_journal:
+        return _at_folder(storage.root, parent)
+    if (newest := next(catalog.facts().own(), None)) is None:
         raise RunFolderError(
             f"{storage.describe('')} has no {JOURNAL} and no checkpoint, so it is not a functrain "
             "run. Give the folder that the Runner was given."
@@ -61,10 +60,11 @@ def read_status(catalog: Catalog) -> Status:
 def _at_folder(folder: Path, parent: Parent | None) -> Status:
     is_alive, outline = is_locked(folder), read_outline(folder)
     # After the lock, so that a run that ends meanwhile is not taken for killed.
-    state, written = final_state(folder), (folder / JOURNAL).stat().st_mtime
+    journal = Backwards.in_folder(folder)
+    state, written = journal.final_state(), (folder / JOURNAL).stat().st_mtime
     if state is not None:
         with suppress(KeyError, StopIteration, TypeError, ValueError):  # a copy has a newer date
-            written = datetime.fromisoformat(next(notes_backwards(folder))["time"]).timestamp()
+            written = datetime.fromisoformat(next(journal.notes())["time"]).timestamp()
     idle = max(0.0, time.time() - written)
     if state is not None:
         status = state.stopped.reason if state.stopped else "ended"
@@ -79,7 +79,7 @@ def _at_folder(folder: Path, parent: Parent | None) -> Status:
     state = TrainState()
     with suppress(StateError):
         state = from_plain(outline.get("state"))
-    return Status(status, last_step(folder), state, *_program(outline), parent, idle)
+    return Status(status, journal.last_step(), state, *_program(outline), parent, idle)
 
 
 def _program(fields: Mapping[str, Any]) -> tuple[Mapping[str, Any], tuple[Description, ...]]:

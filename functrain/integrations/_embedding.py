@@ -1,29 +1,54 @@
 """What a host's hooks call, and what it provides in return. The same for every host."""
 
-from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+import os
+import re
+import signal
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from attrs import evolve
+
+from functrain.checkpoint.catalog import Catalog
+from functrain.checkpoint.checkpointer import Export, Payload
+from functrain.checkpoint.facts import Facts
+from functrain.checkpoint.lookup import look_up
+from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.record import Ledger, Record
+from functrain.checkpoint.resume_plan import newest_sound
+from functrain.checkpoint.verification import until_sound
 from functrain.core.declaration import declaration_of
-from functrain.core.events import SKIPPED, EpochEnded, Evaluated
+from functrain.core.effects import EnterStage
+from functrain.core.events import SKIPPED, EpochEnded, Evaluated, Event
+from functrain.core.monitor import Monitor
+from functrain.core.reducer import Policy, check_policy
 from functrain.core.state import TrainState
 from functrain.data.feed import Feed
 from functrain.distributed import progress
 from functrain.errors import CheckpointError, ConfigError, EffectError
-from functrain.integrations._hosted import Hosted, check_names
 from functrain.integrations._metrics import Pending, numbers_in, only_numbers
-from functrain.integrations._payload import HostsPayload
 from functrain.integrations._position import Position
 from functrain.integrations._rates import RateWatch
+from functrain.integrations._stages import StageHandler
+from functrain.runtime.effects import Handler, stages_reached
+from functrain.runtime.evaluation import Evaluator, check_evaluators
+from functrain.runtime.options import Options
 from functrain.runtime.run import Run
-from functrain.runtime.stages import enter_again
+from functrain.serialization.objects import module_of
+from functrain.storage import lock
 from functrain.tensors import rng
+from functrain.tensors.modules import reshard
+from functrain.trackers import TensorBoard, Tracker
+from functrain.trackers.report import Summary
+
+# Hosts call their weights files model.safetensors, model_1.safetensors and so on.
+_HOSTS_FILE = re.compile(r"(adapter_)?model(_\d+)?", re.IGNORECASE)
 
 
-class Embedding(Hosted):
+class Embedding(ABC):
     """A policy inside a loop that it does not own. Subclass it to support another host.
 
     A subclass says how the host saves, restores, evaluates and stops. From the host's hooks it
@@ -57,6 +82,89 @@ class Embedding(Hosted):
     how_to_resume = "Have the host load latest_checkpoint() before it starts."
     #: Whether a policy's rate replaces that of the host's scheduler, where it would be an error.
     overrules_scheduler = False
+    #: The file inside a checkpoint's folder that the host loads, if it does not load the folder.
+    checkpoint_file = ""
+
+    def __init__(
+        self,
+        policy: Policy,
+        folder: str | os.PathLike[str],
+        *,
+        objects: Mapping[str, Any] | None = None,
+        evaluate: Evaluator | Mapping[str, Evaluator] | None = None,
+        handlers: Mapping[type, Handler] | None = None,
+        trackers: Iterable[Tracker] | None = None,
+        config: Any = None,
+        fresh: bool = False,
+        sync_every: int | None = None,
+        export: Export | None = None,
+        signals: Iterable[int] = (signal.SIGTERM, signal.SIGINT),
+        on_signal: Literal["exit", "continue"] | Callable[[TrainState], object] = "exit",
+        on_change: Literal["warn", "error"] = "warn",
+        stall_seconds: float | None = None,
+    ) -> None:
+        check_policy("policy", policy)
+        check_evaluators(evaluate, policy)
+        trackers = [TensorBoard(), Summary()] if trackers is None else trackers
+        self._policy, self._options = policy, Options.among(locals())
+        self.folder = self._given_folder = lock.local(folder)
+        _check_names(self._options.objects, {})
+        self._stage_handler: StageHandler | None = None
+        if EnterStage in (handlers := self._options.handlers):
+            self._stage_handler = StageHandler(handlers[EnterStage], self.after_entering)
+            handlers = {**handlers, EnterStage: self._stage_handler}
+            self._options = evolve(self._options, handlers=handlers)
+        self._hosted_run: Run | None = None
+        self._state = TrainState()
+        self._loaded: Mapping[str, Any] | None = None
+        self._last_record: dict[str, Any] = {}
+        self._draft: Manifest | None = None
+
+    # What a user calls.
+
+    @property
+    def state(self) -> TrainState:
+        """The policy's state, as of now. While the host trains, it may be set to an edited one."""
+        run = self._hosted_run
+        return run.driver.state if run and run.driver else self._state
+
+    @state.setter
+    def state(self, state: TrainState) -> None:
+        self._running().driver_at(state)
+
+    def latest_checkpoint(self) -> str | None:
+        """What the host should load to resume: the newest sound checkpoint, or None."""
+        if self._options.fresh and self.folder == self._given_folder:
+            return None
+        catalog = Catalog(self.folder)
+
+        def choose(facts: Facts) -> tuple[Manifest | None, tuple[Manifest | None, Facts]]:
+            return (chosen := newest_sound(facts, self._options.objects)), (chosen, facts)
+
+        chosen, facts = until_sound(catalog.facts(), choose, self._options.objects, catalog.verify)
+        unreadable = facts.unreadable(chosen.state.step if chosen else 0)
+        for problem in {**unreadable, **facts.damage}.values():
+            warnings.warn(f"ignoring a damaged checkpoint: {problem}", stacklevel=2)
+        return str(catalog.path(chosen.name) / self.checkpoint_file) if chosen else None
+
+    def best_checkpoint(self, monitor: Monitor | str | None = None) -> str:
+        """What the host should load for the best weights, by `monitor` if there are several."""
+        catalog = Catalog(self.folder)
+
+        def verified(facts: Facts) -> Manifest:
+            best = look_up(facts, "best", monitor)
+            catalog.verify(best, best.files_for((), streams=False))
+            return best
+
+        return str(catalog.path(catalog.decide(verified).name) / self.checkpoint_file)
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Log `values` at this step: numbers, groups, text, figures, `Image`s, or tensors."""
+        self._running().log(values)
+
+    def dispatch(self, event: Event) -> None:
+        """Reduce an `event` of your own, on every rank."""
+        self._heed(self._running().dispatch(self.state, event))
 
     # What a subclass provides.
 
@@ -73,6 +181,14 @@ class Embedding(Hosted):
 
         This is no resume: the host's counters and data position must stay as they are.
         """
+
+    @abstractmethod
+    def halt(self) -> None:
+        """Make the host leave its loop before the next update. It may be called again."""
+
+    def after_entering(self) -> None:
+        """The handler of `EnterStage` has run, and may have unfrozen weights or added a group."""
+        return
 
     def evaluate(self) -> Mapping[str, Any]:
         """Evaluate the current weights, and return the metrics."""
@@ -120,12 +236,12 @@ class Embedding(Hosted):
         # No collective, since a host may ask one rank alone.
         run, state = self._running(), self.state
         ledger = self._position.ledger(state)
-        if draft := run.store.writing:
+        if draft := self._draft:
             record = Record(
-                draft.state, run.store.run_id, draft.name, draft.kind, draft.bookmarks, ledger
+                draft.state, run.identity, draft.name, draft.kind, draft.bookmarks, ledger
             )
         else:
-            record = Record(state, run.store.run_id, None, "resumable", run.bookmarks(), ledger)
+            record = Record(state, run.identity, None, "resumable", run.bookmarks(), ledger)
         return record.to_plain()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -141,7 +257,8 @@ class Embedding(Hosted):
         if self._stage_handler is not None and state_dict and not self.is_running:
             state = Record.from_plain(state_dict).state
             self._stage_handler.head_for(state.stages, objects)
-            enter_again(self._policy, state, self._stage_handler)
+            for effect, then in stages_reached(self._policy, state):
+                self._stage_handler(effect, then)
 
     def may_save(self) -> bool:
         """Before a save of the host's own, show the guards every step. False if it has diverged."""
@@ -157,20 +274,18 @@ class Embedding(Hosted):
         `objects` are as in `start`.
         """
         self.fail(ConfigError("the host started again without finishing"))
-        check_names(self._extras, objects)
-        self._rate_watch = RateWatch({**objects, **self._extras})
+        _check_names(self._options.objects, objects)
+        self._rate_watch = RateWatch({**objects, **self._options.objects})
         # `fresh` must not move a run that its host resumes in the same process.
         goes_on = self._loaded and self._loaded.get("run") == self._last_record.get("run")
-        options: dict[str, Any] = {**self._options, "fresh": False} if goes_on else self._options
+        evaluate = only_numbers(self._options.evaluate or (lambda: self.evaluate()))
         run = Run(
             self._policy,
             self.folder if goes_on else self._given_folder,
-            objects=self._extras,
-            evaluate=only_numbers(self._evaluators or (lambda: self.evaluate())),
-            payload=HostsPayload(self, objects),
+            evolve(self._options, evaluate=evaluate, fresh=self._options.fresh and not goes_on),
+            payload=self._payload(objects),
             hosted=objects,
             on_effect=self._rate_watch.note,
-            **options,
         )
         run.open()
         self._hosted_run, self.folder = run, run.folder
@@ -309,3 +424,42 @@ class Embedding(Hosted):
         return self.state.healthy and not (
             self.policy_evaluates or self._position.is_scored(self.state)
         )
+
+    def _payload(self, objects: Mapping[str, Any]) -> Payload:
+        def reshard_all() -> None:
+            # An evaluation leaves FSDP2's root gathered, and a host would take that for the model.
+            for module in map(module_of, objects.values()):
+                if module is not None:
+                    reshard(module)
+
+        def save(folder: Path, draft: Manifest) -> None:
+            reshard_all()
+            self._draft = draft  # for `state_dict`, which the host asks for in its own way
+            try:
+                self.save(folder, draft.kind == "weights")
+            finally:
+                self._draft = None
+
+        def restore(folder: Path, weights_only: bool) -> None:
+            reshard_all()
+            self.restore(folder, weights_only)
+
+        return Payload(self.how_to_resume, save, restore, self.after_commit)
+
+    def _heed(self, state: TrainState) -> None:
+        if state.stopped:
+            self.halt()
+
+    def _running(self) -> Run:
+        if self._hosted_run is None:
+            raise ConfigError(f"this works only while the host trains with {type(self).__name__}")
+        return self._hosted_run
+
+
+def _check_names(extras: Mapping[str, Any], hosted: Mapping[str, Any]) -> None:
+    for name in extras:
+        if name in hosted or _HOSTS_FILE.fullmatch(name):
+            raise ConfigError(
+                f"the name {name!r} is for what the host saves, and objects[{name!r}] is "
+                "something else. Hand it to the host, or give it another name."
+            )

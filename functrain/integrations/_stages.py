@@ -7,7 +7,7 @@ from functrain.core.effects import EnterStage
 from functrain.core.state import TrainState
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError
-from functrain.runtime.handlers import Handler, hand_over
+from functrain.runtime.effects import Handler, hand_over
 from functrain.tensors.param_groups import is_optimizer
 
 

@@ -13,7 +13,7 @@ from functrain.distributed.dtensor import is_sharded
 from functrain.errors import ConfigError, EffectError, MetricError
 from functrain.integrations import Embedding
 from functrain.integrations._extras import requires
-from functrain.runtime.evaluators import Evaluator
+from functrain.runtime.evaluation import Evaluator
 from functrain.serialization.companions import is_companion
 from functrain.serialization.objects import check_objects, holds_weights, is_optimizer
 

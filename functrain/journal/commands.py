@@ -14,19 +14,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from functrain import files
 from functrain.core import checks
 from functrain.core.events import Told
 from functrain.errors import CommandError, ConfigError, RunFolderError
 from functrain.journal.format import FILE_NAME as JOURNAL
-from functrain.journal.reader import final_state
+from functrain.journal.reader import Backwards
 
 _FOLDER, _ANSWERS = "commands", "answers"
 _NAME = re.compile(r"[\w-]{1,80}\.json")
 _LARGEST = 1000
 _POLL_SECONDS = 0.05
 
-#: A command's id, and the command or else what is wrong with it.
-Letter = tuple[str, Told | str]
+#: A command's id, and its event or else what is wrong with it.
+Command = tuple[str, Told | str]
 
 
 class Mailbox:
@@ -42,7 +43,7 @@ class Mailbox:
         for each, step in done.items():
             self.answer(each, {"step": step})
 
-    def take(self) -> list[Letter]:
+    def take(self) -> list[Command]:
         """The commands that have come since the last call, oldest first."""
         try:
             names = sorted(filter(_NAME.fullmatch, os.listdir(self._folder)))  # noqa: PTH208
@@ -66,16 +67,15 @@ class Mailbox:
         command = self._folder / f"{identity}.json"
         with suppress(OSError):  # then its id stays in `done`, and in every checkpoint
             if command.exists():
-                _write(self._folder / _ANSWERS / command.name, answer)
+                _write(self._folder / _ANSWERS / command.name, answer, durable=False)
                 command.unlink()
+                files.sync_folder(self._folder)  # or it could come back, once its id is forgotten
             self.done.pop(identity, None)
 
 
-def _write(path: Path, content: Mapping[str, Any]) -> None:
-    path.parent.mkdir(exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(content), encoding="utf-8")
-    partial.replace(path)
+def _write(path: Path, content: Mapping[str, Any], *, durable: bool) -> None:
+    with files.replacing(path, durable=durable) as file:
+        file.write(json.dumps(content).encode())
 
 
 def tell(
@@ -101,11 +101,11 @@ def tell(
             f"{folder} has no {JOURNAL}, so no run has started there. Give the folder that the "
             "Runner was given, and not its storage."
         )
-    if (final := final_state(root)) and final.stopped and final.healthy:
+    if (final := Backwards.in_folder(root).final_state()) and final.stopped and final.healthy:
         raise CommandError(f"the run ended at step {final.step}: {final.stopped.message}")
     name = f"{time.time_ns():020d}-{secrets.token_hex(4)}.json"
     try:
-        _write(root / _FOLDER / name, {"command": told.command, "value": told.value})
+        _write(root / _FOLDER / name, {"command": told.command, "value": told.value}, durable=True)
     except OSError as error:
         raise RunFolderError(f"cannot leave a command in {folder}: {error}") from error
     reply = root / _FOLDER / _ANSWERS / name

@@ -23,7 +23,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from functrain.core import events
+from functrain.core import checks, events
 from functrain.core.events import Event, Measured, StepEnded
 from functrain.core.serialize import DEEPEST, encode, nests_too_deeply
 from functrain.core.values import freeze, record_fields
@@ -34,6 +34,17 @@ FILE_NAME = "journal.jsonl"
 
 # A start line holds a whole state, with all its tables.
 LONGEST_LINE = 1 << 24
+
+_POSITION = {"segment": str, "events": int}
+# What readers rely on in each kind of note.
+_NOTE_FIELDS: Mapping[str, Mapping[str, Any]] = {
+    "start": {"format": int, "segment": str, "parent": dict | None},
+    "mark": {"position": dict},
+    "saved": {"checkpoint": str, "kind": str},
+    "restored": {},
+    "removed": {},
+    "end": {"finished": bool, "state": dict},
+}
 
 # How lines begin, for readers that need not parse them all.
 NOTE = '{"record":'
@@ -61,6 +72,8 @@ BUILT_IN_EVENTS: Mapping[str, type] = {
         events.Forked,
     )
 }
+
+BUILT_IN_LINES = tuple(f'{EVENT}{name}"' for name in BUILT_IN_EVENTS)
 
 _OPTIONAL = ("name", "rates", "lacks")
 _to_line = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
@@ -108,6 +121,49 @@ def event_line(event: Any) -> str:
             fields = freeze({key: getattr(event, each) for key, each in names.items()}, name)
             return _checked({"event": name, "fields": encode(fields)})
     return _to_line({"event": name, "repr": f"{event!r:.1000}"})
+
+
+def parse_object(line: str | bytes) -> dict[str, Any]:
+    try:
+        fields = json.loads(line)
+        if len(line) > 2 * DEEPEST and nests_too_deeply(fields):
+            raise RecursionError
+    except RecursionError:
+        raise ValueError(f"this line nests too deeply: the limit is {DEEPEST} levels.") from None
+    except ValueError as error:
+        raise ValueError(f"this is not valid JSON: {error!s:.80}.") from None
+    if not isinstance(fields, dict):
+        raise ValueError("this is neither an event nor a record of a journal.")
+    return fields
+
+
+def parse(line: str | bytes, where: object) -> dict[str, Any]:
+    """The fields of an event or a note. A `ValueError` says what is wrong with any other line."""
+    fields = parse_object(line)
+    if "event" not in fields and "record" not in fields:
+        raise ValueError("this is neither an event nor a record of a journal.")
+    if "record" in fields:
+        if type(fields.get("format")) is int:
+            checks.readable_format(str(where), fields["format"], FORMAT)
+        _check_note(fields)
+    elif str(fields["event"]) not in BUILT_IN_EVENTS and not {"fields", "repr"} & fields.keys():
+        # If it was a step, leaving it out would shift all that follows.
+        raise ValueError(
+            f"the event {fields['event']!s:.60} is neither built in, nor written as a user's is."
+        )
+    return fields
+
+
+def _check_note(note: Mapping[str, Any]) -> None:
+    kind = str(note["record"])
+    for name, expected in _NOTE_FIELDS.get(kind, {}).items():
+        if name not in note:
+            raise ValueError(f"this {kind} record has no {name}.")
+        is_sound = isinstance(value := note[name], expected)
+        if is_sound and name in ("parent", "position") and value is not None:
+            is_sound = all(type(value.get(key)) is each for key, each in _POSITION.items())
+        if not is_sound:
+            raise ValueError(f"this {kind} record's {name} is malformed.")
 
 
 def built_in_event(name: str, fields: Mapping[str, Any]) -> Event:

@@ -9,9 +9,11 @@ from typing import Any
 
 import xxhash
 
+from functrain import files
 from functrain.core.serialize import to_plain
 from functrain.core.state import TrainState
-from functrain.journal.reader import notes_backwards
+from functrain.journal.format import LONGEST_LINE, parse_object
+from functrain.journal.reader import Backwards
 
 FILE_NAME = ".outline.json"
 
@@ -24,16 +26,19 @@ def this_machine() -> str:
 def write_outline(folder: Path, details: Mapping[str, Any], state: TrainState) -> None:
     """`details` are those of the journal's start note."""
     path, content = folder / FILE_NAME, {**details, "state": to_plain(state)}
+    if not folder.is_dir():
+        return  # it was moved, which the next save will say
     with suppress(OSError):  # a reader then goes to the journal
         try:
-            path.with_suffix(".partial").write_text(json.dumps(content), encoding="utf-8")
-            path.with_suffix(".partial").replace(path)
+            with files.replacing(path, durable=False) as file:
+                file.write(json.dumps(content).encode())
         except OSError:
             path.unlink()
 
 
 def read_outline(folder: Path) -> dict[str, Any]:
     """Or else the last start note, which has the same fields but may be far back."""
-    with suppress(OSError, TypeError, ValueError, RecursionError):
-        return dict(json.loads((folder / FILE_NAME).read_bytes()))
-    return next(notes_backwards(folder, "start"), {})
+    with suppress(OSError, ValueError), (folder / FILE_NAME).open("rb") as file:
+        if len(data := files.read_up_to(file, LONGEST_LINE)) < LONGEST_LINE:
+            return parse_object(data)
+    return next(Backwards.in_folder(folder).notes("start"), {})

@@ -1,146 +1,248 @@
-"""Reads a journal from its end, for a resume. `functrain.history` reads one from its start."""
+"""Reads a journal: from its end for a resume, and from its start for the run's history."""
 
-import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from functrain.core import checks
+from attrs import define, frozen
+
 from functrain.core.serialize import from_plain
 from functrain.core.state import TrainState
 from functrain.errors import RunFolderError, StateError
-from functrain.journal.format import FILE_NAME, FORMAT, LONGEST_LINE, NOTE
+from functrain.journal.format import (
+    BUILT_IN_LINES,
+    EVENT,
+    FILE_NAME,
+    LONGEST_LINE,
+    NOTE,
+    STEP,
+    parse,
+)
 
 _BLOCK = 1 << 16
 _NOTE = NOTE.encode()
-_POSITION = {"segment": str, "events": int}
-# What a resume relies on in each kind of note.
-_FIELDS: Mapping[str, Mapping[str, Any]] = {
-    "start": {"segment": str, "parent": dict | None},
-    "mark": {"position": dict},
-    "saved": {"checkpoint": str, "kind": str},
-    "restored": {},
-    "removed": {},
-    "end": {"finished": bool, "state": dict},
-}
+
+Note = dict[str, Any]
 
 
-def notes_backwards(folder: Path, kind: str = "") -> Iterator[dict[str, Any]]:
-    """The notes, or those of a kind, newest first, reading no more of the file than is asked."""
-    start = _NOTE + (f'"{kind}"'.encode() if kind else b"")
-    for line in _lines_backwards(folder):
-        if line.startswith(start) and _is_note(note := _parse(line, folder)):
-            yield note
+@frozen
+class Backwards:
+    """A journal from its end, of which no more is read than is asked for.
+
+    `blocks` gives its bytes, last block first. A resume rests on the checkpoints, so a spoiled
+    line is passed over.
+    """
+
+    blocks: Callable[[], Iterable[bytes]]
+    where: str
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> "Backwards":
+        return cls(partial(_blocks_backwards, folder / FILE_NAME), str(folder / FILE_NAME))
+
+    def notes(self, kind: str = "") -> Iterator[Note]:
+        start = _NOTE + (f'"{kind}"'.encode() if kind else b"")
+        found = (self._parse(line) for line in self._lines() if line.startswith(start))
+        return filter(None, found)
+
+    def segments(self) -> Iterator[str]:
+        """The segment of each start and mark."""
+        places = (each.get("position", each) for each in self.notes())
+        return (each["segment"] for each in places if "segment" in each)
+
+    def final_state(self) -> TrainState | None:
+        """The state that the run ended in, or None if it is alive or was killed."""
+        return final_state_in(self._parse(next(filter(bytes.strip, self._lines()), b"")))
+
+    def last_step(self) -> int:
+        """How far the run has come. Metrics name their step, so this reads only a few lines."""
+        later = 0
+        for fields in map(self._parse, self._lines()):
+            known = fields if fields.get("event") == "Measured" else fields.get("state")
+            if isinstance(known, dict) and type(step := known.get("step")) is int:
+                return step + later
+            later += fields.get("event") == "StepEnded"
+        return later
+
+    def events_after(self, position: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        """The events that followed a position in its own segment, as their lines have them."""
+        lines: list[bytes] = []
+        for line in self._lines():
+            if not line.startswith(_NOTE):
+                lines.append(line)
+            elif (note := self._parse(line)).get("position") == position:
+                found = map(self._parse, reversed(lines))
+                return (event for event in found if isinstance(event.get("event"), str))
+            elif note.get("segment") == position["segment"]:
+                break
+            elif note.get("record") == "start":
+                lines.clear()
+        return iter(())
+
+    def _parse(self, line: bytes) -> dict[str, Any]:
+        with suppress(ValueError):
+            return parse(line, self.where)
+        return {}
+
+    def _lines(self) -> Iterator[bytes]:
+        """Without the half line that a kill may have left, and without any that is too long."""
+        rest, length = list[bytes](), LONGEST_LINE + 1
+        for block in self.blocks():
+            *lines, last = block.split(b"\n")
+            length += len(last)
+            rest = [last, *rest] if length <= LONGEST_LINE else []
+            if lines:
+                yield b"".join(rest)
+                yield from reversed(lines[1:])
+                rest, length = [lines[0]], len(lines[0])
+        yield b"".join(rest)
 
 
-def last_resumable(folder: Path) -> str | None:
-    """The name of the last checkpoint that the run saved as resumable, or resumed from."""
-    for note in notes_backwards(folder):
-        name = (
-            note.get("checkpoint") if note.get("kind") == "resumable" else note.get("resumed_from")
-        )
-        if isinstance(name, str):
-            return name
-    return None
-
-
-def final_state(folder: Path) -> TrainState | None:
-    """The state that the run ended in, or None if it is alive or was killed."""
-    line = next(filter(bytes.strip, _lines_backwards(folder)), b"")
-    note = _parse(line, folder) if line.startswith(_NOTE) else {}
+def final_state_in(note: Mapping[str, Any]) -> TrainState | None:
     with suppress(StateError):
-        return from_plain(note["state"]) if _is_note(note) and note["record"] == "end" else None
+        return from_plain(note["state"]) if note.get("record") == "end" else None
     return None
 
 
-def last_step(folder: Path) -> int:
-    """How far the run has come. Metrics name their step, so this reads only a few lines."""
-    later = 0
-    for line in _lines_backwards(folder):
-        fields = _parse(line, folder)
-        known = fields if fields.get("event") == "Measured" else fields.get("state")
-        if isinstance(known, dict) and type(step := known.get("step")) is int:
-            return step + later
-        later += fields.get("event") == "StepEnded"
-    return later
+def _blocks_backwards(path: Path) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            yield from (block for _, block in _blocks_of(file))
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except OSError as error:
+        raise RunFolderError(f"cannot read {path}: {error}. Nothing was changed.") from error
 
 
-def segment_of(note: Mapping[str, Any]) -> str | None:
-    """The segment that a start or a mark belongs to."""
-    is_mark = note["record"] == "mark"
-    segment: str | None = (note["position"] if is_mark else note).get("segment")
-    return segment
-
-
-def events_after(folder: Path, position: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """The events that followed a position in its own segment, as their lines have them."""
-    lines: list[bytes] = []
-    for line in _lines_backwards(folder):
-        if not line.startswith(_NOTE):
-            lines.append(line)
-        elif (note := _parse(line, folder)).get("position") == position:
-            found = (_parse(each, folder) for each in reversed(lines))
-            return (event for event in found if isinstance(event.get("event"), str))
-        elif note.get("segment") == position["segment"]:
-            break
-        elif note.get("record") == "start":
-            lines.clear()
-    return iter(())
-
-
-def _is_note(note: Mapping[str, Any]) -> bool:
-    def has(fields: Mapping[str, Any], found: Mapping[str, Any]) -> bool:
-        return all(isinstance(found.get(name, ...), kind) for name, kind in fields.items())
-
-    fields = _FIELDS.get(str(note.get("record")))
-    if fields is None or not has(fields, note):
-        return False
-    return all(
-        has(_POSITION, note[key])
-        for key in ("parent", "position")
-        if key in fields and note[key] is not None
-    )
+def _blocks_of(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    end = file.seek(0, os.SEEK_END)
+    while end:
+        start = file.seek(max(0, end - _BLOCK))
+        yield start, file.read(end - start)
+        end = start
 
 
 def whole_lines_end(file: IO[bytes]) -> int:
     """Where the last newline is. A kill may have left half a line after it."""
-    end = file.seek(0, os.SEEK_END)
-    while end:
-        start = file.seek(max(0, end - _BLOCK))
-        if (newline := file.read(end - start).rfind(b"\n")) >= 0:
-            return start + newline + 1
-        end = start
-    return 0
+    ends = (start + each.rfind(b"\n") + 1 for start, each in _blocks_of(file) if b"\n" in each)
+    return next(ends, 0)
 
 
-def _lines_backwards(folder: Path) -> Iterator[bytes]:
-    try:
-        with (folder / FILE_NAME).open("rb") as file:
-            end, rest, length = whole_lines_end(file), list[bytes](), 0
-            while end:
-                start = file.seek(max(0, end - _BLOCK))
-                *lines, last = file.read(end - start).split(b"\n")
-                end, length = start, length + len(last)
-                rest = [last, *rest] if length <= LONGEST_LINE else []  # else it is passed over
-                if lines:
-                    yield b"".join(rest)
-                    yield from reversed(lines[1:])
-                    rest, length = [lines[0]], len(lines[0])
-            yield b"".join(rest)
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        path = folder / FILE_NAME
-        raise RunFolderError(f"cannot read {path}: {error}. Nothing was changed.") from error
+class BadLine(ValueError):
+    def __init__(self, number: int | None, cause: str) -> None:
+        super().__init__(cause)
+        self.number = number
 
 
-def _parse(line: bytes, folder: Path) -> dict[str, Any]:
-    try:
-        fields = dict(json.loads(line))
-    except (TypeError, ValueError, RecursionError):
-        return {}  # a resume rests on the checkpoints, so a spoiled line must not block it
-    if isinstance(fields.get("format"), int):
-        checks.readable_format(str(folder / FILE_NAME), fields["format"], FORMAT)
-    return fields
+@define
+class Segment:
+    """One start of the runner: its first line, and how many events belong to the history.
+
+    `rollback` has the segment's counts of events and of steps at its first one. `damage` is its
+    first bad line, at which the counts end. It `is_synced_past` that line if a save or an end
+    follows, so that no power cut can be the cause.
+    """
+
+    line: int
+    note: Mapping[str, Any]
+    events: int = 0
+    steps: int = 0
+    end: tuple[int, Mapping[str, Any]] | None = None
+    rollback: tuple[int, int] | None = None
+    damage: BadLine | None = None
+    is_synced_past: bool = False
+
+    def add(self, number: int, fields: Mapping[str, Any]) -> None:
+        kind = fields.get("record")
+        if self.damage:
+            self.is_synced_past |= kind in ("saved", "end")
+        elif kind is None:
+            self.events += 1
+            self.steps += fields["event"] == "StepEnded"
+        elif kind == "mark" and (written := fields["position"]["events"]) != self.events:
+            self.damage = _miscounted(number, written, self.events, "events")
+        elif kind == "restored" and fields.get("weights_only") is False:
+            self.rollback = self.rollback or (self.events, self.steps)
+        elif kind == "end":
+            first, last = (_step_in(each) for each in (self.note, fields))
+            if first is not None and last is not None and last - first != self.steps:
+                raise _miscounted(number, last - first, self.steps, "steps")
+            self.end = number, fields
+
+
+def _step_in(note: Mapping[str, Any]) -> int | None:
+    step = state.get("step") if isinstance(state := note.get("state"), dict) else None
+    return step if type(step) is int else None
+
+
+def _miscounted(number: int, written: int, found: int, what: str) -> BadLine:
+    cause = f"the run wrote {written} {what} between its start and here, and there are {found}"
+    return BadLine(number, f"{cause}. Restore the journal from a copy.")
+
+
+def read_segments(lines: Iterable[tuple[int, str]], where: object) -> list[Segment]:
+    """All segments, from numbered lines with their newlines."""
+    segments: list[Segment] = []
+    last = None
+    for number, line in lines:
+        if last and line.startswith(BUILT_IN_LINES) and line.endswith("}\n") and not last.damage:
+            last.events += 1  # nearly all lines, so they are not parsed here
+            last.steps += line.startswith(STEP)
+        elif line.strip():
+            try:
+                if (fields := parse(line, where)).get("record") == "start":
+                    segments.append(last := Segment(number, fields))
+                elif last is None:
+                    raise ValueError("a journal begins with a start record.")
+                else:
+                    last.add(number, fields)
+            except ValueError as error:
+                if last is None:
+                    raise BadLine(number, str(error)) from None
+                last.is_synced_past |= isinstance(error, BadLine)
+                last.damage = last.damage or BadLine(number, str(error))
+    if not segments:
+        raise BadLine(None, "this journal is empty: the run never started.")
+    return segments
+
+
+def true_history(segments: list[Segment]) -> list[Segment]:
+    """Those that lead to the last, oldest first, each cut down to the events that were not undone.
+
+    Damage matters only within those, since a power cut may garble whatever followed the last save.
+    """
+    *earlier, last = segments
+    if last.damage and last.is_synced_past:
+        raise last.damage
+    history = [last]
+    while parent := history[-1].note["parent"]:
+        skipped = []
+        while earlier and earlier[-1].note["segment"] != parent["segment"]:
+            skipped.append(earlier.pop())
+        if not earlier or not 0 <= parent["events"] <= earlier[-1].events:
+            if damage := next((e.damage for e in earlier[-1:] or skipped if e.damage), None):
+                raise damage
+            break  # the checkpoint came without its journal
+        earlier[-1].events = parent["events"]
+        history.append(earlier.pop())
+    return history[::-1]
+
+
+def event_lines(
+    lines: Iterator[tuple[int, str]], segments: Iterable[Segment], where: object
+) -> Iterator[tuple[int, str, int]]:
+    """These segments' events, each with its line's number and that of its segment's first line."""
+    for segment in segments:
+        left = segment.events
+        while left:
+            number, line = next(lines, (0, ""))
+            if not line:
+                raise BadLine(None, "the journal was replaced while it was read.")
+            if number > segment.line and (
+                line.startswith(EVENT) or (line.strip() and "record" not in parse(line, where))
+            ):
+                left -= 1
+                yield number, line, segment.line

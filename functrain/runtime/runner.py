@@ -7,13 +7,14 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self
 
-from functrain.checkpoint.store import Export
+from functrain.checkpoint.checkpointer import Export
 from functrain.core.events import Event
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
-from functrain.runtime.evaluators import Evaluator
-from functrain.runtime.handlers import Handler
+from functrain.runtime.effects import Handler
+from functrain.runtime.evaluation import Evaluator
+from functrain.runtime.options import Options
 from functrain.runtime.run import Run
 from functrain.serialization.objects import Cursor
 from functrain.trackers.protocol import Tracker
@@ -71,7 +72,7 @@ class Runner:
         on_change: Literal["warn", "error"] = "warn",
         stall_seconds: float | None = None,
     ) -> None:
-        self._run = Run(**{name: value for name, value in locals().items() if name != "self"})
+        self._run = Run(policy, folder, Options.among(locals()))
         self.folder: Path = self._run.folder
 
     @property
@@ -82,8 +83,7 @@ class Runner:
     @property
     def state(self) -> TrainState:
         """The current state, from `start` on, as for a loss that follows a schedule."""
-        driver = self._run.driver
-        if (state := driver.state if driver else self._run.entrances.repeating) is None:
+        if (state := self._run.state) is None:
             raise ConfigError("a runner has a state only once start() or fit() has been called")
         return state
 

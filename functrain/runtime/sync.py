@@ -11,6 +11,7 @@ from attrs import evolve
 from functrain.checkpoint.background import Background
 from functrain.core.counts import add_up, amounts, as_nothing, split_counts
 from functrain.core.events import Evaluated, Event, Interrupted, Measured, StepEnded, TrialEvaluated
+from functrain.core.state import TrainState
 from functrain.distributed.ranks import Ranks
 from functrain.distributed.reductions import (
     Sums,
@@ -21,7 +22,7 @@ from functrain.distributed.reductions import (
     mean_over_ranks,
 )
 from functrain.errors import MetricError, RankError
-from functrain.journal.commands import Letter, Mailbox
+from functrain.journal.commands import Command, Mailbox
 from functrain.runtime.signals import Signals
 from functrain.tensors.fillers import last_batch_was_filler
 from functrain.tensors.meter import Meter, Row
@@ -31,7 +32,7 @@ _SIGNAL_SECONDS = 2.0
 _LOOK_SECONDS = 0.2
 _RATE = "\0rate "  # begins no name of a user's
 
-_Poll = tuple[float, int | None, list[Letter]]  # a step's seconds, a signal, and commands
+_Poll = tuple[float, int | None, list[Command]]  # a step's seconds, a signal, and commands
 
 
 class _Window(NamedTuple):
@@ -41,7 +42,7 @@ class _Window(NamedTuple):
     seconds: float
     signal: int | None
     save_failed: bool
-    letters: list[Letter]
+    commands: list[Command]
 
 
 def _merge_windows(left: _Window, right: _Window) -> _Window:
@@ -51,7 +52,7 @@ def _merge_windows(left: _Window, right: _Window) -> _Window:
         pairs = zip(ours, theirs, strict=True)
         rows = [(step, add_sums(sums, other[1]), rate) for (step, sums, rate), other in pairs]
     failed = left.save_failed or right.save_failed
-    return _Window(rows, left.seconds, left.signal or right.signal, failed, left.letters)
+    return _Window(rows, left.seconds, left.signal or right.signal, failed, left.commands)
 
 
 def _steps(rows: list[Row]) -> list[int]:
@@ -76,12 +77,16 @@ def _measured_with_rates(step: int, values: Mapping[str, Any], rate: Any) -> Mea
 
 
 class Sync:
-    """The half of a driver's `World` that brings facts in. `signal` is one that all ranks know."""
+    """Brings a step's facts in. `signal` is one that all ranks know.
+
+    Where ranks share batches, `data` are those with batches of their own, whose counts add up.
+    """
 
     def __init__(
         self,
-        step: int,
+        state: TrainState,
         ranks: Ranks,
+        data: Ranks | None,
         signals: Signals,
         saving: Background,
         sync_every: int | None,
@@ -93,19 +98,18 @@ class Sync:
         self._meter = Meter()
         self._measured: Callable[[int, Mapping[str, Any], Any], Measured] = Measured
         #: The commands that all ranks know of. Only the main rank has the `mailbox`.
-        self.letters: deque[Letter] = deque()
+        self.commands: deque[Command] = deque()
         self._mailbox, self._next_look = mailbox, 0.0
         self.ready: deque[Measured] = deque()
         self.signal: int | None = None
         self.interruption: Interrupted | None = None
         self.clock, self._unreported_seconds = perf_counter(), 0.0
-        self._next_poll, self._last_poll = 0, (step, self.clock)
+        self._next_poll, self._last_poll = 0, (state.step, self.clock)
         # Looking for counts takes time, and on several ranks a collective. So the first step is
         # looked at, and the others only in a run that has any.
-        self._looks_for_counts, self._has_counts = True, False
+        self._looks_for_counts, self._has_counts = True, bool(state.counts)
         self._totals = Totals(ranks)
-        # Where ranks share batches, only those with batches of their own are added up.
-        self._data_totals: Totals | None = None
+        self._data_totals = Totals(data) if data else None
         if self._is_single:
             signals.listener = self._accept
             self._accept(signals.received)
@@ -127,7 +131,7 @@ class Sync:
                 self.ready.append(self._measured(step, metrics, rate))
                 then, self.clock = self.clock, perf_counter()
                 if self.clock >= self._next_look:
-                    self.letters += self.look()
+                    self.commands += self.look()
                 seconds = int((self.clock - then) * 1e6) / 1e6
                 return StepEnded(seconds, counts=counts) if counts else StepEnded(seconds)
             self._meter.add(step, metrics, rate)
@@ -147,7 +151,7 @@ class Sync:
         if self._is_single:
             now = perf_counter()
             seconds, self.clock = seconds + now - self.clock, now
-            self.letters += self.look()
+            self.commands += self.look()
         seconds = int(seconds * 1e6) / 1e6  # whole microseconds are short to write
         return StepEnded(seconds, counts=counts) if counts else StepEnded(seconds)
 
@@ -170,7 +174,7 @@ class Sync:
             ) from None
         self._looks_for_counts = True
 
-    def look(self) -> list[Letter]:
+    def look(self) -> list[Command]:
         """Any new commands, for which it goes to the disk five times a second at most."""
         if self._mailbox is None or (now := perf_counter()) < self._next_look:
             return []
@@ -192,7 +196,7 @@ class Sync:
         if window.rows is None:
             raise RankError("the ranks have taken different steps. Call runner.step on every rank.")
         self.ready.extend(self._measured(n, as_means(sums), rate) for n, sums, rate in window.rows)
-        self.letters += window.letters
+        self.commands += window.commands
         self.clock += since
         self._unreported_seconds += window.seconds
         self._accept(window.signal)
@@ -206,8 +210,8 @@ class Sync:
         self._last_poll = step, perf_counter()
         seconds = (self._last_poll[1] - last_time) / (step - last_step)
         mine = seconds, self._signals.received, self.look()
-        pace, number, letters = self._ranks.combine(mine, _slowest_and_first)
-        self.letters += letters
+        pace, number, commands = self._ranks.combine(mine, _slowest_and_first)
+        self.commands += commands
         self._accept(number)
         self._next_poll = step + max(1, int(_SIGNAL_SECONDS / max(pace, 1e-3)))
 

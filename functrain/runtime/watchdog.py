@@ -17,7 +17,6 @@ from contextlib import suppress
 from time import monotonic, sleep
 from typing import NoReturn
 
-from functrain.core import checks
 from functrain.distributed import progress
 from functrain.distributed.ranks import Ranks
 from functrain.runtime.backstop import Backstop
@@ -40,7 +39,7 @@ class Watchdog:
     """`step` says how far the run has come, and is called on another thread."""
 
     def __init__(self, stall_seconds: float | None, ranks: Ranks, step: Callable[[], int]) -> None:
-        self._limit = check_stall_seconds(stall_seconds)
+        self._limit = stall_seconds
         self._ranks, self._step = ranks, step
         self._stopped, self._moved = threading.Event(), threading.Event()
         self._threads: list[threading.Thread] = []
@@ -146,7 +145,3 @@ class Watchdog:
 
 def _work_done() -> tuple[int, int]:
     return progress.ticks(), progress.bytes_watched()
-
-
-def check_stall_seconds(seconds: float | None) -> float | None:
-    return None if seconds is None else checks.number("stall_seconds", seconds, above=0)

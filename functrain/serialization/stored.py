@@ -13,7 +13,7 @@ from functrain.errors import CheckpointError
 from functrain.serialization import tree
 from functrain.serialization.layout import ObjectLayout
 from functrain.serialization.tensor_file import DTYPES, Reader
-from functrain.storage.local import cannot_read
+from functrain.storage.base import cannot_read
 from functrain.tensors import subclasses
 
 

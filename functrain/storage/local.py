@@ -1,164 +1,120 @@
-"""File operations under a run's root, on a local disk or at an fsspec URL.
+"""A storage on a disk, where a folder is written under another name and committed by a rename."""
 
-Paths are relative and use slashes. Nothing here expands wildcards, so any folder name is safe.
-"""
-
-import errno
 import os
-import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
+from functrain import files
 from functrain.distributed import progress
-from functrain.errors import CheckpointError, ConfigError
-from functrain.storage.remote import RemoteStorage
-
-SET_ASIDE = "set-aside"
-
-Location = str | os.PathLike[str]
+from functrain.storage.base import RECORD, REMOVING, STAGING, Location, Storage
 
 
-class LocalStorage:
-    renames_folders = True
+class LocalStorage(Storage):
+    root: Path
 
     def __init__(self, root: Location) -> None:
         self._shown = Path(root).expanduser()
-        self._root = self._shown.absolute()  # the program may change directory later
+        self.root = self._shown.absolute()  # the program may change directory later
 
     def describe(self, path: str) -> str:
         return str(self._shown / path)
 
-    def is_at(self, folder: Path) -> bool:
-        return self._root.resolve() == folder.resolve()
-
     def folders(self, path: str) -> list[str]:
-        with (
-            suppress(FileNotFoundError, NotADirectoryError),
-            os.scandir(self._root / path) as found,
-        ):
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.root / path) as found:
             return sorted(entry.name for entry in found if entry.is_dir())
         return []
 
     def files(self, path: str) -> list[str]:
-        """Every file below `path`, relative to it."""
-        top = self._root / path
+        top = self.root / path
         walk = os.walk(top, onerror=_raise_unless_absent)
         found = (Path(folder, name) for folder, _, names in walk for name in names)
         return sorted(file.relative_to(top).as_posix() for file in found)
 
     def open(self, path: str) -> IO[bytes]:
         progress.tick()
-        return (self._root / path).open("rb", buffering=0)
-
-    def local_path(self, path: str) -> Path:
-        return self._root / path
+        return (self.root / path).open("rb", buffering=0)
 
     def local_copy(self, path: str) -> AbstractContextManager[Path]:
-        return nullcontext(self._root / path)
-
-    def drop_copies(self) -> None:
-        """There are none."""
+        return nullcontext(self.root / path)
 
     @contextmanager
     def create(self, path: str) -> Iterator[IO[bytes]]:
-        """Write a file that is on the disk when the block ends."""
-        target = self._root / path
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with target.open("wb") as file:
+        (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+        with (self.root / path).open("wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            files.sync_file(file)
 
     def replace(self, path: str, content: bytes) -> None:
-        """Write a small file, of which a reader sees the old content or the new."""
-        with self.create(f"{path}.partial") as file:
+        with files.replacing(self.root / path) as file:
             file.write(content)
-        (self._root / f"{path}.partial").replace(self._root / path)
-        sync_folder((self._root / path).parent)
 
-    def share(self, source: str, target: str) -> None:
-        """Give `target` the content of `source` without writing it again."""
-        (self._root / target).parent.mkdir(parents=True, exist_ok=True)
-        (self._root / target).hardlink_to(self._root / source)
+    def touch(self, path: str) -> None:
+        (self.root / path).touch()
+
+    def share(self, source: Storage, path: str, target: str) -> bool:
+        with suppress(OSError):
+            if source.root is not None:
+                (self.root / target).parent.mkdir(parents=True, exist_ok=True)
+                (self.root / target).hardlink_to((source.root / path).resolve())
+                return True
+        return False
 
     def move(self, source: str, target: str) -> None:
-        """Move a file or a folder, durably."""
-        old, new = self._root / source, self._root / target
-        new.parent.mkdir(parents=True, exist_ok=True)
+        old, new = self.root / source, self.root / target
+        files.make_folder(new.parent)
         for folder, _, _ in os.walk(old):
-            sync_folder(Path(folder))
+            files.sync_folder(Path(folder))
         old.rename(new)
-        sync_folder(new.parent)
-        sync_folder(new.parent.parent)
+        files.sync_folder(new.parent)
 
     def delete(self, path: str) -> None:
-        (self._root / path).unlink(missing_ok=True)
+        (self.root / path).unlink(missing_ok=True)
         progress.tick()
 
     def delete_folder(self, path: str) -> None:
         with suppress(FileNotFoundError):
-            shutil.rmtree(self._root / path)
+            shutil.rmtree(self.root / path)
 
     def delete_if_empty(self, path: str) -> None:
-        for folder, _, _ in os.walk(self._root / path, topdown=False):
+        for folder, _, _ in os.walk(self.root / path, topdown=False):
             with suppress(OSError):
                 Path(folder).rmdir()
 
     def has_links(self, path: str) -> bool:
-        """Whether deleting below `path` could reach into another folder."""
-        top = self._root / path
+        top = self.root / path
         inner = (Path(folder, name) for folder, names, _ in os.walk(top) for name in names)
         return top.is_symlink() or any(folder.is_symlink() for folder in inner)
+
+    def staging(self, folder: str) -> str:
+        parent, _, name = folder.rpartition("/")
+        return f"{parent}/{STAGING}-{name}"
+
+    def begin(self, folder: str, make_way: Callable[[], None]) -> None:
+        files.make_folder((self.root / folder).parent)
+        self.delete_folder(self.staging(folder))
+        (self.root / self.staging(folder)).mkdir()
+
+    def publish(self, folder: str, record: bytes, make_way: Callable[[], None]) -> None:
+        with self.create(f"{self.staging(folder)}/{RECORD}") as file:
+            file.write(record)
+        make_way()
+        self.move(self.staging(folder), folder)
+
+    def _withdraw(self, folder: str) -> None:
+        (self.root / folder / RECORD).rename(self.root / folder / REMOVING)
+        files.sync_folder(self.root / folder)
+
+    def _settle_deletions(self, folder: str) -> None:
+        for each, _, _ in os.walk(self.root / folder):
+            files.sync_folder(Path(each))
+
+    def discard_staged(self, folder: str) -> None:
+        self.delete_folder(self.staging(folder))
 
 
 def _raise_unless_absent(error: OSError) -> None:
     if not isinstance(error, FileNotFoundError | NotADirectoryError):
         raise error
-
-
-def sync_folder(folder: Path) -> None:
-    """Make a folder's entries durable, where the system can."""
-    if os.name == "nt":
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        # Some network and FUSE file systems cannot sync a folder.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def is_url(location: object) -> bool:
-    return isinstance(location, str) and re.match(r"[A-Za-z][\w+.:-]+://", location) is not None
-
-
-Storage = LocalStorage | RemoteStorage
-
-
-def open_storage(location: Location, options: Mapping[str, Any] | None = None) -> Storage:
-    if not isinstance(location, str | os.PathLike):
-        raise ConfigError(f"a run's location must be a path or a URL, got {location!r}")
-    if isinstance(location, str) and location.startswith("file://"):
-        return LocalStorage(location.removeprefix("file://"))
-    return (
-        RemoteStorage(str(location), options or {}) if is_url(location) else LocalStorage(location)
-    )
-
-
-def read_up_to(stream: Any, size: int) -> bytes:
-    """In blocks, since one `read(size)` would set aside that much memory at once."""
-    data = bytearray()
-    while len(data) < size and (block := stream.read(1 << 22)):
-        data += block
-    return bytes(data)
-
-
-def cannot_read(where: str, error: OSError) -> CheckpointError:
-    # Not damage: a network fault or a permission must not get a good checkpoint set aside.
-    return CheckpointError(f"cannot read {where}: {error}. The checkpoints are as they were.")

@@ -3,9 +3,6 @@
 Files are kept in pieces that are named by their content, so a commit sends only what is new.
 """
 
-import itertools
-import json
-import os
 import re
 import shutil
 from collections import defaultdict
@@ -15,12 +12,14 @@ from pathlib import Path
 
 import xxhash
 
-from functrain.core.disk import unused
+from functrain import files
 from functrain.journal.format import FILE_NAME as JOURNAL
+from functrain.journal.format import parse
 from functrain.journal.parent import FILE_NAME as PARENT
-from functrain.journal.parent import Parent, read_parent
-from functrain.journal.reader import notes_backwards, whole_lines_end
-from functrain.storage.local import SET_ASIDE, LocalStorage, Storage, read_up_to
+from functrain.journal.parent import Parent
+from functrain.journal.reader import Backwards, whole_lines_end
+from functrain.storage.base import Storage, cannot_read
+from functrain.storage.local import LocalStorage
 
 _FOLDER = "run-logs"
 CURVES = "tensorboard/events.out.tfevents.*.functrain"
@@ -28,32 +27,29 @@ _PIECE = re.compile(
     r"(journal\.jsonl|tensorboard/events\.out\.tfevents\.\d+\.functrain)@(\d+)-(\d+)-([0-9a-f]+)"
 )
 _PIECE_BYTES = 1 << 20
+_TRIES = 5
 
 
 class Mirror:
-    def __init__(self, storage: Storage, folder: Path) -> None:
-        self._storage, self._folder = storage, folder
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
         self._stored: set[str] | None = None
         # The names of each file's full pieces. Within one start, files only grow.
         self._full: dict[str, list[str]] = defaultdict(list)
 
-    def _listed(self) -> list[re.Match[str]]:
-        return [match for name in self._storage.files(_FOLDER) if (match := _PIECE.fullmatch(name))]
-
-    def send(self) -> None:
+    def send(self, folder: Path) -> None:
         if self._stored is None:
-            if parent := read_parent(self._folder):
+            if parent := read_parent(LocalStorage(folder)):
                 self._storage.replace(PARENT, parent.to_bytes())
-            self._stored = {match[0] for match in self._listed()}
+            self._stored = set(filter(_PIECE.fullmatch, self._storage.files(_FOLDER)))
         wanted: set[str] = set()
-        for path in (self._folder / JOURNAL, *self._folder.glob(CURVES)):
-            wanted.update(self._send_file(path, self._stored))
+        for path in (folder / JOURNAL, *folder.glob(CURVES)):
+            wanted.update(self._send_file(path, path.relative_to(folder).as_posix(), self._stored))
         for name in self._stored - wanted:
             self._storage.delete(f"{_FOLDER}/{name}")
             self._stored.remove(name)
 
-    def _send_file(self, path: Path, stored: set[str]) -> list[str]:
-        relative = path.relative_to(self._folder).as_posix()
+    def _send_file(self, path: Path, relative: str, stored: set[str]) -> list[str]:
         full = self._full[relative]
         with path.open("rb") as file:
             file.seek(len(full) * _PIECE_BYTES)
@@ -67,77 +63,89 @@ class Mirror:
                 full.append(name)
         return full
 
-    def fetch(self) -> None:
+    def _pieces(self) -> dict[str, dict[int, list[str]]]:
+        """By file and number. A kill can leave two versions of one, and the longer comes first."""
+        try:
+            matches = filter(None, map(_PIECE.fullmatch, self._storage.files(_FOLDER)))
+        except OSError as error:
+            raise cannot_read(self._storage.describe(_FOLDER), error) from error
+        pieces: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for match in sorted(matches, key=lambda match: -int(match[3])):
+            pieces[match[1]][int(match[2])].append(match[0])
+        return pieces
+
+    def _download(self, relative: str, number: int, versions: list[str]) -> bytes:
+        """Nothing, if no version is sound. A live run replaces its last piece with a longer one."""
+        for _ in range(_TRIES):
+            try:
+                for name in versions:
+                    with self._storage.open(f"{_FOLDER}/{name}") as file:
+                        piece = files.read_up_to(file, _PIECE_BYTES)
+                    if name.endswith(xxhash.xxh3_64_hexdigest(piece)):
+                        return piece
+                break
+            except FileNotFoundError:
+                versions = self._pieces()[relative][number]
+            except OSError as error:
+                raise cannot_read(self._storage.describe(_FOLDER), error) from error
+        return b""
+
+    def journal(self) -> Backwards:
+        def blocks() -> Iterator[bytes]:
+            for number, versions in sorted(self._pieces()[JOURNAL].items(), reverse=True):
+                yield self._download(JOURNAL, number, versions)
+
+        return Backwards(blocks, self._storage.describe(_FOLDER))
+
+    def fetch(self, folder: Path) -> None:
         """Put the copy in the folder. What the folder had besides was undone, and is set aside."""
-        pieces: dict[str, list[re.Match[str]]] = defaultdict(list)
-        # A kill can leave two versions of a piece, of which the longer is the later.
-        for match in sorted(self._listed(), key=lambda match: (int(match[2]), -int(match[3]))):
-            pieces[match[1]].append(match)
-        if parent := stored_parent(self._storage):
-            LocalStorage(self._folder).replace(PARENT, parent.to_bytes())
+        pieces = self._pieces()
+        if parent := read_parent(self._storage):
+            LocalStorage(folder).replace(PARENT, parent.to_bytes())
         if JOURNAL not in pieces:
             return
         # The journal last, since it tells the next start whether this was done.
         names = sorted(pieces, key=lambda name: (name == JOURNAL, name))
-        for path in self._folder.glob(CURVES):
-            relative = path.relative_to(self._folder).as_posix()
+        for path in folder.glob(CURVES):
+            relative = path.relative_to(folder).as_posix()
             # Those before the copy's first are from before the run began to keep one.
             if relative not in pieces and relative > names[0]:
-                self._set_aside(path)
+                _set_aside(path, folder)
         for relative in names:
-            path, partial = self._folder / relative, self._folder / ".fetching"
-            blocks = self._download(pieces[relative])
-            first = next(blocks, b"")
-            with partial.open("wb") as file:
-                if relative == JOURNAL and _goes_on_from(first, self._folder):
+            self._fetch_file(relative, pieces[relative], folder)
+
+    def _fetch_file(self, relative: str, pieces: dict[int, list[str]], folder: Path) -> None:
+        path = folder / relative
+        with files.replacing(path) as file:
+            for number in range(len(pieces)):
+                piece = self._download(relative, number, pieces[number])
+                if not number and relative == JOURNAL and _goes_on_from(piece, folder):
                     with path.open("rb") as earlier:
                         shutil.copyfileobj(earlier, file)
-                        file.seek(whole_lines_end(earlier))
-                file.writelines(itertools.chain([first], blocks))
-                file.truncate()
-                file.flush()
-                os.fsync(file.fileno())
-            if path.exists() and not _begins_with(partial, path):
-                self._set_aside(path)
-            path.parent.mkdir(exist_ok=True)
-            partial.replace(path)
-
-    def _download(self, pieces: list[re.Match[str]]) -> Iterator[bytes]:
-        wanted = 0
-        for match in pieces:
-            if int(match[2]) == wanted:
-                with self._storage.open(f"{_FOLDER}/{match[0]}") as file:
-                    piece = read_up_to(file, _PIECE_BYTES)
-                if xxhash.xxh3_64_hexdigest(piece) == match[4]:
-                    yield piece
-                    wanted = wanted + 1 if len(piece) == _PIECE_BYTES else -1
-
-    def _set_aside(self, path: Path) -> None:
-        folder = self._folder / SET_ASIDE
-        folder.mkdir(exist_ok=True)
-        # TensorBoard reads any file with "tfevents" in its name.
-        name = path.name.replace("events.out.tfevents", "undone")
-        path.rename(folder / unused(name, (each.name for each in folder.iterdir())))
+                        file.truncate(file.seek(whole_lines_end(earlier)))
+                file.write(piece)
+                if len(piece) < _PIECE_BYTES:
+                    break
+            if path.exists() and not files.begins_with(file, path):
+                _set_aside(path, folder)
 
 
-def stored_parent(storage: Storage) -> Parent | None:
+def read_parent(storage: Storage) -> Parent | None:
+    """None for a run that is no fork."""
     with suppress(FileNotFoundError, NotADirectoryError), storage.open(PARENT) as file:
-        return Parent.from_bytes(read_up_to(file, _PIECE_BYTES), storage.describe(PARENT))
+        return Parent.from_bytes(files.read_up_to(file, _PIECE_BYTES), storage.describe(PARENT))
     return None
+
+
+def _set_aside(path: Path, folder: Path) -> None:
+    # TensorBoard reads any file with "tfevents" in its name.
+    files.set_aside(path, folder, path.name.replace("events.out.tfevents", "undone"))
 
 
 def _goes_on_from(journal: bytes, folder: Path) -> bool:
     """Whether this journal began on a new machine, with a resume of the one in `folder`."""
     with suppress(KeyError, TypeError, ValueError):
-        start = json.loads(journal.partition(b"\n")[0])
-        here = {note["segment"] for note in notes_backwards(folder, "start")}
+        start = parse(journal.partition(b"\n")[0], JOURNAL)
+        here = {note["segment"] for note in Backwards.in_folder(folder).notes("start")}
         return start["parent"]["segment"] in here and start["segment"] not in here
     return False
-
-
-def _begins_with(path: Path, start: Path) -> bool:
-    with path.open("rb") as file, start.open("rb") as other:
-        while piece := other.read(_PIECE_BYTES):
-            if file.read(len(piece)) != piece:
-                return False
-    return True

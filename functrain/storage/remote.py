@@ -1,4 +1,4 @@
-"""`LocalStorage`'s operations at an fsspec URL, where folders cannot be renamed."""
+"""A storage at an fsspec URL. Folders are written in place, under a marker, the record last."""
 
 import shutil
 import tempfile
@@ -13,15 +13,14 @@ from typing import IO, Any, TypeVar
 from functrain.core.redaction import redact_text, redact_url
 from functrain.distributed import progress
 from functrain.errors import ConfigError
+from functrain.storage.base import RECORD, REMOVING, STAGING, Storage
 
 T = TypeVar("T")
 
 _WAITS = (0.0, 0.5, 2.0)
 
 
-class RemoteStorage:
-    renames_folders = False
-
+class RemoteStorage(Storage):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         import fsspec
 
@@ -45,9 +44,6 @@ class RemoteStorage:
 
     def describe(self, path: str) -> str:
         return f"{self._shown}/{path}"
-
-    def is_at(self, folder: Path) -> bool:
-        return False
 
     def _entries(self, path: str) -> dict[str, bool]:
         """Whether each entry is a folder. fsspec's `find` would take any failure for none."""
@@ -91,12 +87,8 @@ class RemoteStorage:
         file: IO[bytes] = self._read(path, partial(self._fs.open, mode="rb"))
         return file
 
-    def local_path(self, path: str) -> Path:
-        raise ConfigError(f"a host can write only to a local folder, and not to {self._shown}")
-
     @contextmanager
     def local_copy(self, path: str) -> Iterator[Path]:
-        """It stays until `drop_copies`, so that verifying and loading share one download."""
         if path not in self._copies:
             copy = self._copies[path] = Path(tempfile.mkdtemp(prefix="functrain-"), "file")
             try:
@@ -129,21 +121,25 @@ class RemoteStorage:
         with self.create(path) as file:
             file.write(content)
 
-    def share(self, source: str, target: str) -> None:
-        """Have the store make the copy. sftp, ftp and smb raise `NotImplementedError`."""
-        self._into(target, partial(self._fs.cp_file, self._at(source)))
+    def share(self, source: Storage, path: str, target: str) -> bool:
+        """The store makes the copy. sftp, ftp and smb cannot."""
+        with suppress(OSError, NotImplementedError):
+            if source is self:
+                self._into(target, partial(self._fs.cp_file, self._at(path)))
+                return True
+        return False
 
     def move(self, source: str, target: str) -> None:
         """Copy a folder, then delete it."""
         for name in self.files(source):
             old, new = f"{source}/{name}", f"{target}/{name}"
-            try:
-                self.share(old, new)
-            except NotImplementedError:
+            if not self.share(self, old, new):
                 # Through a local file, since one FTP connection cannot read and write at once.
                 with self.local_copy(old) as copy, copy.open("rb") as file, self.create(new) as to:
                     shutil.copyfileobj(file, to)
                 shutil.rmtree(self._copies.pop(old).parent, ignore_errors=True)
+        self.replace(f"{source}/{STAGING}", b"")  # so that what a kill leaves of it is cleared away
+        self.delete(f"{source}/{RECORD}")
         self.delete_folder(source)
 
     def delete(self, path: str) -> None:
@@ -168,8 +164,19 @@ class RemoteStorage:
             if not self._entries(path):
                 self._fs.rmdir(self._at(path))
 
-    def has_links(self, path: str) -> bool:
-        return False
+    def staging(self, folder: str) -> str:
+        return folder
+
+    def begin(self, folder: str, make_way: Callable[[], None]) -> None:
+        make_way()
+        self.replace(f"{folder}/{STAGING}", b"")
+
+    def publish(self, folder: str, record: bytes, make_way: Callable[[], None]) -> None:
+        self.replace(f"{folder}/{RECORD}", record)
+        self.delete(f"{folder}/{STAGING}")
+
+    def _withdraw(self, folder: str) -> None:
+        self.replace(f"{folder}/{REMOVING}", b"")
 
 
 def _drop(copies: dict[str, Path]) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 
 import attrs
 
+from functrain.checkpoint.retention import Disk
 from functrain.core import checks
 from functrain.core.anatomy import monitored_names, parts
 from functrain.core.declaration import declaration_of
 from functrain.core.description import shown
-from functrain.core.disk import Disk
 from functrain.core.events import (
     CheckpointsRemoved,
     Event,
@@ -25,7 +25,14 @@ from functrain.core.reducer import Chain, Policy, Transition, check_policy, memb
 from functrain.core.serialize import from_json, to_json
 from functrain.core.state import COUNTERS, TrainState
 from functrain.core.triggers import amounts_in
-from functrain.errors import ConfigError, FunctrainError, MetricError, MonitorError, StateError
+from functrain.errors import (
+    CheckpointError,
+    ConfigError,
+    FunctrainError,
+    MetricError,
+    MonitorError,
+    StateError,
+)
 from functrain.testing.anatomy import clocks_read, renewer, snapshot
 from functrain.testing.scripts import Move, script, shortest
 from functrain.testing.world import MemoryRun
@@ -176,7 +183,8 @@ class _Trial:
                 run.driver.dispatch(deepcopy(move.event))
             self._restart(run)
         if not isinstance(self.events[-1], Failed):
-            run.driver.dispatch(RunEnded())
+            with suppress(CheckpointError):  # a script may have no best to restore
+                run.driver.dispatch(RunEnded())
             self._restart(run)
         self._repeat_all()
 
@@ -216,7 +224,7 @@ class _Trial:
         if not run.driver.state.healthy or isinstance(self.events[-1], CheckpointsRemoved):
             return
         resumed = MemoryRun(
-            self.renew(), run.score, self._reloaded(run.driver.state), run.disk.copy()
+            self.renew(), run.score, self._reloaded(run.driver.state), run.disk.restarted()
         )
         resumed.driver.start()
         # The step at which a rate was last set may move, if the rate is the same.

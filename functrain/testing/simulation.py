@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 from attrs import frozen
 
+from functrain.checkpoint.retention import Disk
 from functrain.core import checks
 from functrain.core.anatomy import monitored_names, parts
 from functrain.core.declaration import check_evaluations, declaration_of
-from functrain.core.disk import Disk
 from functrain.core.effects import Effect, Evaluate, Log, RemoveCheckpoints
 from functrain.core.events import EpochEnded, Evaluated, Event, Failed, Measured, RunEnded
 from functrain.core.reducer import Policy, chain, check_policy
@@ -80,12 +80,12 @@ class Simulation:
     @property
     def checkpoints(self) -> list[str]:
         """The names of the checkpoints that would be on disk, oldest first."""
-        return list(self._disk.kinds)
+        return list(self._disk.manifests)
 
     @property
     def checkpoint_steps(self) -> list[int]:
         """The step of each of `checkpoints`."""
-        return list(map(step_of, self._disk.kinds))
+        return list(map(step_of, self._disk.manifests))
 
     def __repr__(self) -> str:
         return (
@@ -253,16 +253,14 @@ def _beginning(resume: Simulation | TrainState | None) -> tuple[TrainState, Disk
     if resume is None:
         return TrainState(), Disk()
     if isinstance(resume, TrainState):
-        names = sorted(resume.checkpoints)
-        newest = (names[-1], resume) if names else None
-        return resume, Disk(dict.fromkeys(names, "resumable"), newest)
+        return resume, Disk.holding(resume, "resumable")
     if not isinstance(resume, Simulation):
         raise ConfigError(f"resume must be a Simulation or a TrainState, got {resume!r:.80}")
     if any(isinstance(effect, RemoveCheckpoints) for effect in resume.effects):
         raise ConfigError("the earlier simulation removed its checkpoints, so it cannot go on")
-    if resume._disk.resumable is None:
+    if (newest := resume._disk.index.resumable) is None:
         raise ConfigError(
             "the earlier simulation left no checkpoint to resume from. Add "
             "policies.keep_latest(...) to its policy, or pass resume=earlier.state."
         )
-    return from_json(to_json(resume._disk.resumable[1])), resume._disk.restarted()
+    return from_json(to_json(newest.state)), resume._disk.restarted()

@@ -4,14 +4,16 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from functrain.checkpoint.lookup import check_restorable
+from functrain.checkpoint.retention import Disk
 from functrain.core.counts import amounts, split_counts
-from functrain.core.disk import Disk, check_restorable
 from functrain.core.driver import Driver
 from functrain.core.effects import Effect, EnterStage, Evaluate, Restore, SetRate
 from functrain.core.events import Evaluated, Event, Interrupted, Measured, StepEnded, TrialEvaluated
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
 from functrain.core.values import flatten
+from functrain.core.world import best_to_restore
 from functrain.errors import CheckpointError
 
 
@@ -80,13 +82,17 @@ class MemoryRun:
                 self._rates = {(False, False): self._rates[max(self._rates)]}
                 self._optimizers = {}
             case Restore(checkpoint=name):
-                if name not in self.disk.kinds:
+                if name not in self.disk.manifests:
                     raise CheckpointError(
                         f"a policy asked to restore {name!r}, which would not be on disk. There "
-                        f"would be: {list(self.disk.kinds)}. Keep one with state.hold(...)."
+                        f"would be: {list(self.disk.manifests)}. Keep one with state.hold(...)."
                     )
-                check_restorable(effect, self.disk.kinds[name], repr(name))
+                check_restorable(effect, self.disk.manifests[name].kind, repr(name))
                 self.restores.append(name)
+
+    def restore_best(self, monitor: str, state: TrainState) -> None:
+        name = str(best_to_restore(state, monitor).checkpoint)
+        self.perform(Restore(name, weights_only=True), state)
 
     def can_restore(self, effect: Restore) -> bool:
         return True

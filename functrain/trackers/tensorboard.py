@@ -6,7 +6,6 @@ from the files on resume. Events are written at once, not queued, so a kill lose
 
 import io
 import json
-import os
 import re
 import struct
 import time
@@ -14,6 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from functrain import files
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
 from functrain.trackers.protocol import Histogram, RunInfo, Tracker
@@ -35,11 +35,12 @@ class TensorBoard(Tracker):
         from tensorboard.compat.proto.event_pb2 import SessionLog
 
         folder = run.folder / "tensorboard"
-        folder.mkdir(parents=True, exist_ok=True)
+        files.make_folder(folder)
         mark = run.bookmark or run.parent_bookmark  # a fork has a copy of its parent's files
         last = {"file": 0, "bytes": 0, "step": 0} if run.resumed_from is None else mark
         self._number = _rewind(folder, last) + 1
         self._file = (folder / _FILE.format(self._number)).open("xb", buffering=0)
+        files.sync_folder(folder)
         self._write(0, file_version="brain.Event:2")
         # A server that is running has read the cut points already. This tells it to drop them.
         # It drops every curve from that step on, and some may be drawn over samples or tokens.
@@ -89,7 +90,7 @@ class TensorBoard(Tracker):
     def flush(self) -> Any:
         if self._file is None:
             return None
-        os.fsync(self._file.fileno())
+        files.sync_file(self._file)
         return {"file": self._number, "bytes": self._file.tell(), "step": self._highest_step}
 
     def close(self, state: TrainState, summary: str) -> None:
@@ -112,7 +113,9 @@ def _rewind(folder: Path, last: Mapping[str, int] | None) -> int:
             if last and number > last["file"]:
                 path.rename(folder / f"undone.{number:06d}.functrain")
             elif last and number == last["file"] and path.stat().st_size > last["bytes"]:
-                os.truncate(path, last["bytes"])
+                with path.open("r+b") as file:
+                    file.truncate(last["bytes"])
+                    files.sync_file(file)
     return highest
 
 
@@ -120,8 +123,8 @@ def _highest_step(folder: Path) -> int:
     """For a bookmark of format 1, which does not have it."""
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-    files = (LegacyEventFileLoader(str(path)) for path in folder.glob("*tfevents.*.functrain"))
-    steps = (event.step for file in files for event in file.Load() if event.HasField("summary"))
+    loaders = (LegacyEventFileLoader(str(path)) for path in folder.glob("*tfevents.*.functrain"))
+    steps = (event.step for each in loaders for event in each.Load() if event.HasField("summary"))
     return max(steps, default=0)
 
 

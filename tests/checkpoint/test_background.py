@@ -29,7 +29,7 @@ def test_training_goes_on_while_the_old_values_are_written(tmp_path, monkeypatch
             go.set()
 
     def steps_on_disk_when_settled():
-        return [each.state.step for each in Catalog(tmp_path).scan().manifests]
+        return [each.state.step for each in Catalog(tmp_path).facts().own()]
 
     monkeypatch.setattr(Catalog, "write", held_up)
     toy = Toy(tmp_path, policies.keep_latest(ft.every(steps=3)), background=True)
@@ -42,10 +42,10 @@ def test_training_goes_on_while_the_old_values_are_written(tmp_path, monkeypatch
 def test_a_failure_reaches_the_loop_and_no_table_entry_lacks_its_file(tmp_path, monkeypatch, steps):
     publish = Catalog.publish
 
-    def full_disk(self, manifest):
+    def full_disk(self, manifest, make_way):
         if manifest.state.step == 2:
             raise OSError(28, "No space left on device")
-        publish(self, manifest)
+        publish(self, manifest, make_way)
 
     monkeypatch.setattr(Catalog, "publish", full_disk)
     with pytest.raises(CheckpointError, match=r"step-00000002.*No space left"):

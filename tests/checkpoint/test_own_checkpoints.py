@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import nullcontext
 from math import nan
 
 import attrs
@@ -43,10 +42,7 @@ def test_another_runs_checkpoint_is_neither_resumed_nor_read_nor_deleted(tmp_pat
     copy(theirs, ours, step)
     if lost:
         (ours / lost).unlink()
-    with (
-        pytest.warns(UserWarning, match="not known to be this run's") if step > 3 else nullcontext()
-    ):
-        assert ft.read_state(ours).step == 3
+    assert ft.read_state(ours).step == 3
     with pytest.warns(UserWarning, match=f"step-0000000{step}, {STRAY}"):
         assert Toy(ours, LATEST).run(1, finish=False).step == 4
     assert steps_on_disk(ours) == sorted([4, step])
@@ -118,8 +114,7 @@ def test_a_stored_run_of_format_1_knows_its_own_checkpoints(tmp_path):
     folder = shutil.copytree(runs.HERE / "format-1/plain", tmp_path / "run")
     Toy(tmp_path / "theirs", LATEST).run(9, finish=False)
     copy(tmp_path / "theirs", folder, 9)
-    with pytest.warns(UserWarning, match="not known to be this run's"):
-        assert ft.read_state(folder).step == 5
+    assert ft.read_state(folder).step == 5
     with pytest.warns(UserWarning, match=STRAY):
         state, _ = runs.train(folder)
     assert job.kept(folder) == [*sorted(state.checkpoints), "step-00000009"]
@@ -207,19 +202,63 @@ def test_a_script_with_fewer_objects_destroys_nothing(tmp_path, steps):
 
 
 @pytest.mark.parametrize("harm", [job.flip_a_byte, lambda path: shutil.rmtree(path.parent)])
-def test_a_lost_best_gives_way_to_the_next_and_the_run_replays(tmp_path, harm):
+def test_a_lost_best_is_an_error_until_it_is_put_back(tmp_path, harm):
     def after_step(state):
         if state.step == 3:
+            copy(tmp_path, tmp_path / "archive", 1)
             harm(at(tmp_path, 1) / "model.safetensors")
 
-    chain = EVALUATE, policies.keep_top_k(LOW, k=2), policies.restore_best(LOW)
-    toy = Toy(tmp_path, *chain, scores=[1, 2, 3])
-    with pytest.warns(UserWarning, match="cannot restore step-00000001|those of step 2"):
-        state = toy.run(3, after_step=after_step)
-    assert (toy.weight, state.checkpoints) == (2, {"step-00000002"})
-    assert history.replay(ft.chain(*chain), tmp_path).state == state
-    with pytest.warns(UserWarning, match="using that of step 2"):
-        assert ft.load_weights(tmp_path, toy.model).step == 2
+    chain = EVALUATE, LATEST, policies.keep_top_k(LOW, k=2), policies.restore_best(LOW)
+    with pytest.raises(CheckpointError, match="step-00000001"):
+        Toy(tmp_path, *chain, scores=[1, 2, 3]).run(3, after_step=after_step)
+    with pytest.raises(CheckpointError, match="step-00000001"):
+        ft.load_weights(tmp_path, Toy(tmp_path).model)
+    assert main(["verify", str(tmp_path)]) == 1
+    shutil.rmtree(at(tmp_path, 1), ignore_errors=True)
+    with pytest.warns(UserWarning, match="no longer has the checkpoints"):
+        Toy(tmp_path, *chain, scores=[4]).run(1, finish=False)
+    copy(tmp_path / "archive", tmp_path, 1)
+    toy = Toy(tmp_path, *chain)
+    assert (toy.run(0).step, toy.weight, main(["verify", str(tmp_path)])) == (4, 1, 0)
+
+
+@pytest.mark.parametrize("harm", [job.flip_a_byte, lambda path: shutil.rmtree(path.parent)])
+def test_nothing_is_removed_at_the_end_if_the_best_that_would_stay_is_lost(tmp_path, harm):
+    def after_step(state):
+        if state.step == 2:
+            harm(at(tmp_path, 1) / "model.safetensors")
+
+    chain = EVALUATE, LATEST, policies.keep_top_k(LOW), policies.remove_checkpoints()
+    with pytest.raises(DamagedCheckpointError, match="Nothing was removed"):
+        Toy(tmp_path, *chain, scores=[1, 2]).run(2, after_step=after_step)
+    assert ft.read_state(tmp_path).step == 2
+
+
+@pytest.mark.parametrize("change", ["replace", "edit", "delete"])
+def test_a_journal_that_is_replaced_under_a_live_run_loses_nothing(tmp_path, change):
+    path = tmp_path / "journal.jsonl"
+
+    def after_step(state):
+        if state.step == 2:
+            text = path.read_text()
+            path.unlink()
+            if change != "delete":
+                path.write_text(text[:300] if change == "replace" else "my notes\n" + text)
+
+    Toy(tmp_path, LATEST).run(4, after_step=after_step)
+    assert list(history.read(tmp_path).curve("loss")[0]) == [1, 2, 3, 4]
+    assert (tmp_path / "set-aside/journal.jsonl").exists() == (change == "edit")
+
+
+def test_a_run_whose_lock_file_was_deleted_keeps_its_folder_to_itself(tmp_path):
+    def after_step(state):
+        (tmp_path / ".lock").unlink(missing_ok=True)
+        assert history.compare(tmp_path).runs[0].status == "running"
+        with pytest.raises(RunFolderError, match="still alive"):
+            Toy(tmp_path, LATEST).run(1)
+
+    assert Toy(tmp_path, LATEST).run(2, after_step=after_step).step == 2
+    assert Toy(tmp_path, LATEST).run(1).step == 3
 
 
 @pytest.mark.parametrize("sync_every", [1, 3])
@@ -307,7 +346,7 @@ def test_a_manifest_past_the_limits_is_neither_written_nor_read(tmp_path, monkey
         path.write_text('{"format": 2, "state": ' + "[" * levels + "]" * levels + "}")
         with pytest.raises(DamagedCheckpointError, match="nests deeper than 200"):
             catalog.manifest("step-00000001")
-    monkeypatch.setattr(manifests, "LARGEST", 1 << 20)
+    monkeypatch.setattr(manifests, "LARGEST_MANIFEST", 1 << 20)
     with path.open("wb") as file:
         file.truncate(1 << 36)  # sparse
     with pytest.raises(DamagedCheckpointError, match="over the limit of 1 MiB"):

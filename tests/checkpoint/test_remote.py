@@ -3,6 +3,7 @@
 import itertools
 import os
 import uuid
+from contextlib import suppress
 
 import fsspec
 import pytest
@@ -10,9 +11,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import functrain as ft
 from functrain import policies
-from functrain.checkpoint.catalog import Catalog
+from functrain.checkpoint.catalog import Catalog, open_storage
+from functrain.cli import main
 from functrain.errors import CheckpointError, ConfigError, RunFolderError
-from functrain.storage.local import open_storage
+from functrain.storage.remote import RemoteStorage
 from tests import job
 from tests.toy import Toy
 
@@ -76,7 +78,7 @@ def test_remote_damage_falls_back(tmp_path, remote):
 def test_a_save_without_its_manifest_is_ignored_and_cleared(tmp_path, remote):
     Toy(tmp_path, policies.keep_latest(EACH), **remote).run(1, finish=False)
     catalog = Catalog(*remote.values())
-    catalog.begin("step-00000002")
+    catalog.begin("step-00000002", lambda: None)
     catalog.write("step-00000002", "model.safetensors", [b"half"])
     assert Toy(tmp_path, **remote).run(0).step == 1
     assert names(remote) == ["step-00000001"]
@@ -94,37 +96,64 @@ def test_a_fresh_run_gets_a_fresh_url(tmp_path, remote):
     assert names(remote) == ["step-00000002"]
 
 
-@pytest.mark.filterwarnings("ignore:could not delete|.*starts at step 0")
-def test_a_connection_lost_at_any_operation_loses_nothing(tmp_path, monkeypatch):
-    budget = [None]
+class Network:
+    """Fails the request number `countdown` of a store in memory, and if it `stays_down` all later.
 
-    def flaky(method):
-        def call(self, *args, **kwargs):
-            if budget[0] is not None:
-                budget[0] -= 1
-                if budget[0] < 0:
+    With `is_late`, the store has carried that request out by the time that the error comes.
+    """
+
+    def __init__(self, monkeypatch, stays_down, is_late):
+        self.countdown, self._stays_down = None, stays_down
+        monkeypatch.setattr(MemoryFileSystem, "_open", self._flaky(MemoryFileSystem._open, False))
+        for owner, name in [(MemoryFileSystem, "rm_file"), (MemoryFileSystem, "cp_file")]:
+            monkeypatch.setattr(owner, name, self._flaky(getattr(owner, name), is_late))
+        for name in ("replace", "share"):
+            monkeypatch.setattr(
+                RemoteStorage, name, self._flaky(vars(RemoteStorage)[name], is_late)
+            )
+
+    def _flaky(self, method, is_late):
+        def call(*args, **kwargs):
+            if self.countdown is not None:
+                self.countdown -= 1
+                if self.countdown == -1 and is_late:
+                    self.countdown, left = None, self.countdown
+                    with suppress(FileNotFoundError):
+                        method(*args, **kwargs)
+                    self.countdown = left
+                if self.countdown == -1 or (self.countdown < 0 and self._stays_down):
                     raise ConnectionError("the network is down")
-            return method(self, *args, **kwargs)
+            return method(*args, **kwargs)
 
         return call
 
-    for name in ("_open", "rm_file", "cp_file"):
-        monkeypatch.setattr(MemoryFileSystem, name, flaky(getattr(MemoryFileSystem, name)))
+
+@pytest.mark.filterwarnings("ignore:could not (delete|copy)|.*starts at step 0")
+@pytest.mark.parametrize("stays_down", [True, False])
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_request_that_fails_or_only_says_so_loses_nothing(
+    tmp_path, monkeypatch, stays_down, is_late
+):
+    network = Network(monkeypatch, stays_down, is_late)
     chain = policies.keep_latest(EACH), policies.stop_after(steps=3)
-    for operations in itertools.count():
-        folder, url = tmp_path / str(operations), f"memory://{uuid.uuid4().hex}"
-        budget[0] = operations
+    for requests in itertools.count():
+        folder, url = tmp_path / str(requests), f"memory://{uuid.uuid4().hex}"
+        network.countdown, saved = requests, [0]
         try:
-            Toy(folder, *chain, storage=url).run(3)
+            Toy(folder, *chain, storage=url).run(
+                3, after_step=lambda s, to=saved: to.append(s.step)
+            )
         except CheckpointError as error:
             assert "the network is down" in str(error)
-        if budget[0] >= 0:
+        if network.countdown >= 0:
             break
-        budget[0] = None
-        toy = Toy(folder, *chain, storage=url)
-        state = toy.run(3)
+        network.countdown, repeated = None, []
+        toy = Toy(tmp_path / f"{requests}-elsewhere", *chain, storage=url)
+        state = toy.run(3, after_step=repeated.append)
         assert (toy.weight, Catalog(url).names()) == (3, sorted(state.checkpoints))
-    assert operations > 30
+        assert len(repeated) <= 3 - saved[-1]
+        assert main(["verify", url]) == 0
+    assert requests > 30
 
 
 def test_an_unknown_protocol_is_refused_without_showing_the_password():

@@ -60,13 +60,16 @@ def test_calling_every_policy_on_every_event_changes_nothing(seed):
         "seconds_per_step": random.choice([0, 0.1, 0.7, 1, 3]),
         "sync_every": random.choice([1, 4]),
     }
-    spared, called = (
-        simulate(
-            ft.chain(*each), scores, losses=losses, events=events, auto_evaluate=False, **options
-        )
-        for each in (members, map(partial, members))
-    )
-    assert (spared.history, spared.checkpoints) == (called.history, called.checkpoints)
+
+    def outcome(members):
+        try:
+            given = {"losses": losses, "events": events, "auto_evaluate": False}
+            run = simulate(ft.chain(*members), scores, **given, **options)
+        except ft.errors.CheckpointError as error:  # no score was finite
+            return str(error)
+        return run.history, run.checkpoints
+
+    assert outcome(members) == outcome(map(partial, members))
 
 
 def test_a_loop_that_turns_the_clock_back_misses_no_trigger(tmp_path):

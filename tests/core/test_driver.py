@@ -5,7 +5,6 @@ import pytest
 
 import functrain as ft
 from functrain import every, policies
-from functrain.core.disk import Disk
 from functrain.core.driver import Driver
 from functrain.errors import EffectError
 
@@ -38,6 +37,9 @@ class Diary:
 
     def can_restore(self, effect):
         return True
+
+    def restore_best(self, monitor, state):
+        self.done.append(ft.Restore(state.best[monitor].checkpoint, weights_only=True))
 
     def save(self, state, name, kind):
         self.done.append((name, kind))
@@ -107,20 +109,3 @@ def test_the_end_evaluates_saves_restores_and_then_removes():
 def test_holding_a_checkpoint_without_saving_it_is_an_error():
     with pytest.raises(EffectError, match="holds the checkpoint 'step-00000001'"):
         step(Diary(), lambda state, event: (state.hold("mine", [state.next_checkpoint]), ()))
-
-
-@pytest.mark.parametrize(
-    ("stored", "expected"),
-    [
-        ([("a", "resumable", ""), ("b", "resumable", "")], ["a"]),
-        ([("a", "weights", ""), ("b", "resumable", "a")], []),
-        ([("a", "weights", ""), ("b", "resumable", "a"), ("c", "weights", "")], []),
-        ([("a", "resumable", ""), ("b", "weights", ""), ("c", "weights", "")], ["b"]),
-        ([("a", "resumable", ""), ("b", "dump", ""), ("c", "resumable", "")], ["a"]),
-        ([("a", "resumable", ""), ("b", "resumable", ""), ("c", "dump", "")], []),
-    ],
-)
-def test_only_what_no_resume_could_need_is_expendable(stored, expected):
-    disk = Disk()
-    gone = [disk.commit(n, kind, ft.TrainState().hold("x", [*holds])) for n, kind, holds in stored]
-    assert gone[-1] == expected

@@ -1,3 +1,4 @@
+import os
 import shutil
 import warnings
 from itertools import count
@@ -13,8 +14,8 @@ from torch.distributed.fsdp import fully_shard
 import functrain as ft
 from functrain import every, history
 from functrain import policies as p
+from functrain.cli import main
 from functrain.errors import CheckpointError, ConfigError, RunFolderError
-from functrain.storage.local import LocalStorage
 from functrain.trackers import TensorBoard
 from tests import job
 from tests.ranks import run_ranks
@@ -109,10 +110,23 @@ def test_what_cannot_be_forked_is_refused_with_what_can(trunk, tmp_path):
     assert sorted(tmp_path.iterdir()) == [tmp_path / "full", trunk]
 
 
-def test_a_best_that_the_parent_has_deleted_is_named(tmp_path):
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_best_that_the_parent_has_replaced_is_not_the_forks(tmp_path):
     toy(tmp_path / "trunk", [9, 1, 10, 1]).run(4)
+    fork = ft.fork(tmp_path / "trunk", tmp_path / "fork", at=2)
+    assert main(["verify", str(fork)]) == 0
+    state = toy(fork, [5, 2]).run(2)
+    assert (ft.load_weights(fork, toy(fork).model).step, main(["verify", str(fork)])) == (3, 0)
+    assert [each.value for each in state.best.values()] == [5]
+
+
+def test_a_best_that_the_parent_has_lost_is_still_the_forks(tmp_path):
+    toy(tmp_path / "trunk", [9, 1, 2, 1]).run(4)
+    shutil.rmtree(tmp_path / "trunk/checkpoints/step-00000001")
     with pytest.warns(match="lacks step-00000001, its best so far"):
-        ft.fork(tmp_path / "trunk", tmp_path / "fork", at=2)
+        fork = ft.fork(tmp_path / "trunk", tmp_path / "fork", at=2)
+    with pytest.raises(CheckpointError, match="is in step-00000001"):
+        ft.load_weights(fork, toy(fork).model)
 
 
 def test_a_fork_and_its_parent_cannot_take_each_others_storage(tmp_path):
@@ -128,26 +142,26 @@ def test_a_fork_and_its_parent_cannot_take_each_others_storage(tmp_path):
 
 
 @pytest.mark.parametrize("apart", [False, True])
-def test_a_fork_that_fails_at_any_write_leaves_no_folder_and_can_be_repeated(
+def test_a_fork_that_fails_at_any_write_is_whole_or_absent_and_can_be_repeated(
     trunk, tmp_path, monkeypatch, apart
 ):
-    create = LocalStorage.create
+    sync = os.fsync
     for failing in count():
         calls, folder = count(), tmp_path / f"fork{failing}"
         options = {"storage": tmp_path / f"storage{failing}"} if apart else {}
 
-        def flaky(self, path, calls=calls, failing=failing):
+        def flaky(descriptor, calls=calls, failing=failing):
             if next(calls) == failing:
                 raise OSError("no space left")
-            return create(self, path)
+            return sync(descriptor)
 
         with monkeypatch.context() as patch:
-            patch.setattr(LocalStorage, "create", flaky)
+            patch.setattr(os, "fsync", flaky)
             try:
                 ft.fork(trunk, folder, at=4, **options)
                 break
             except RunFolderError:
-                assert not folder.exists()
+                assert not folder.exists() or ft.read_state(options.get("storage", folder)).step
         again = toy(ft.fork(trunk, folder, at=4, **options), **options)
         assert (again.run(1).step, again.weight) == (5, 5.0)
     assert failing > 3

@@ -244,7 +244,7 @@ def edited(plain_run, tmp_path, edit):
 
 def test_a_class_name_in_a_journal_imports_nothing(plain_run, tmp_path):
     line = '{"event":"this.s","fields":{}}\n'
-    path = edited(plain_run, tmp_path, lambda lines: [*lines[:5], line, *lines[5:]])
+    path = edited(plain_run, tmp_path, lambda lines: [*lines[:-1], line, lines[-1]])
     assert history.replay(full_policy(), path).state == plain_run[1]
     assert "this" not in sys.modules
 
@@ -268,7 +268,7 @@ def test_a_journal_that_was_written_out_again_reads_the_same(plain_run, tmp_path
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ('{"event":"StepEnded","seconds":"soon"}', "wrong type"),
+        ('{"event":"Measured","step":"soon","metrics":{}}', "wrong type"),
         ('{"event":"Evaluated","metrics":{"val/loss":"low"}}', "must be a number"),
         ('{"event":"StepEnd', "not valid JSON"),
         ("[]", "neither an event nor a record"),
@@ -278,7 +278,7 @@ def test_a_journal_that_was_written_out_again_reads_the_same(plain_run, tmp_path
     ids=range(6),
 )
 def test_a_spoiled_line_is_named(plain_run, tmp_path, line, cause):
-    path = edited(plain_run, tmp_path, lambda lines: [*lines[:5], line + "\n", *lines[5:]])
+    path = edited(plain_run, tmp_path, lambda lines: [*lines[:5], line + "\n", *lines[6:]])
     with pytest.raises(HistoryError, match=f"journal.jsonl, line 6: .*{cause}"):
         history.replay(full_policy(), path)
 
@@ -310,3 +310,13 @@ def test_a_step_whose_name_is_damaged_is_an_error_and_shifts_nothing(tmp_path, n
     path.write_text(path.read_text().replace("StepEnded", name, 1))
     with pytest.raises(HistoryError, match=r"line 3: .* neither built in"):
         history.read(tmp_path).curve("loss")
+
+
+@pytest.mark.parametrize("kind", ["StepEnded", "Measured"])
+def test_a_journal_that_lacks_a_line_is_not_read_with_shifted_steps(plain_run, tmp_path, kind):
+    def without_one(lines):
+        lines.remove(next(each for each in lines if f'"{kind}"' in each))
+        return lines
+
+    with pytest.raises(HistoryError, match=r"the run wrote 9 events .* there are 8"):
+        history.read(edited(plain_run, tmp_path, without_one))

@@ -148,7 +148,7 @@ def test_weights_only_checkpoints_are_restored_but_never_resumed(name, tmp_path)
     job = Job({2: 1.0})
     HOSTS[name](policy, tmp_path, job)
     assert int(job.model.updates) == 2
-    sizes = {each.name: each.size for each in Catalog(tmp_path).scan().manifests}
+    sizes = {each.name: each.size for each in Catalog(tmp_path).facts().own()}
     assert sizes["step-00000002"] < sizes["step-00000005"]
     # transformers alone would go on without an optimizer. The others object by themselves.
     message = "has weights only" if name == "transformers" else "optimizer"

@@ -150,9 +150,8 @@ def test_the_best_and_its_weights_move_on_after_the_stage_that_ranked():
     check_laws(policy, steps=6)
 
 
-@pytest.mark.parametrize("keep", [p.keep_top_k, p.restore_best])
-def test_they_move_on_even_if_that_stage_saved_none(keep):
-    parts = {"head": lasting(1, keep(LOSS)), "full": lasting(3)}
+def test_they_move_on_even_if_that_stage_saved_none():
+    parts = {"head": lasting(1, p.keep_top_k(LOSS)), "full": lasting(3)}
     run = simulate(chain(p.stages(parts), p.evaluate(every(steps=1))), [nan, 0.8, 0.1, 0.5])
     assert run.state.best_saved(LOSS).value == 0.1 and 3 in run.checkpoint_steps
 

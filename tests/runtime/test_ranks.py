@@ -187,7 +187,9 @@ def shared_failures(root):
         Toy(root / "c").run(1)
 
     publish = Catalog.publish
-    Catalog.publish = lambda self, new: publish(self, new) if new.state.step < 4 else 1 / 0
+    Catalog.publish = lambda self, new, way: (
+        publish(self, new, way) if new.state.step < 4 else 1 / 0
+    )
     for background in (False, True):
         toy = Toy(
             root / str(background), policies.keep_latest(ft.every(steps=2)), background=background

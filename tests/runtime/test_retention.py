@@ -246,8 +246,8 @@ def test_a_dump_from_a_failed_evaluation_outlives_the_resumed_run(tmp_path):
     assert kept(tmp_path) == ["step-00000002-failed", "step-00000003"]
 
 
-def test_having_no_best_to_restore_is_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="no checkpoint has the best score"):
+def test_having_no_best_to_restore_is_an_error(tmp_path):
+    with pytest.raises(ft.errors.CheckpointError, match="best score, and it has had no finite"):
         Toy(tmp_path, EVALUATE, policies.restore_best(LOW), scores=[nan]).run(1)
 
 

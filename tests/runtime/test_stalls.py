@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader
 
 import functrain as ft
 from functrain import policies
-from functrain.checkpoint import commit
 from functrain.errors import ConfigError, RunFolderError
 from functrain.runtime import watchdog
+from functrain.serialization import tensor_file
 from tests import job
 from tests.ranks import Processes, run_ranks
 from tests.toy import Toy, steps_on_disk
@@ -36,14 +36,14 @@ def slowly(items, seconds=LONG):
 
 
 def write_slowly(seconds):
-    blocks = commit.blocks
+    blocks = tensor_file.blocks
 
     def slow_blocks(tensors):
         if "weight" not in tensors:
             return blocks(tensors)
         return slowly([*map(bytes, blocks(tensors)), *[b""] * int(4 * seconds)], seconds)
 
-    commit.blocks = slow_blocks
+    tensor_file.blocks = slow_blocks
 
 
 def hold_the_gil(root):

@@ -1,15 +1,9 @@
-"""Reads a run's journal. `functrain.journal.format` explains its segments.
+"""A run's journal as a recording: the events and curves of its true history."""
 
-One pass finds the segments that make up the run's true history, and another streams their events.
-"""
-
-import json
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-from attrs import define
 
 from functrain.core import checks
 from functrain.core.events import (
@@ -23,23 +17,23 @@ from functrain.core.events import (
     StepEnded,
     class_name,
 )
-from functrain.core.serialize import DEEPEST, decode, from_plain, nests_too_deeply
+from functrain.core.serialize import decode, from_plain
 from functrain.core.slots import typed
 from functrain.core.state import TrainState
 from functrain.core.values import FLOAT_TAG, freeze
-from functrain.errors import ConfigError, HistoryError, StateError
+from functrain.errors import ConfigError, StateError
 from functrain.history.readers.text import fault, numbered_lines
 from functrain.history.recording import Recording
 from functrain.journal.format import (
     BUILT_IN_EVENTS,
-    EVENT,
-    FORMAT,
     LONGEST_LINE,
     MEASURED,
     PLAIN_STEP,
     STEP,
     built_in_event,
+    parse,
 )
+from functrain.journal.reader import BadLine, Segment, event_lines, read_segments, true_history
 
 _MALFORMED = (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError)
 _TRAINING = "train/"
@@ -51,21 +45,6 @@ def _names(points: Iterable[Point]) -> set[str]:
     return {name for _, metrics in points for name in metrics}
 
 
-@define
-class Segment:
-    """One start of the runner: its first line, and how many events belong to the history.
-
-    `rollback` has the segment's counts of events and of steps at its first one.
-    """
-
-    line: int
-    note: Mapping[str, Any]
-    events: int = 0
-    steps: int = 0
-    end: tuple[int, Mapping[str, Any]] | None = None
-    rollback: tuple[int, int] | None = None
-
-
 class JournalRecording(Recording):
     """`segments` are those of the true history, oldest first."""
 
@@ -75,7 +54,7 @@ class JournalRecording(Recording):
         for kind in self._types:
             if not isinstance(kind, type):
                 raise ConfigError(f"event_types must be classes, got {kind!r}")
-        self.segments = self._true_history(self._all_segments())
+        self.segments = self._true_history()
         first, last = self.segments[0], self.segments[-1]
         self.start = self._state(first.line, first.note)
         self.final_state = self._state(*last.end) if last.end else None
@@ -99,67 +78,14 @@ class JournalRecording(Recording):
     def _lines(self) -> Iterator[tuple[int, str]]:
         return numbered_lines(self.path, LONGEST_LINE)
 
-    def _all_segments(self) -> list[Segment]:
-        segments: list[Segment] = []
-        for number, line in self._lines():
-            if segments and line.startswith(EVENT) and line[-1] == "\n":
-                segments[-1].events += 1
-                segments[-1].steps += line.startswith(STEP)
-                continue
-            if not line.strip():
-                continue
-            try:
-                record = self._parse(number, line)
-            except HistoryError:
-                if line[-1] == "\n":
-                    raise
-                self._note(f"Line {number} is cut short, and is left out.")
-                break
-            if record.get("record") == "start":
-                if type(record.get("format")) is not int:
-                    raise fault(self.path, number, "this start record has no format.")
-                checks.readable_format(str(self.path), record["format"], FORMAT)
-                segments.append(Segment(number, record))
-            elif not segments:
-                raise fault(self.path, number, "a journal begins with a start record.")
-            elif "event" in record:
-                segments[-1].events += 1
-                segments[-1].steps += record["event"] == "StepEnded"
-            elif record.get("record") == "end":
-                segments[-1].end = number, record
-            elif record.get("record") == "restored" and record.get("weights_only") is False:
-                segment = segments[-1]
-                segment.rollback = segment.rollback or (segment.events, segment.steps)
-        if not segments:
-            raise fault(self.path, None, "this journal is empty: the run never started.")
-        return segments
-
-    def _true_history(self, segments: list[Segment]) -> list[Segment]:
-        history = [segments.pop()]
-        while parent := history[-1].note.get("parent"):
-            if not isinstance(parent, dict) or type(parent.get("events")) is not int:
-                raise fault(self.path, history[-1].line, "this start record's parent is malformed.")
-            while segments and segments[-1].note.get("segment") != parent.get("segment"):
-                segments.pop()
-            if not segments or not 0 <= parent["events"] <= segments[-1].events:
-                break  # the checkpoint came without its journal
-            segments[-1].events = parent["events"]
-            history.append(segments.pop())
-        return history[::-1]
-
-    def _parse(self, number: int, line: str) -> dict[str, Any]:
+    def _true_history(self) -> list[Segment]:
         try:
-            record = json.loads(line)
-            if line.count("[") + line.count("{") > DEEPEST and nests_too_deeply(record):
-                raise RecursionError
-        except RecursionError:
-            cause = f"this line nests too deeply: the limit is {DEEPEST} levels."
-            raise fault(self.path, number, cause) from None
-        except ValueError as error:
-            raise fault(self.path, number, f"this is not valid JSON: {error!s:.80}.") from None
-        if not isinstance(record, dict) or not ("event" in record or "record" in record):
-            raise fault(self.path, number, "this is neither an event nor a record of a journal.")
-        return record
+            history = true_history(read_segments(self._lines(), self.path))
+        except BadLine as error:
+            raise fault(self.path, error.number, str(error)) from None
+        if damage := history[-1].damage:
+            self._note(f"Line {damage.number} is cut short, and is left out with any that follow.")
+        return history
 
     def _state(self, number: int, record: Mapping[str, Any]) -> TrainState:
         try:
@@ -169,19 +95,10 @@ class JournalRecording(Recording):
 
     def _event_lines(self) -> Iterator[tuple[int, str, int]]:
         """The lines of the true history, each with the line at which its segment starts."""
-        lines = self._lines()
-        for segment in self.segments:
-            left = segment.events
-            while left:
-                number, line = next(lines, (0, ""))
-                if not line:
-                    raise fault(self.path, None, "the journal was replaced while it was read.")
-                if number > segment.line and (
-                    line.startswith(EVENT)
-                    or (line.strip() and "event" in self._parse(number, line))
-                ):
-                    left -= 1
-                    yield number, line, segment.line
+        try:
+            yield from event_lines(self._lines(), self.segments, self.path)
+        except BadLine as error:
+            raise fault(self.path, error.number, str(error)) from None
 
     def events(self, monitors: Sequence[str] = ()) -> Iterator[Event]:
         started = 0
@@ -257,15 +174,15 @@ class JournalRecording(Recording):
     def _event(self, number: int, line: str, *, quiet: bool = False) -> Event | None:
         if step := PLAIN_STEP.fullmatch(line):  # half of all lines
             return StepEnded(float(step[1]))
-        fields = self._parse(number, line)
+        try:
+            fields = parse(line, self.path)
+        except ValueError as error:
+            raise fault(self.path, number, str(error)) from None
         name = fields.pop("event", None)
         try:
             if FLOAT_TAG in line:
                 fields = decode(fields)
             if name not in BUILT_IN_EVENTS:
-                if "fields" not in fields and "repr" not in fields:
-                    # If it was a step, leaving it out would shift all that follows.
-                    raise ValueError("it is neither built in, nor written as a user's event is")
                 return None if quiet else self._users_event(name, fields)
             return built_in_event(name, fields)
         except _MALFORMED as error:

@@ -16,7 +16,7 @@ from functrain.history.readers.trainer_state import is_log_history, load_json, r
 from functrain.history.recording import Recording
 from functrain.journal.format import BUILT_IN_EVENTS
 from functrain.journal.format import FILE_NAME as JOURNAL
-from functrain.storage.local import is_url
+from functrain.storage.base import is_url
 
 _TRAINER_STATE = "trainer_state.json"
 _USUAL_NAMES = (JOURNAL, _TRAINER_STATE, "metrics.csv", "results.csv")

@@ -1,18 +1,19 @@
 """The main rank decides which checkpoint to use, and all ranks share the reading of it."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 from attrs import evolve
 
 from functrain.checkpoint.catalog import Catalog
+from functrain.checkpoint.facts import Facts
 from functrain.checkpoint.manifest import Manifest
-from functrain.checkpoint.resume import Verify
 from functrain.distributed.ranks import Ranks
-from functrain.errors import CheckpointError
+from functrain.errors import CheckpointError, DamagedCheckpointError
 
 T = TypeVar("T")
+Verify = Callable[[Manifest, Iterable[str]], None]
 _Order = tuple[Manifest, dict[int, list[str]]]
 
 
@@ -68,3 +69,21 @@ def _doubts(catalog: Catalog, manifest: Manifest, files: list[str]) -> list[str]
         except CheckpointError:
             return files[index:]
     return []
+
+
+def until_sound(
+    facts: Facts,
+    decide: Callable[[Facts], tuple[Manifest | None, T]],
+    objects: Collection[str],
+    verify: Verify,
+) -> T:
+    """`decide` chooses a checkpoint to resume from, and is asked again if that proves damaged."""
+    while True:
+        chosen, result = decide(facts)
+        if chosen is None:
+            return result
+        try:
+            verify(chosen, chosen.files_for(objects, streams=True))
+            return result
+        except DamagedCheckpointError as error:
+            facts = facts.with_damage(chosen.name, str(error))

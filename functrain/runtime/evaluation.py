@@ -5,8 +5,12 @@ from typing import Any
 
 from functrain.core import checks
 from functrain.core.declaration import check_evaluations
-from functrain.core.events import Evaluated
+from functrain.core.effects import Evaluate
+from functrain.core.events import Evaluated, Event, TrialEvaluated
 from functrain.core.reducer import Policy
+from functrain.distributed.interruption import EvaluationCutShort, interruptible
+from functrain.distributed.ranks import Ranks
+from functrain.distributed.reductions import Sums, add_sums, as_means, as_sums
 from functrain.errors import ConfigError, EffectError, MetricError
 
 Evaluator = Callable[[], Mapping[str, Any] | None]
@@ -28,9 +32,7 @@ def check_evaluators(
     return found
 
 
-def run_evaluators(
-    evaluators: Mapping[str | None, Evaluator], wanted: str | None
-) -> dict[str, float]:
+def _run(evaluators: Mapping[str | None, Evaluator], wanted: str | None) -> dict[str, float]:
     """The metrics of the one with this name, or of all. A rank may have none."""
     if not evaluators:
         raise EffectError(
@@ -50,6 +52,27 @@ def run_evaluators(
     return metrics
 
 
-def no_metrics(name: str | None) -> MetricError:
-    argument = "evaluate=" if name is None else f"evaluate[{name!r}]"
-    return MetricError(f"{argument} returned no metrics. It must return a dict of numbers.")
+def evaluate_on_ranks(
+    evaluators: Mapping[str | None, Evaluator],
+    request: Evaluate,
+    ranks: Ranks,
+    is_signalled: Callable[[], bool],
+    is_pipeline: bool,
+) -> Event | None:
+    """The result, with its means over the ranks, or None if a signal cut it short on any."""
+    sums: Sums | None
+    try:
+        with interruptible(is_signalled, ranks, is_pipeline):
+            sums = as_sums(_run(evaluators, request.name))
+    except EvaluationCutShort:
+        sums = None
+    if (sums := ranks.combine(sums, _add_if_complete)) is None:
+        return None
+    if not sums:
+        argument = "evaluate=" if request.name is None else f"evaluate[{request.name!r}]"
+        raise MetricError(f"{argument} returned no metrics. It must return a dict of numbers.")
+    return (TrialEvaluated if request.trial else Evaluated)(as_means(sums), name=request.name)
+
+
+def _add_if_complete(left: Sums | None, right: Sums | None) -> Sums | None:
+    return None if left is None or right is None else add_sums(left, right)
