@@ -140,7 +140,7 @@ def _garbled(safe, written):
 
 
 def _shared(safe, written):
-    return len(safe) if written.startswith(safe) else 0
+    return len(os.path.commonprefix([safe, written]))
 
 
 def _cuts(unsynced, chance, thorough):
