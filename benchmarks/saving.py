@@ -1,10 +1,11 @@
-"""Wall time and extra memory of saving and loading a model of 512 MiB.
+"""Saving and loading: a model of 512 MiB, one of many small tensors, and saves in the background.
 
-python benchmarks/saving.py [--rounds 15] [--folder DIR]
+python benchmarks/saving.py [large] [small] [background] [--rounds 15] [--folder DIR]
 """
 
 import argparse
 import ctypes
+import gc
 import os
 import re
 import shutil
@@ -24,7 +25,14 @@ from torch import nn
 import functrain as ft
 from functrain import policies
 
-MIB, TENSORS = 512, 32
+MIB = 512
+
+
+def large_model(tensors):
+    """In blocks of 32, as loading one long list takes torch a time that grows with its square."""
+    size = MIB * 2**20 // 4 // tensors
+    blocks = (nn.ParameterList(torch.rand(size) for _ in range(32)) for _ in range(tensors // 32))
+    return nn.ModuleList(blocks)
 
 
 def timed(root, save):
@@ -129,25 +137,167 @@ def report_memory(name, work):
     print(f"{name}: {extra:.1f} MiB more at the peak, or {extra / MIB:.1%} of the model")
 
 
+def large(root, rounds):
+    model = large_model(32)
+    durable, pauses = contenders(model)
+    report_memory("A save", timed(root, durable["functrain, with checksums"]))
+    for title, saves in (("A durable save", durable), ("The loop's pause", pauses)):
+        measures = {name: timed(root, save) for name, save in saves.items()}
+        compare(title, measures, rounds, "ms", 1e3)
+    loads = loaders(model, root)
+    measures = {name: partial(timeit.timeit, load, number=1) for name, load in loads.items()}
+    compare("A load", measures, rounds, "ms", 1e3)
+    for name, load in loads.items():
+        report_memory(name, load)
+
+
+def small_objects():
+    """1,000 parameters in 50 blocks. Once AdamW has stepped, that is 4,000 tensors."""
+    blocks = (nn.Sequential(*(nn.Linear(16, 16) for _ in range(10))) for _ in range(50))
+    model = nn.Sequential(*blocks)
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+
+def cpu_seconds(work):
+    gc.collect()  # so that nobody pays for an earlier contender's garbage
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+def small(root, rounds):
+    objects, file = small_objects(), root / "small.pt"
+    objects["model"](torch.rand(16)).sum().backward()
+    objects["optimizer"].step()
+
+    def runner_for(folder, objects, period):
+        policy = policies.keep_latest(ft.every(steps=period))
+        return ft.Runner(policy, folder, objects=objects, trackers=[])
+
+    def torch_save():
+        torch.save({name: each.state_dict() for name, each in objects.items()}, file)
+
+    def save(earlier_saves):
+        shutil.rmtree(root / "run", ignore_errors=True)
+        with runner_for(root / "run", objects, 1) as runner:
+            state = runner.start()
+            for _ in range(earlier_saves):
+                state = runner.step(state)
+            return cpu_seconds(lambda: runner.step(state))
+
+    saves = {
+        "torch.save": partial(cpu_seconds, torch_save),
+        "functrain, deleting the last checkpoint": partial(save, 1),
+        "functrain, with the first step's checks": partial(save, 0),
+    }
+    compare("A save of 1,000 parameters with AdamW, in CPU time", saves, rounds, "ms", 1e3)
+
+    def torch_load(weights_only):
+        def load(fresh):
+            saved = torch.load(file, weights_only=weights_only)
+            for name, each in fresh.items():
+                each.load_state_dict(saved[name])
+
+        return cpu_seconds(partial(load, small_objects()))
+
+    def resume():
+        fresh, folder = small_objects(), shutil.copytree(root / "run", root / "copy")
+        with ExitStack() as afterwards:
+            afterwards.callback(shutil.rmtree, folder)
+
+            def start_and_step():
+                runner = afterwards.enter_context(runner_for(folder, fresh, 1000))
+                runner.step(runner.start())
+
+            return cpu_seconds(start_and_step)
+
+    loads = {
+        "torch.load(weights_only=False)": partial(torch_load, False),
+        "functrain, with the first step's checks": resume,
+        "torch.load": partial(torch_load, True),
+    }
+    compare("A resume of the same, in CPU time", loads, rounds, "ms", 1e3)
+
+
+def lost_to(save):
+    """How much longer a loop takes with `save` in it, which returns a test of whether it is done.
+
+    The loop's step is many short operations, so it needs the GIL all the time, as on a GPU.
+    """
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.rand(32, 64)
+
+    def step():
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+    step()
+    os.sync()
+    start, steps = time.perf_counter(), 0
+    is_done = save()
+    while not is_done():
+        step()
+        steps += 1
+    middle = time.perf_counter()
+    for _ in range(steps):
+        is_done()
+        step()
+    return (middle - start) - (time.perf_counter() - middle)
+
+
+def background(root, rounds):
+    def torch_save(model):
+        def save():
+            torch.save(model.state_dict(), root / "model.pt")
+            return lambda: True
+
+        (root / "model.pt").unlink(missing_ok=True)
+        return lost_to(save)
+
+    def ours(model):
+        shutil.rmtree(folder := root / "run", ignore_errors=True)
+        policy, objects = policies.keep_latest(ft.every(steps=1)), {"model": model}
+        first = folder / "checkpoints/step-00000001"
+        with ft.Runner(policy, folder, objects=objects, trackers=[], background=True) as runner:
+            state = runner.step(runner.start())  # which allocates the buffers
+            while not first.exists():
+                time.sleep(0.05)
+            time.sleep(0.05)
+
+            def save():
+                runner.step(state)
+                return lambda: not first.exists()  # deleting that is the last thing that it does
+
+            return lost_to(save)
+
+    def async_save(model):
+        shutil.rmtree(folder := root / "dcp", ignore_errors=True)
+        return lost_to(
+            lambda: dcp.async_save(model.state_dict(), checkpoint_id=folder, no_dist=True).done
+        )
+
+    torch.set_num_threads(1)  # which leaves a core for the save
+    saves = {"torch.save, without fsync": torch_save, "functrain": ours, "async_save": async_save}
+    for tensors in (32, 4096):
+        model = large_model(tensors)
+        measures = {name: partial(save, model) for name, save in saves.items()}
+        compare(f"All that a loop loses, with {tensors:,} tensors", measures, rounds, "ms", 1e3)
+
+
 def main():
+    parts = {each.__name__: each for each in (large, small, background)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}. By default, all")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--folder", help="a folder on the disk to measure")
     args = parser.parse_args()
+    if unknown := set(args.parts) - parts.keys():
+        parser.error(f"there is no part called {min(unknown)!r}")
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
-    size = MIB * 2**20 // 4 // TENSORS
-    model = nn.ParameterList(torch.rand(size) for _ in range(TENSORS))
-    durable, pauses = contenders(model)
-    with tempfile.TemporaryDirectory(dir=args.folder) as root:
-        report_memory("A save", timed(root, durable["functrain, with checksums"]))
-        for title, saves in (("A durable save", durable), ("The loop's pause", pauses)):
-            measures = {name: timed(root, save) for name, save in saves.items()}
-            compare(title, measures, args.rounds, "ms", 1e3)
-        loads = loaders(model, Path(root))
-        measures = {name: partial(timeit.timeit, load, number=1) for name, load in loads.items()}
-        compare("A load", measures, args.rounds, "ms", 1e3)
-        for name, load in loads.items():
-            report_memory(name, load)
+    for name in args.parts or parts:
+        with tempfile.TemporaryDirectory(dir=args.folder) as root:
+            parts[name](Path(root), args.rounds)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from attrs import evolve
 from torch import Tensor
 
 from functrain.serialization.snapshot import Snapshot
+from functrain.serialization.tensor_file import SMALL, in_file_order
 from functrain.tensors.devices import can_pin_for
 
 Place = tuple[str, str]  # a file, and a key in it
@@ -15,58 +16,67 @@ _ALIGNMENT = 512
 
 
 class Buffers:
-    """Host memory for snapshots that must outlast the next step. It is reused from save to save.
-
-    torch rounds each pinned block up to a power of two, which could nearly double the memory.
-    So the blocks here have such sizes to begin with, and the tensors share them.
-    """
+    """Host memory for snapshots that must outlast the next step. It is reused from save to save."""
 
     def __init__(self) -> None:
-        self._plain: dict[Place, Tensor] = {}
-        self._blocks: list[Tensor] = []
+        self._pinned, self._plain = _Pool(is_pinned=True), _Pool(is_pinned=False)
 
     def copy(self, snapshot: Snapshot) -> Snapshot:
-        queued = {
-            (file, key): tensor
-            for file, tensors in snapshot.files.items()
-            for key, tensor in tensors.items()
-            if tensor.numel() and can_pin_for(tensor.device)
+        tensors = {
+            (file, key): each[key]
+            for file, each in snapshot.files.items()
+            for key in in_file_order(each)
         }
-        pinned = self._pinned_like(queued)
-        for place, tensor in queued.items():
-            pinned[place].copy_(tensor, non_blocking=True)
-        files = {
-            file: {
-                key: pinned[file, key] if (file, key) in pinned else self._copy((file, key), tensor)
-                for key, tensor in tensors.items()
-            }
-            for file, tensors in snapshot.files.items()
-        }
-        for device in {tensor.device for tensor in queued.values()}:
+        devices = set(filter(can_pin_for, {tensor.device for tensor in tensors.values()}))
+        copies = self._pinned.copy({at: t for at, t in tensors.items() if t.device in devices})
+        copies |= self._plain.copy({at: t for at, t in tensors.items() if at not in copies})
+        for device in devices:
             torch.accelerator.synchronize(device)
+        files = {
+            file: {key: copies[file, key] for key in each} for file, each in snapshot.files.items()
+        }
         return evolve(snapshot, files=files)
 
-    def _copy(self, place: Place, tensor: Tensor) -> Tensor:
-        buffer = self._plain.get(place)
-        if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-            buffer = self._plain[place] = torch.empty(
-                tensor.shape, dtype=tensor.dtype, device="cpu"
-            )
-        return buffer.copy_(tensor)
 
-    def _pinned_like(self, tensors: Mapping[Place, Tensor]) -> dict[Place, Tensor]:
+class _Pool:
+    """Tensors share a few blocks. Small ones lie in their file's order, to be written as one.
+
+    torch rounds each pinned block up to a power of two, which could nearly double the memory.
+    So pinned blocks have such sizes to begin with.
+    """
+
+    def __init__(self, *, is_pinned: bool) -> None:
+        self._is_pinned = is_pinned
+        self._blocks: list[Tensor] = []
+        self._forms: list[tuple[torch.dtype, torch.Size]] = []
+        self._views: list[Tensor] = []
+
+    def copy(self, tensors: Mapping[Place, Tensor]) -> dict[Place, Tensor]:
+        sources = list(tensors.values())
+        if (forms := [(each.dtype, each.shape) for each in sources]) != self._forms:
+            self._forms, self._views = [], []  # which lets go of blocks that are replaced
+            self._forms, self._views = forms, self._views_like(sources)
+        for view, source in zip(self._views, sources, strict=True):
+            view.copy_(source, non_blocking=self._is_pinned)
+        return dict(zip(tensors, self._views, strict=True))
+
+    def _views_like(self, tensors: list[Tensor]) -> list[Tensor]:
         """Largest first, each in the first block with room. The same tensors need no new block."""
-        sizes = {place: each.nbytes + -each.nbytes % _ALIGNMENT for place, each in tensors.items()}
-        left, rooms, views = sum(sizes.values()), list(self._blocks), {}
-        for place in sorted(sizes, key=sizes.__getitem__, reverse=True):
-            size, tensor = sizes[place], tensors[place]
+        sizes = [max(each.nbytes + -each.nbytes % _ALIGNMENT, _ALIGNMENT) for each in tensors]
+        left, views = sum(sizes), {}
+        if not self._is_pinned and left > sum(map(len, self._blocks)):
+            self._blocks.clear()
+            self._blocks.append(torch.empty(left, dtype=torch.uint8, device="cpu"))
+        rooms = list(self._blocks)
+        for number in sorted(range(len(sizes)), key=lambda n: -max(sizes[n], SMALL)):
+            size, tensor = sizes[number], tensors[number]
             index = next((i for i, room in enumerate(rooms) if room.numel() >= size), len(rooms))
             if index == len(rooms):
                 self._blocks.append(_pinned_bytes(_block_size(size, left)))
                 rooms.append(self._blocks[-1])
-            views[place] = rooms[index][: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            views[number] = rooms[index][: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
             rooms[index], left = rooms[index][size:], left - size
-        return views
+        return [views[number] for number in range(len(sizes))]
 
 
 def _block_size(largest: int, total: int) -> int:

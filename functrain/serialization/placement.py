@@ -9,6 +9,7 @@ import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from functrain.serialization.layout import ObjectLayout
 from functrain.tensors.digests import weight_digest
 from functrain.tensors.memory import memory_of
 
+_FILE = "{}.safetensors"
 # An object's name has no dot, so these cannot collide with an object's file.
 _OWN_FILE = "{}.own-{}.safetensors"
 _SHARD_FILE = "{}.rank-{}.safetensors"
@@ -59,20 +61,28 @@ class _Report(NamedTuple):
 
 def place(parts: Mapping[str, Part], ranks: Ranks) -> tuple[dict[str, ObjectLayout], TensorsByFile]:
     """The layouts, which only the main rank gets, and the tensors that this rank writes."""
-    reports = ranks.all_do(lambda: {name: _report(part, ranks) for name, part in parts.items()})
     layouts: dict[str, ObjectLayout] = {}
+    files: TensorsByFile = {_FILE.format(name): {} for name in parts if ranks.is_main}
 
-    # Copies, as under DDP, have nothing to tell the main rank.
-    is_whole = not any(piece.mesh for each in reports.values() for piece in each.pieces.values())
+    def report() -> dict[str, _Report]:
+        return {name: _report(part, ranks) for name, part in parts.items()}
+
+    is_whole = not any(any(map(is_sharded, part.tensors.values())) for part in parts.values())
+    reports = {} if is_whole and ranks.size == 1 else ranks.all_do(report)
     mark = xxhash.xxh3_128_digest(ascii(reports).encode()) if is_whole else ranks.rank
-    everyone = [reports] if ranks.same(mark) else ranks.gather_on_main(reports)
+    if ranks.same(mark) and is_whole:
+        # One process, or copies as under DDP: the main rank has it all, and needs no plan.
+        for name, part in parts.items() if ranks.is_main else ():
+            layouts[name] = _layout(name, _outline(part), _describe_all(part.tensors))
+            files[_FILE.format(name)] = part.tensors
+        return layouts, files
+    everyone = ranks.gather_on_main(reports)
 
     def decide() -> dict[str, dict[int, int]]:
         plans = {name: _Plan(name, [each[name] for each in everyone]) for name in parts}
         layouts.update({name: plan.layout() for name, plan in plans.items()})
         return {name: plan.writes() for name, plan in plans.items()}
 
-    files: TensorsByFile = {f"{name}.safetensors": {} for name in parts if ranks.is_main}
     for name, writes in ranks.on_main(decide).items():
         for index, (key, piece) in enumerate(reports[name].pieces.items()):
             if writes.get(ranks.rank, 0) >> index & 1:
@@ -81,45 +91,71 @@ def place(parts: Mapping[str, Part], ranks: Ranks) -> tuple[dict[str, ObjectLayo
     return layouts, files
 
 
+def _outline(part: Part) -> dict[str, Any]:
+    return part.details | {"values": part.skeleton}
+
+
+def _layout(name: str, outline: dict[str, Any], tensors: Mapping[str, Any]) -> dict[str, Any]:
+    return outline | {"file": _FILE.format(name), "tensors": tensors}
+
+
 def _address(name: str, key: str, piece: _Piece, writer: int) -> tuple[str, str]:
     """The file for a piece, and its key there."""
     if piece.mesh:
         return _SHARD_FILE.format(name, writer), f"{key}@{','.join(map(str, piece.corner))}"
-    return _OWN_FILE.format(name, writer) if writer else f"{name}.safetensors", key
+    return _OWN_FILE.format(name, writer) if writer else _FILE.format(name), key
 
 
 def _report(part: Part, ranks: Ranks) -> _Report:
-    firsts: dict[Any, str] = {}
     marks: dict[Any, str] = {}
+    texts: dict[int, str] = {}
     pieces = {}
-    tensor: Any
-    for key, tensor in part.tensors.items():
-        described = json.dumps(_describe(key, tensor, firsts))
+    for key, described in _describe_all(part.tensors).items():
+        tensor: Any = part.tensors[key]
+        text = texts[id(described)] = texts.get(id(described)) or json.dumps(described)
         if not is_sharded(tensor):
-            pieces[key] = _Piece(described, weight_digest(tensor) if ranks.size > 1 else "")
+            pieces[key] = _Piece(text, weight_digest(tensor) if ranks.size > 1 else "")
             continue
         mesh, mine = tensor.device_mesh, local(tensor)
         marks[mesh] = marks.get(mesh) or mesh_mark(tensor)
         is_cut = not any(each.is_replicate() for each in tensor.placements)
         content = "" if is_cut and mesh.size() == ranks.size else weight_digest(mine)
-        pieces[key] = _Piece(described, content, marks[mesh], corner_of(tensor), tuple(mine.shape))
-    return _Report(part.details | {"values": part.skeleton}, pieces, part.buffers)
+        pieces[key] = _Piece(text, content, marks[mesh], corner_of(tensor), tuple(mine.shape))
+    return _Report(_outline(part), pieces, part.buffers)
 
 
-def _describe(key: str, tensor: torch.Tensor, firsts: dict[Any, str]) -> dict[str, Any]:
-    """A file has each tensor contiguous and on its own, so the rest of how it was is noted here."""
-    shape = tensor.shape
-    described: dict[str, Any] = {"dtype": tensor_file.DTYPE_CODES[tensor.dtype], "shape": [*shape]}
-    if is_sharded(tensor) or not tensor.numel():
-        return described
-    strides = tensor.stride()
-    order = sorted(range(tensor.ndim), key=lambda dim: (-strides[dim], -shape[dim]))
+def _describe_all(tensors: Mapping[str, torch.Tensor]) -> dict[str, dict[str, Any]]:
+    """A file has each tensor contiguous and on its own, so the rest of how it was is noted here.
+
+    Models repeat a few forms many times, and tensors of one form share its description.
+    """
+    describe, found = cache(_describe), {}
+    by_address: dict[int, list[str]] = defaultdict(list)
+    for key, tensor in tensors.items():
+        if is_sharded(tensor) or not tensor.numel():
+            found[key] = describe(tensor.dtype, tensor.shape)
+        else:
+            found[key] = describe(tensor.dtype, tensor.shape, tensor.stride(), tensor.device)
+            by_address[tensor.data_ptr()].append(key)
+    firsts: dict[Any, str] = {}
+    for key in (key for keys in by_address.values() if len(keys) > 1 for key in keys):
+        if (first := firsts.setdefault(memory_of(tensors[key]), key)) != key:
+            found[key] = found[key] | {"same": first}
+    return found
+
+
+def _describe(
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int] = (),
+    device: torch.device | None = None,
+) -> dict[str, Any]:
+    described: dict[str, Any] = {"dtype": tensor_file.DTYPE_CODES[dtype], "shape": [*shape]}
+    order = sorted(range(len(strides)), key=lambda dim: (-strides[dim], -shape[dim]))
     if order != sorted(order) and 0 not in strides:
         described["order"] = order
-    if (first := firsts.setdefault(memory_of(tensor), key)) != key:
-        described["same"] = first
-    if not tensor.is_cpu:
-        described["device"] = tensor.device.type
+    if device is not None and device.type != "cpu":
+        described["device"] = device.type
     return described
 
 
@@ -210,7 +246,7 @@ class _Plan:
                     rank, next(n for n in (twin, relative, 0) if n < rank)
                 )
         tensors = {key: self._described[0][key] for key in reports[0].pieces}
-        layout = reports[0].outline | {"file": f"{self._name}.safetensors", "tensors": tensors}
+        layout = _layout(self._name, reports[0].outline, tensors)
         if others:
             layout["ranks"] = others
             if reports[0].buffers is not None:

@@ -16,6 +16,8 @@ from functrain.serialization.tensor_file import DTYPES, Reader
 from functrain.storage.base import cannot_read
 from functrain.tensors import subclasses
 
+_READ_AHEAD = 1 << 15  # One read serves many small tensors. Large ones bypass the buffer.
+
 
 class Files(ExitStack):
     """A verified checkpoint's files, each opened once. `where` names it in errors."""
@@ -32,7 +34,7 @@ class Files(ExitStack):
             where = f"{self.where}/{file}"
             try:
                 copy = self.local_copy(file)
-                stream = self.enter_context(self.enter_context(copy).open("rb", buffering=0))
+                stream = self.enter_context(self.enter_context(copy).open("rb", _READ_AHEAD))
                 self._readers[file] = Reader(stream, where)
             except OSError as error:
                 raise cannot_read(where, error) from error
@@ -87,7 +89,7 @@ class StoredTensor:
             for chunk in self._described.get("chunks", [entire | {"shape": self.shape}]):
                 self._copy_overlap(chunk, part, corner)
         else:
-            self._files.reader(file).fill(self._key, target.detach())
+            self._files.reader(file).fill(self._key, target)
         return target
 
     def _copy_overlap(self, chunk: Mapping[str, Any], part: Tensor, corner: Sequence[int]) -> None:

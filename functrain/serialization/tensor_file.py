@@ -9,12 +9,13 @@ import io
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from functrain.distributed import progress
 from functrain.errors import CheckpointError
-from functrain.tensors.memory import bytes_of
+from functrain.tensors.memory import bytes_of, is_flat, stretches_of
 
 DTYPE_CODES = {
     torch.float64: "F64",
@@ -41,38 +42,53 @@ RESERVED_KEY = "__metadata__"
 
 # Small enough to be still in the cache when it is written, after being hashed.
 _BLOCK = 1 << 20
+# Tensors under this size share a block, as a copy costs less than a write of their own.
+SMALL = 1 << 18
 # What is read at once for a tensor that cannot take the bytes as they are.
 _STAGE = 1 << 22
 _STRETCH = 1 << 26  # the most that is read without a sign of progress
 
 
 def blocks(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
-    """The bytes of the file, in order. At most one tensor is copied at a time."""
-    # Widest first, so that each tensor is aligned for readers that map the file.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
-    header: dict[str, object] = {RESERVED_KEY: {"format": "pt"}}
-    offset = 0
-    for key, tensor in ordered:
-        span = [offset, offset + tensor.numel() * tensor.element_size()]
-        header[key] = {
-            "dtype": DTYPE_CODES[tensor.dtype],
-            "shape": tensor.shape,
-            "data_offsets": span,
-        }
-        offset = span[1]
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
+    """The bytes of the file, in order. At most one tensor and a block are copied at a time."""
+    keys = in_file_order(tensors)
+    yield _header(tensors, keys)
+    small: list[memoryview] = []
+    size = 0
+    for data in stretches_of(map(tensors.__getitem__, keys)):
+        if small and (len(data) >= SMALL or size >= _BLOCK):
+            yield b"".join(small)
+            small, size = [], 0
+        if len(data) >= SMALL:
+            yield from (data[start : start + _BLOCK] for start in range(0, len(data), _BLOCK))
+        else:
+            small.append(data)
+            size += len(data)
+    yield b"".join(small)
 
-    for _, tensor in ordered:
-        data = bytes_of(tensor)
-        yield from (data[start : start + _BLOCK] for start in range(0, len(data), _BLOCK))
+
+def in_file_order(tensors: Mapping[str, torch.Tensor]) -> list[str]:
+    """Widest first, so that each tensor is aligned for readers that map the file."""
+    return sorted(tensors, key=lambda key: -tensors[key].itemsize)
+
+
+def _header(tensors: Mapping[str, torch.Tensor], keys: Sequence[str]) -> bytes:
+    header: dict[str, object] = {RESERVED_KEY: {"format": "pt"}}
+    end = 0
+    for key in keys:
+        tensor = tensors[key]
+        start, end = end, end + tensor.nbytes
+        code, shape = DTYPE_CODES[tensor.dtype], tensor.shape
+        header[key] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(header, separators=(",", ":"), check_circular=False).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 class Reader:
     """One open file. `where` names it in errors."""
 
-    def __init__(self, stream: io.FileIO, where: str) -> None:
+    def __init__(self, stream: Any, where: str) -> None:
         self._stream, self._where = stream, where
         size = int.from_bytes(stream.read(8), "little")
         self._start, end = 8 + size, stream.seek(0, io.SEEK_END)
@@ -92,9 +108,11 @@ class Reader:
             raise CheckpointError(f"{self._where} has no tensor {key!r}") from None
         if corner is None and shape != list(target.shape):
             raise CheckpointError(f"{key!r} in {self._where} is not of its manifest's shape")
-        if target.numel():
-            self._fill(start, shape, dtype, target, corner or [0] * len(shape))
-            torch.autograd.graph.increment_version(target)
+        if corner is None and target.dtype == dtype and is_flat(target):
+            self._read(start, target)
+        elif target.numel():
+            self._fill(start, shape, dtype, target.detach(), corner or [0] * len(shape))
+        torch.autograd.graph.increment_version(target)
 
     def _fill(
         self,
@@ -106,9 +124,8 @@ class Reader:
     ) -> None:
         row = math.prod(shape[1:]) * dtype.itemsize
         start += corner[0] * row if shape else 0
-        is_plain = target.is_cpu and not (target.is_conj() or target.is_neg())
         has_whole_rows = list(target.shape[1:]) == shape[1:]
-        if is_plain and has_whole_rows and target.dtype == dtype and target.is_contiguous():
+        if has_whole_rows and target.dtype == dtype and is_flat(target):
             self._read(start, target)
             return
         target, rows = torch.atleast_1d(target), max(1, _STAGE // row)

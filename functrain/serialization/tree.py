@@ -26,7 +26,8 @@ _COLLECTIONS: dict[str, Any] = {
     "set": set,
     "frozenset": frozenset,
 }
-_MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "items": dict}
+_MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict}
+_AS_THEY_ARE = frozenset({type(None), bool, int, str})
 
 
 def split(
@@ -46,16 +47,19 @@ class _Splitter:
         self.tensors: dict[str, torch.Tensor] = {}
 
     def encode(self, value: Any, path: str) -> Any:
+        if type(value) in _AS_THEY_ARE:
+            return value
+        if type(value) is dict:
+            return self._mapping(value, path, "items")
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
-        if value is None or type(value) in (bool, int, str):
-            return value
         if isinstance(value, np.ndarray | np.generic):
             return self._array(value, path)
         if isinstance(value, float):
             return float(value) if math.isfinite(value) else {"float": repr(float(value))}
         if isinstance(value, Mapping):
-            return self._mapping(value, path)
+            tags = (tag for tag, kind in _MAPPINGS.items() if isinstance(value, kind))
+            return self._mapping(value, path, next(tags, "items"))
         if isinstance(value, list):
             return self._items(value, path)
         if isinstance(value, deque):
@@ -74,8 +78,7 @@ class _Splitter:
     def _items(self, items: Any, path: str) -> list[Any]:
         return [self.encode(item, child_path(path, index)) for index, item in enumerate(items)]
 
-    def _mapping(self, mapping: Mapping[Any, Any], path: str) -> Any:
-        tag = next((tag for tag, kind in _MAPPINGS.items() if isinstance(mapping, kind)), "items")
+    def _mapping(self, mapping: Mapping[Any, Any], path: str, tag: str) -> Any:
         if tag == "items" and all(type(key) is str for key in mapping):
             return {
                 "dict": {key: self.encode(v, child_path(path, key)) for key, v in mapping.items()}
@@ -93,18 +96,11 @@ class _Splitter:
         return {tag: self._tensor(torch.from_numpy(native), path)}
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> Any:
-        if isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
-            raise CheckpointError(
-                f"{self._owner} has the lazy parameter {path!r}, which has no values yet. "
-                "Run one batch through the model before starting the runner."
-            )
-        if subclasses.is_wrapper(tensor):
-            return self._wrapper(tensor, path)
+        if type(tensor) is not torch.Tensor:
+            self._check_subclass(tensor, path)
+            if subclasses.is_wrapper(tensor):
+                return self._wrapper(tensor, path)
         tensor = tensor.detach()
-        if is_sharded(tensor) and subclasses.is_wrapper(inner := local(tensor)):
-            raise self._refusal(path, f"a sharded {type(inner).__name__}")
-        if is_sharded(tensor) and (found := why_not_a_block(tensor)):
-            raise self._refusal(path, found)
         if tensor.is_sparse:
             parts = {"indices": sparse_indices(tensor), "values": sparse_values(tensor)}
             details = {"size": list(tensor.shape), "is_coalesced": tensor.is_coalesced()}
@@ -119,6 +115,17 @@ class _Splitter:
             key += "+"
         self.tensors[key] = tensor
         return {"tensor": key}
+
+    def _check_subclass(self, tensor: torch.Tensor, path: str) -> None:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise CheckpointError(
+                f"{self._owner} has the lazy parameter {path!r}, which has no values yet. "
+                "Run one batch through the model before starting the runner."
+            )
+        if is_sharded(tensor) and subclasses.is_wrapper(inner := local(tensor.detach())):
+            raise self._refusal(path, f"a sharded {type(inner).__name__}")
+        if is_sharded(tensor) and (found := why_not_a_block(tensor)):
+            raise self._refusal(path, found)
 
     def _wrapper(self, tensor: torch.Tensor, path: str) -> Any:
         if not hasattr(tensor, "__tensor_flatten__") or tensor.layout != torch.strided:

@@ -14,18 +14,24 @@ from functrain.tensors.torch_private import (
     COMPILED_CHILD,
     LAYER_VERSIONS,
     LOAD_OWN_STATE,
+    buffers_of,
     children_of,
     load_hooks_of,
     unsaved_buffers_of,
 )
 
+_REPLICATED_CHILD = "module"
+_REPLICATORS = nn.parallel.DistributedDataParallel, nn.DataParallel
+
 
 def _wrapped_child(module: nn.Module) -> str | None:
     # By type, since a model may have a real child called "module".
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return "module"
-    wrappers = (COMPILED_CHILD, CHECKPOINTED_CHILD)
-    return next((name for name in wrappers if name in children_of(module)), None)
+    if isinstance(module, _REPLICATORS):
+        return _REPLICATED_CHILD
+    children = children_of(module)
+    if COMPILED_CHILD in children:
+        return COMPILED_CHILD
+    return CHECKPOINTED_CHILD if CHECKPOINTED_CHILD in children else None
 
 
 def _child(module: nn.Module | None, name: str) -> nn.Module | None:
@@ -36,35 +42,56 @@ def _child(module: nn.Module | None, name: str) -> nn.Module | None:
 
 def plain_name(root: nn.Module, name: str) -> str:
     """A parameter's or buffer's name without the parts that DDP and torch.compile add."""
-    module: nn.Module | None = root
-    parts = []
-    for part in name.split("."):
-        # Some wrappers take themselves out of the names already.
-        while module is not None and (inner := _wrapped_child(module)) not in (None, part):
-            module = children_of(module)[str(inner)]
-        if module is None or _wrapped_child(module) != part:
-            parts.append(part)
-        module = _child(module, part)
-    return ".".join(parts)
+    return _Names(root).plain(name)
+
+
+class _Names:
+    """Follows each path through the modules once, however many names begin with it."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._followed: dict[str, tuple[nn.Module | None, str]] = {"": (root, "")}
+
+    def plain(self, name: str) -> str:
+        is_wrapped = (
+            _REPLICATED_CHILD in name or COMPILED_CHILD in name or CHECKPOINTED_CHILD in name
+        )
+        return self._follow("." + name)[1][1:] if is_wrapped else name
+
+    def _follow(self, path: str) -> tuple[nn.Module | None, str]:
+        """The module at this path, if any, and the plain path. Each part has a dot before it."""
+        if path not in self._followed:
+            parent, _, part = path.rpartition(".")
+            module, plain = self._follow(parent)
+            inner = None
+            # Some wrappers take themselves out of the names already.
+            while module is not None and (inner := _wrapped_child(module)) not in (None, part):
+                module = children_of(module)[str(inner)]
+            self._followed[path] = (
+                _child(module, part),
+                plain if inner == part else f"{plain}.{part}",
+            )
+        return self._followed[path]
 
 
 def plain_state_dict(module: nn.Module) -> dict[str, Any]:
-    return {plain_name(module, key): value for key, value in module.state_dict().items()}
+    plain = _Names(module).plain
+    return {plain(key): value for key, value in module.state_dict().items()}
 
 
 def plain_parameters(module: nn.Module) -> dict[str, torch.Tensor]:
     """A tied parameter is there under each of its names."""
-    named = module.named_parameters(remove_duplicate=False)
-    return {plain_name(module, name): parameter for name, parameter in named}
+    plain = _Names(module).plain
+    return {plain(name): each for name, each in module.named_parameters(remove_duplicate=False)}
 
 
 def plain_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
     """Those that belong in a state dict."""
+    plain = _Names(module).plain
     return {
-        plain_name(module, f"{path}.{name}" if path else name): buffer
+        plain(f"{path}.{name}" if path else name): buffer
         for path, owner in module.named_modules(remove_duplicate=False)
-        for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False)
-        if name not in unsaved_buffers_of(owner)
+        for name, buffer in buffers_of(owner).items()
+        if buffer is not None and name not in unsaved_buffers_of(owner)
     }
 
 
@@ -78,19 +105,20 @@ def within(key: str, names: Container[str]) -> str | None:
 def custom_loading(root: nn.Module) -> Callable[[str], bool]:
     """Tells whether a key passes through any loading code besides that of every Module."""
     methods = (LOAD_OWN_STATE, "load_state_dict", "set_extra_state")
+    plain = _Names(root).plain
     custom = {
-        plain_name(root, path)
+        plain(path)
         for path, module in root.named_modules(remove_duplicate=False)
         if any(load_hooks_of(module))
         or any(getattr(type(module), name) is not getattr(nn.Module, name) for name in methods)
     }
-    return lambda key: within(key, custom) is not None
+    return lambda key: bool(custom) and within(key, custom) is not None
 
 
 def load_plain_state_dict(module: nn.Module, weights: Mapping[str, Any]) -> None:
     """Strictly, except that what a module writes and never reads need only be as it was."""
-    current = module.state_dict()
-    names = {plain_name(module, key): key for key in current}
+    current, plain = module.state_dict(), _Names(module).plain
+    names = {plain(key): key for key in current}
     wrapped = OrderedDict(
         (names.get(key) or _wrapped_name(module, key), value)
         for key, value in weights.items()
