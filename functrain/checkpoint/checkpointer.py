@@ -39,13 +39,14 @@ from functrain.distributed.dtensor import is_sharded
 from functrain.distributed.ranks import Ranks
 from functrain.distributed.reductions import check_same_state
 from functrain.errors import CheckpointError, DamagedCheckpointError, RankError, RunFolderError
-from functrain.serialization import loading, tensor_file, tree
+from functrain.serialization import loading, safetensors, tree
 from functrain.serialization import objects as stateful
 from functrain.serialization import snapshot as snapshots
 from functrain.serialization.buffers import Buffers
+from functrain.serialization.handlers import handler_for
 from functrain.serialization.reshard import Seat, keys_elsewhere
 from functrain.serialization.snapshot import Snapshot
-from functrain.serialization.stored import Files
+from functrain.serialization.stored import CheckpointFiles
 from functrain.storage.lock import unwritable
 from functrain.tensors import rng
 from functrain.version import __version__
@@ -167,8 +168,10 @@ class Checkpointer:
         seat = Seat(rank, self.elsewhere)
         loading.load_objects(self._files(manifest), manifest.objects, objects, seat)
 
-    def _files(self, manifest: Manifest) -> Files:
-        return Files(self.catalog.describe(manifest.name), self.catalog.local_copies(manifest.name))
+    def _files(self, manifest: Manifest) -> CheckpointFiles:
+        return CheckpointFiles(
+            self.catalog.describe(manifest.name), self.catalog.local_copies(manifest.name)
+        )
 
     def restore_streams(self, *, finally_: bool = False) -> None:
         if self._streams is not None:
@@ -334,10 +337,10 @@ class Checkpointer:
         """A second save at one step, as at a run's end, shares the files that are the same."""
         catalog, (source, records) = self.catalog, self._last or (draft.name, {})
         known = records.get(file) if step_of(source) == draft.state.step else None
-        is_same = known and source != draft.name and record_of(tensor_file.blocks(tensors)) == known
+        is_same = known and source != draft.name and record_of(safetensors.blocks(tensors)) == known
         if known and is_same and catalog.share(draft.name, file, catalog, source):
             return known
-        return catalog.write(draft.name, file, tensor_file.blocks(tensors))
+        return catalog.write(draft.name, file, safetensors.blocks(tensors))
 
     def _hosts_files(self, draft: Manifest, ours: Mapping[str, Any]) -> dict[str, FileRecord]:
         """They enter the manifest beside ours, and so are verified, kept and deleted alike."""
@@ -357,7 +360,8 @@ class Checkpointer:
         A host's are saved in our format too, as its own save may wait for ranks that are gone.
         """
         for key, value in objects.items():
-            if any(map(is_sharded, tree.split(stateful.read(value), repr(key))[1].values())):
+            tensors = tree.split(handler_for(key, value).read(), repr(key))[1]
+            if any(map(is_sharded, tensors.values())):
                 raise CheckpointError(f"{key!r} is sharded, and one rank cannot save it alone")
         if self._ranks.size > 1:
             name += f"-rank-{self._ranks.rank}"

@@ -16,6 +16,7 @@ from functrain.errors import CheckpointError, DamagedCheckpointError
 from functrain.serialization.layout import LARGEST_MANIFEST, files_of
 
 FORMAT = 2
+_ENDING = b',\n"checksum": "%b"\n}\n'
 
 
 @frozen
@@ -55,9 +56,9 @@ class Manifest:
         content = {"format": FORMAT, **attrs.asdict(self, recurse=False)}
         content["state"] = to_plain(self.state)
         content["files"] = {path: attrs.asdict(record) for path, record in self.files.items()}
-        content["checksum"] = _checksum(content)
-        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
-        data = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+        lines = [_compact(key) + b": " + _compact(value) for key, value in content.items()]
+        body = b"{\n" + b",\n".join(lines)
+        data = body + _ENDING % _checksum_as_written(body).encode()
         if len(data) > LARGEST_MANIFEST or nests_too_deeply(content):
             raise CheckpointError(
                 f"its manifest would be over {LARGEST_MANIFEST >> 20} MiB, or nest deeper than "
@@ -85,10 +86,23 @@ class Damaged:
 Entry = Manifest | Damaged | None
 
 
-def _checksum(content: Mapping[str, Any]) -> str:
-    # Of the parsed content, so that converted line ends or indentation do no harm.
-    text = json.dumps(content, separators=(",", ":"), allow_nan=False)
-    return xxhash.xxh3_128_hexdigest(text.encode())
+def _compact(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
+
+
+def _checksum_as_written(body: bytes) -> str:
+    lines = (line.replace(b'": ', b'":', 1) for line in body.split(b"\n"))
+    return xxhash.xxh3_128_hexdigest(b"".join(lines) + b"}")
+
+
+def _matches(checksum: object, content: Mapping[str, Any], data: bytes) -> bool:
+    """The checksum is of the content as compact JSON, so other line ends or spaces do no harm.
+
+    A file that is just as `to_bytes` wrote it has that text already, and need not be encoded again.
+    """
+    body = data.removesuffix(_ENDING % str(checksum).encode())
+    is_as_written = checksum == _checksum_as_written(body)
+    return is_as_written or checksum == xxhash.xxh3_128_hexdigest(_compact(content))
 
 
 def parse(data: bytes, where: str) -> Manifest:
@@ -100,7 +114,7 @@ def parse(data: bytes, where: str) -> Manifest:
         checks.readable_format(where, content["format"], FORMAT)
         if content["format"] > 1 and nests_too_deeply(content):
             raise RecursionError
-        if content.pop("checksum") != _checksum(content):
+        if not _matches(content.pop("checksum"), content, data):
             raise DamagedCheckpointError(f"{where} does not match its own checksum")
         del content["format"]
         content["state"] = from_plain(content["state"])

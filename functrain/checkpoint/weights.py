@@ -17,26 +17,31 @@ from functrain.core import checks
 from functrain.core.monitor import Monitor
 from functrain.core.state import TrainState
 from functrain.errors import CheckpointError, ConfigError
-from functrain.serialization import tensor_file
+from functrain.serialization import safetensors
 from functrain.serialization.averaging import MeanFiles
-from functrain.serialization.layout import files_of, layout_for, variants
+from functrain.serialization.layout import (
+    BASE,
+    ObjectLayout,
+    entries,
+    files_of,
+    layout_for,
+    saved_keys,
+    tensor_keys,
+    variants,
+)
 from functrain.serialization.loading import load_objects
 from functrain.serialization.objects import check_objects
 from functrain.serialization.reshard import (
-    Layout,
     Seat,
-    entries,
     has_rivals,
     joined,
     keys_of,
-    saved_keys,
-    tensor_keys,
 )
-from functrain.serialization.stored import Files
-from functrain.serialization.trainable import BASE, Trainable
+from functrain.serialization.stored import CheckpointFiles
+from functrain.serialization.trainable import Trainable
 from functrain.storage.base import Location
 
-Source = tuple[Manifest, Layout]
+Source = tuple[Manifest, ObjectLayout]
 
 
 def load_weights(
@@ -102,7 +107,7 @@ def export_weights(
         tensors = {key: stored.new() for key, stored in mean.tensors(layout).items()}
     try:
         with files.replacing(target, writer=f".{os.getpid()}") as file:
-            file.writelines(tensor_file.blocks(tensors))
+            file.writelines(safetensors.blocks(tensors))
     except OSError as error:
         raise CheckpointError(f"cannot write {target}: {error}") from error
     return manifest.state
@@ -111,7 +116,7 @@ def export_weights(
 def _mean_of(catalog: Catalog, sources: Sequence[Source]) -> MeanFiles:
     return MeanFiles(
         [
-            (Files(catalog.describe(each.name), catalog.local_copies(each.name)), layout)
+            (CheckpointFiles(catalog.describe(each.name), catalog.local_copies(each.name)), layout)
             for each, layout in sources
         ]
     )
@@ -174,7 +179,9 @@ def _verified(
     return manifest, layout
 
 
-def _chosen(manifest: Manifest, name: str, rank: int | None, model: Any, where: str) -> Layout:
+def _chosen(
+    manifest: Manifest, name: str, rank: int | None, model: Any, where: str
+) -> ObjectLayout:
     """One rank's weights, those of the stage that `model` is, or all of them joined."""
     layout = manifest.objects[name]
     if rank is not None:
@@ -192,7 +199,7 @@ def _chosen(manifest: Manifest, name: str, rank: int | None, model: Any, where: 
     return joined(layout, model, rank, elsewhere, where)
 
 
-def _laid_over(top: Mapping[str, Any], rest: Mapping[str, Any]) -> dict[str, Any]:
+def _laid_over(top: ObjectLayout, rest: ObjectLayout) -> dict[str, Any]:
     """An average's layout, with the frozen weights that it left to the model's."""
     below = {key: {"file": rest["file"]} | each for key, each in rest["tensors"].items()}
     values = {"dict": entries(rest) | entries(top)}

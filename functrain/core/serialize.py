@@ -8,6 +8,7 @@ older states load, and a run that does not use the field still opens in a releas
 import json
 import math
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import attrs
@@ -116,8 +117,11 @@ def decode(value: Any) -> Any:
 def nests_too_deeply(plain: Any) -> bool:
     level = [plain]
     for _ in range(DEEPEST):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for items in inner for item in items if isinstance(item, dict | list | tuple)]
+        inner = [each.values() if isinstance(each, dict) else each for each in level]
+        items = list(chain.from_iterable(inner))
+        # By type, since a manifest may have a million items.
+        nested = {kind for kind in set(map(type, items)) if issubclass(kind, dict | list | tuple)}
+        level = [item for item in items if type(item) in nested]
         if not level:
             return False
     return True

@@ -9,13 +9,13 @@ from torch import Tensor
 from functrain.distributed.dtensor import local
 from functrain.errors import CheckpointError
 from functrain.serialization.layout import ObjectLayout
-from functrain.serialization.stored import Files, StoredTensor
+from functrain.serialization.stored import CheckpointFiles, StoredTensor
 
 
-class MeanFiles(Files):
+class MeanFiles(CheckpointFiles):
     """The files of the last of `sources`, whose tensors are those of all, averaged."""
 
-    def __init__(self, sources: Sequence[tuple[Files, ObjectLayout]]) -> None:
+    def __init__(self, sources: Sequence[tuple[CheckpointFiles, ObjectLayout]]) -> None:
         *earlier, (last, layout) = sources
         super().__init__(last.where, last.local_copy)
         for files, other in earlier:

@@ -6,8 +6,8 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
+from functrain.serialization.safetensors import SMALL, in_file_order
 from functrain.serialization.snapshot import Snapshot
-from functrain.serialization.tensor_file import SMALL, in_file_order
 from functrain.tensors.devices import can_pin_for
 
 Place = tuple[str, str]  # a file, and a key in it

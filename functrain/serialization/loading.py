@@ -19,14 +19,17 @@ from functrain.serialization.objects import (
     named_parameters,
 )
 from functrain.serialization.reshard import Seat
-from functrain.serialization.stored import Files, resolve
+from functrain.serialization.stored import CheckpointFiles, resolve
 from functrain.tensors.modules import reshard
 
 _MOST_SHOWN = 5
 
 
 def load_objects(
-    files: Files, layouts: Mapping[str, ObjectLayout], objects: Mapping[str, Any], seat: Seat
+    files: CheckpointFiles,
+    layouts: Mapping[str, ObjectLayout],
+    objects: Mapping[str, Any],
+    seat: Seat,
 ) -> None:
     """Load these objects. None is changed unless all are known to fit."""
     # Models are checked first, for the clearest message, and loaded last, in case another fails.
@@ -77,7 +80,7 @@ def _follow_replacements(objects: Mapping[str, Any], named: dict[str, torch.Tens
     named.update(now)
 
 
-def read_state_dict(files: Files, layout: ObjectLayout) -> Any:
+def read_state_dict(files: CheckpointFiles, layout: ObjectLayout) -> Any:
     """One object's state dict, on the CPU."""
     with files:
         return resolve(files.outline(layout))

@@ -1,4 +1,4 @@
-"""The user's objects: what each one is, and how its state is read and written."""
+"""The user's objects: what each one is, and what functrain's own kinds offer their handlers."""
 
 import re
 from abc import ABC, abstractmethod
@@ -14,11 +14,8 @@ from functrain.errors import ConfigError
 from functrain.serialization.layout import FROZEN
 from functrain.serialization.trainable import Trainable
 from functrain.tensors.modules import (
-    load_plain_state_dict,
     plain_parameters,
-    plain_state_dict,
 )
-from functrain.tensors.optimizer_loading import load_exactly
 from functrain.tensors.param_groups import is_optimizer as is_optimizer
 
 
@@ -55,13 +52,6 @@ def is_model(name: str, value: object) -> bool:
     return name == "model" or module_of(value) is not None
 
 
-def is_lazy(value: object) -> bool:
-    """Whether this is a module that creates tensors when it sees its first batch."""
-    module = module_of(value)
-    tensors = () if module is None else (*module.parameters(), *module.buffers())
-    return any(map(nn.parameter.is_lazy, tensors))
-
-
 def holds_weights(name: str, value: object) -> bool:
     """Whether it counts as weights, which a weights-only checkpoint is for."""
     return is_model(name, value) or getattr(value, "holds_weights", False) is True
@@ -75,20 +65,6 @@ def named_parameters(objects: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         if (module := module_of(value)) is not None
         for key, parameter in plain_parameters(module).items()
     }
-
-
-def read(value: Any) -> Any:
-    return plain_state_dict(value) if isinstance(value, nn.Module) else value.state_dict()
-
-
-def write(value: Any, saved: Any) -> None:
-    """Load a state that is in memory."""
-    if isinstance(value, nn.Module):
-        load_plain_state_dict(value, saved)
-    elif is_optimizer(value):
-        load_exactly(value, saved)
-    else:
-        value.load_state_dict(saved)
 
 
 class Cursor(ABC):

@@ -18,7 +18,7 @@ import xxhash
 from functrain.distributed.dtensor import corner_of, is_sharded, local, mesh_mark
 from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError
-from functrain.serialization import tensor_file
+from functrain.serialization import safetensors
 from functrain.serialization.layout import ObjectLayout
 from functrain.tensors.digests import weight_digest
 from functrain.tensors.memory import memory_of
@@ -150,7 +150,7 @@ def _describe(
     strides: Sequence[int] = (),
     device: torch.device | None = None,
 ) -> dict[str, Any]:
-    described: dict[str, Any] = {"dtype": tensor_file.DTYPE_CODES[dtype], "shape": [*shape]}
+    described: dict[str, Any] = {"dtype": safetensors.DTYPE_CODES[dtype], "shape": [*shape]}
     order = sorted(range(len(strides)), key=lambda dim: (-strides[dim], -shape[dim]))
     if order != sorted(order) and 0 not in strides:
         described["order"] = order

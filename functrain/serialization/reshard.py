@@ -21,20 +21,17 @@ from functrain.serialization.layout import (
     BASE,
     FROZEN,
     ObjectLayout,
+    entries,
     is_divided,
     layout_for,
+    tensor_keys,
     variants,
 )
-from functrain.serialization.layout import entries as entries
-from functrain.serialization.layout import saved_keys as saved_keys
-from functrain.serialization.layout import tensor_keys as tensor_keys
-from functrain.serialization.stored import Files, resolve
+from functrain.serialization.stored import CheckpointFiles, resolve
 from functrain.tensors.modules import plain_state_dict
 from functrain.tensors.optimizer_loading import parameters_of
 
 _BY_PARAMETER = ("names", "shapes", "dtypes")
-
-Layout = ObjectLayout
 
 
 class Seat(NamedTuple):
@@ -171,7 +168,11 @@ def _check_same_meshes(layout: ObjectLayout, value: Any, rank: int, where: str) 
 
 
 def optimizer_state_for(
-    optimizer: Any, layout: ObjectLayout, seat: Seat, named: Mapping[str, Tensor], files: Files
+    optimizer: Any,
+    layout: ObjectLayout,
+    seat: Seat,
+    named: Mapping[str, Tensor],
+    files: CheckpointFiles,
 ) -> tuple[ObjectLayout, Any]:
     """A layout and its outline: a rank's own where that fits, or else gathered by name."""
     own = layout_for(layout, seat.rank or 0)

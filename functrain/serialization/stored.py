@@ -12,14 +12,14 @@ from functrain.distributed.dtensor import corner_of, is_sharded, local, why_not_
 from functrain.errors import CheckpointError
 from functrain.serialization import tree
 from functrain.serialization.layout import ObjectLayout
-from functrain.serialization.tensor_file import DTYPES, Reader
+from functrain.serialization.safetensors import DTYPES, Reader
 from functrain.storage.base import cannot_read
 from functrain.tensors import subclasses
 
 _READ_AHEAD = 1 << 15  # One read serves many small tensors. Large ones bypass the buffer.
 
 
-class Files(ExitStack):
+class CheckpointFiles(ExitStack):
     """A verified checkpoint's files, each opened once. `where` names it in errors."""
 
     def __init__(
@@ -64,7 +64,7 @@ class StoredTensor:
 
     def __init__(
         self,
-        files: Files,
+        files: CheckpointFiles,
         key: str,
         described: Mapping[str, Any],
         made: dict[tuple[str, str], Tensor],

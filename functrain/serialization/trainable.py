@@ -10,7 +10,7 @@ from torch import nn
 
 from functrain.distributed.dtensor import is_sharded, local, whole
 from functrain.errors import CheckpointError, ConfigError
-from functrain.serialization.layout import BASE as BASE
+from functrain.serialization.layout import BASE
 from functrain.tensors import modules
 from functrain.tensors.digests import weight_digest
 

@@ -16,7 +16,7 @@ import torch
 
 from functrain.distributed.dtensor import is_sharded, local, why_not_a_block
 from functrain.errors import CheckpointError
-from functrain.serialization.tensor_file import DTYPE_CODES, RESERVED_KEY
+from functrain.serialization.safetensors import DTYPE_CODES, RESERVED_KEY
 from functrain.tensors import subclasses
 from functrain.tensors.torch_private import sparse_indices, sparse_values
 

@@ -10,6 +10,7 @@ from functrain.core.values import as_float
 from functrain.errors import CheckpointError
 from functrain.serialization import objects as stateful
 from functrain.serialization import tree
+from functrain.serialization.handlers import handler_for
 from functrain.tensors import rng
 from functrain.tensors.digests import digest
 
@@ -49,7 +50,7 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, stateful.Cursor):
         return  # its batches speak for it
     with suppress(CheckpointError):  # a host can save what functrain cannot
-        for key, tensor in tree.split(stateful.read(value), name)[1].items():
+        for key, tensor in tree.split(handler_for(name, value).read(), name)[1].items():
             yield f"the tensor {key!r} of {name!r}", digest(tensor)
 
 

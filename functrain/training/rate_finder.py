@@ -20,6 +20,8 @@ from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, MonitorError
 from functrain.schedules import geometric
 from functrain.serialization import objects as stateful
+from functrain.serialization.handlers import handlers_for
+from functrain.serialization.handlers.base import ObjectHandler
 from functrain.tensors import rng
 from functrain.tensors.fillers import forget_fillers
 from functrain.tensors.modules import modes_restored
@@ -76,8 +78,8 @@ def find_lr(
         stack.enter_context(rng.shielded())
         if isinstance(feed, Feed):
             stack.enter_context(feed._on_trial())
-        for value in objects.values():
-            stack.enter_context(_put_back(value))
+        for handler in handlers_for(objects).values():
+            stack.enter_context(_put_back(handler))
         for rate, batch in zip(map(schedule, range(steps)), _batches(feed), strict=False):
             optimizers.apply(SetRate(rate))
             metrics = as_metrics(split_counts(step(batch))[0])
@@ -103,26 +105,26 @@ def _batches(feed: Feed) -> Iterator[Any]:
 
 
 @contextmanager
-def _put_back(value: Any) -> Iterator[None]:
-    if stateful.is_lazy(value):
+def _put_back(handler: ObjectHandler) -> Iterator[None]:
+    if handler.is_lazy():
         raise ConfigError("the model has lazy parameters. Run one batch through it first.")
-    saved = optree.tree_map(_copy, stateful.read(value))
-    if (module := stateful.module_of(value)) is None:
+    saved = optree.tree_map(_copy, handler.read())
+    if (module := handler.module) is None:
         module = nn.Module()
     gradients = [(each, copy.deepcopy(each.grad)) for each in module.parameters()]
     buffers = {name: _copy(each) for name, each in module.named_buffers()}  # unsaved ones too
-    groups = [dict(group) for group in getattr(value, "param_groups", ())]
+    groups = [dict(group) for group in getattr(handler.value, "param_groups", ())]
     try:
         with modes_restored(module):
             yield
     finally:
-        stateful.write(value, saved)
+        handler.write(saved)
         for parameter, gradient in gradients:
             parameter.grad = gradient
         for name, before in buffers.items():
             if (buffer := module.get_buffer(name)).shape == before.shape:
                 buffer.detach().copy_(before)
-        for group, old in zip(getattr(value, "param_groups", ()), groups, strict=True):
+        for group, old in zip(getattr(handler.value, "param_groups", ()), groups, strict=True):
             group.clear()
             group.update(old)
 

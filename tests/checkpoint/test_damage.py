@@ -1,7 +1,9 @@
+import json
 import shutil
 
 import attrs
 import pytest
+import xxhash
 
 import functrain as ft
 from functrain import policies
@@ -53,6 +55,20 @@ def test_every_changed_byte_of_a_manifest_is_noticed_or_changes_nothing(folder):
         except (DamagedCheckpointError, FormatVersionError):
             noticed += 1
     assert noticed >= len(data) - 1  # the last digit of a float may not change its value
+
+
+def test_a_manifests_checksum_is_of_its_compact_json_however_it_is_laid_out(folder):
+    manifest = Catalog(folder).manifest("step-00000002")
+    manifest = attrs.evolve(manifest, bookmarks={'a": b': 'c": \n"checksum": "é"'})
+    content = json.loads(data := manifest.to_bytes())
+    for text in (data, data.replace(b"\n", b"\r\n"), json.dumps(content, indent=2).encode()):
+        assert manifests.parse(text, "it") == manifest
+    with pytest.raises(DamagedCheckpointError, match="does not match its own checksum"):
+        manifests.parse(data.removesuffix(b"}\n") + b', "ranks": 2}', "it")
+    checksum = content.pop("checksum")
+    assert checksum == xxhash.xxh3_128_hexdigest(
+        json.dumps(content, separators=(",", ":")).encode()
+    )
 
 
 def test_with_no_sound_checkpoint_every_start_raises_and_nothing_moves(folder):

@@ -19,7 +19,7 @@ import functrain as ft
 from functrain import policies
 from functrain.errors import ConfigError, RunFolderError
 from functrain.runtime import watchdog
-from functrain.serialization import tensor_file
+from functrain.serialization import safetensors
 from tests import job
 from tests.ranks import Processes, run_ranks
 from tests.toy import Toy, steps_on_disk
@@ -36,14 +36,14 @@ def slowly(items, seconds=LONG):
 
 
 def write_slowly(seconds):
-    blocks = tensor_file.blocks
+    blocks = safetensors.blocks
 
     def slow_blocks(tensors):
         if "weight" not in tensors:
             return blocks(tensors)
         return slowly([*map(bytes, blocks(tensors)), *[b""] * int(4 * seconds)], seconds)
 
-    tensor_file.blocks = slow_blocks
+    safetensors.blocks = slow_blocks
 
 
 def hold_the_gil(root):

@@ -14,7 +14,7 @@ from torch import nn
 import functrain as ft
 from functrain import policies
 from functrain.errors import CheckpointError, ConfigError
-from functrain.serialization import tensor_file, tree
+from functrain.serialization import safetensors, tree
 from tests.checkpoint.programs import EACH, Box, resume, save
 from tests.job import kept
 from tests.toy import Toy
@@ -22,7 +22,7 @@ from tests.toy import Toy
 
 def through_the_format(value):
     skeleton, tensors = tree.split(value, "it")
-    stored = load(b"".join(tensor_file.blocks(tensors)))
+    stored = load(b"".join(safetensors.blocks(tensors)))
     return tree.join(json.loads(json.dumps(skeleton, allow_nan=False)), stored.__getitem__)
 
 
@@ -61,7 +61,7 @@ def test_any_tree_of_plain_values_and_tensors_comes_back_the_same(value):
         torch.ones(1).expand(3),
         torch.empty(0, 3),
         torch.eye(2).to_sparse(),
-        *(torch.ones(3).to(dtype) for dtype in tensor_file.DTYPE_CODES),
+        *(torch.ones(3).to(dtype) for dtype in safetensors.DTYPE_CODES),
     ],
     ids=lambda value: repr(value)[:40],
 )

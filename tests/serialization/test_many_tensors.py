@@ -10,7 +10,7 @@ from torch import nn
 import functrain as ft
 from functrain import policies
 from functrain.distributed.ranks import Ranks
-from functrain.serialization import snapshot, tensor_file
+from functrain.serialization import safetensors, snapshot
 from functrain.serialization.buffers import Buffers
 from functrain.tensors.modules import plain_state_dict
 from tests.checkpoint.programs import EACH, Box, resume
@@ -72,14 +72,14 @@ def test_neighbours_in_memory_and_small_tensors_are_written_each_as_itself(seed)
         tensor = memory[start : (start := start + chance.choice([0, 2, 40_000, 70_000]))]
         forms = tensor, tensor, tensor, tensor.view(2, len(tensor) // 2).T, tensor.half()
         tensors[str(number)] = chance.choice(forms)
-    stored = load(b"".join(tensor_file.blocks(tensors)))
+    stored = load(b"".join(safetensors.blocks(tensors)))
     torch.testing.assert_close(stored, tensors, rtol=0, atol=0)
 
 
 def test_a_background_save_writes_a_thousand_tensors_in_a_few_blocks_and_copies_none_again():
     objects = {"model": nn.ParameterList(torch.rand(1024) for _ in range(1000))}
     taken = Buffers().copy(snapshot.take(objects, "weights", Ranks()))
-    _, *blocks = filter(len, tensor_file.blocks(taken.files["model.safetensors"]))
+    _, *blocks = filter(len, safetensors.blocks(taken.files["model.safetensors"]))
     assert [type(each) for each in blocks] == [memoryview] * 4
 
 

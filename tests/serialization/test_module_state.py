@@ -9,7 +9,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import functrain as ft
 from functrain.errors import CheckpointError
-from functrain.serialization import tensor_file
+from functrain.serialization import safetensors
 from tests.checkpoint.programs import (
     Box,
     assert_resumes_exactly,
@@ -118,7 +118,7 @@ def test_a_scripted_module_loads(tmp_path):
 
 
 def test_weights_keep_their_memory_strides_and_dtype(tmp_path, monkeypatch):
-    monkeypatch.setattr(tensor_file, "_STAGE", 100)  # two rows at a time
+    monkeypatch.setattr(safetensors, "_STAGE", 100)  # two rows at a time
     save(tmp_path, model=(saved := nn.Conv2d(3, 5, 2)))
     model = nn.Conv2d(3, 5, 2).to(torch.float64, memory_format=torch.channels_last)
     before = model.weight.data_ptr(), model.weight.stride()

@@ -12,7 +12,7 @@ from functrain.serialization.layout import ObjectLayout, layout_for
 from functrain.serialization.objects import holds_weights, module_of
 from functrain.serialization.placement import Part
 from functrain.serialization.reshard import Seat
-from functrain.serialization.stored import Files, resolve
+from functrain.serialization.stored import CheckpointFiles, resolve
 
 
 class Source(NamedTuple):
@@ -21,7 +21,7 @@ class Source(NamedTuple):
     `undo` is run if any object turns out not to fit.
     """
 
-    files: Files
+    files: CheckpointFiles
     seat: Seat
     parameters: Mapping[str, Tensor]
     undo: ExitStack
