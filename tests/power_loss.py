@@ -140,7 +140,7 @@ def _garbled(safe, written):
 
 
 def _shared(safe, written):
-    return len(os.path.commonprefix([safe, written]))
+    return len(os.path.commonprefix([safe, written]))  # noqa: RUF071
 
 
 def _cuts(unsynced, chance, thorough):

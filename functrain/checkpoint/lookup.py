@@ -1,7 +1,8 @@
 """What "best", "latest", a step or a name means: exactly that checkpoint, or an error."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral
+from typing import Any
 
 from attrs import evolve
 
@@ -185,6 +186,19 @@ def best_checkpoint(facts: Facts, monitor: str, score: Score) -> Manifest:
     return found
 
 
+def best_weights(facts: Facts, monitor: Monitor | str | None) -> str:
+    """The name of the object that has the best score, or "" for the usual one."""
+    name, score = best_score(facts, monitor)
+    found = best_checkpoint(facts, name, score)
+    if (scored := scored_weights(found, name)) is None:
+        weights = [key for key, layout in found.objects.items() if layout["weights"]]
+        raise ConfigError(
+            f"{found.name} has the weights {weights}, and which of them had the best {name} cannot "
+            "be told. Choose with name=, or with --name."
+        )
+    return scored
+
+
 def scored_weights(manifest: Manifest, monitor: str) -> str | None:
     """The object whose weights gave the monitor its score, or None if that cannot be told.
 
@@ -199,7 +213,7 @@ def scored_weights(manifest: Manifest, monitor: str) -> str | None:
     return names.pop() if len(names) == 1 else None if names else ""
 
 
-def _is_average(layout: dict[str, dict[str, dict[str, int]]]) -> bool:
+def _is_average(layout: Mapping[str, Any]) -> bool:
     """For a checkpoint that does not say what was scored."""
     values = layout["values"] if isinstance(layout["values"], dict) else {}
     return bool(dict(values.get("dict") or values.get("ordered") or {}).get("functrain.updates"))

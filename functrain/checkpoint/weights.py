@@ -11,7 +11,7 @@ from torch import nn
 from functrain import files
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.facts import Facts
-from functrain.checkpoint.lookup import look_up
+from functrain.checkpoint.lookup import best_weights, look_up
 from functrain.checkpoint.manifest import Manifest
 from functrain.core import checks
 from functrain.core.monitor import Monitor
@@ -50,7 +50,7 @@ def load_weights(
     which: str | int | Sequence[str | int] = "best",
     *,
     monitor: Monitor | str | None = None,
-    name: str = "model",
+    name: str | None = None,
     rank: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> TrainState:
@@ -59,7 +59,8 @@ def load_weights(
     `folder` is the run's folder, or its storage with any `storage_options`. `which` is "best",
     "latest", a step or a checkpoint's name. A list of those gives their mean, with the latest one's
     state and counters. `monitor` chooses between several bests, and `name` is the key that the
-    weights had in the runner's objects.
+    weights had in the runner's objects. By default that is "model", but for the best it is what was
+    scored, such as an average.
 
     If they do not fit, `model` is left as it was. A run that saved `ft.trainable(model)` needs the
     whole model here, with the base that it was trained on.
@@ -74,7 +75,9 @@ def load_weights(
     manifest, layout = sources[-1]
     if isinstance(model, nn.Module) and BASE in entries(layout):
         model = Trainable(model, remembers=False)
-    name = "model" if layout["weights"] else name  # a companion need not have the saved shapes
+    name = (
+        "model" if layout["weights"] or not name else name
+    )  # a companion need not have the saved shapes
     load_objects(_mean_of(catalog, sources), {name: layout}, {name: model}, Seat())
     return manifest.state
 
@@ -85,7 +88,7 @@ def export_weights(
     which: str | int | Sequence[str | int] = "best",
     *,
     monitor: Monitor | str | None = None,
-    name: str = "model",
+    name: str | None = None,
     rank: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> TrainState:
@@ -126,7 +129,7 @@ def _all_verified(
     catalog: Catalog,
     which: Any,
     monitor: Monitor | str | None,
-    name: str,
+    name: str | None,
     rank: int | None,
     model: Any,
 ) -> list[Source]:
@@ -143,7 +146,7 @@ def _look_up(
     facts: Facts,
     wanted: list[Any],
     monitor: Monitor | str | None,
-    name: str,
+    name: str | None,
     rank: int | None,
     model: Any,
 ) -> list[Source]:
@@ -151,8 +154,10 @@ def _look_up(
     if len({each.name for each in manifests}) < max(len(manifests), 1):
         names = [each.name for each in manifests]
         raise ConfigError(f"a mean needs one or more checkpoints, each once, and got {names}")
+    if name is None and wanted == ["best"]:
+        name = best_weights(facts, monitor)
     manifests.sort(key=lambda each: (each.state.step, each.sequence))
-    return [_verified(catalog, each, name, rank, model) for each in manifests]
+    return [_verified(catalog, each, name or "model", rank, model) for each in manifests]
 
 
 def _verified(

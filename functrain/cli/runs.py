@@ -34,7 +34,7 @@ def add_commands(new_command: NewCommand) -> None:
     option("--which", default="best", help="best (default), latest, a step, a name, or 40,50,60")
     option("--average-last", metavar="N", type=int, help="the mean of the last N checkpoints")
     export.add_argument("--monitor", metavar="NAME", help="whose best, if the run has several")
-    export.add_argument("--name", default="model", help="the key in the runner's objects")
+    export.add_argument("--name", help="the key in the runner's objects (default: what was scored)")
     export.add_argument("--rank", type=int, help="whose weights, if the ranks' cannot be joined")
 
 

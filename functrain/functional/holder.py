@@ -26,10 +26,11 @@ from functrain.functional.carry import (
     select,
 )
 from functrain.functional.inference import to_module
+from functrain.functional.running_average import averaged
 from functrain.functional.settings import MEMBERS, Settings
 from functrain.functional.step import Step
 from functrain.functional.tensors import Tensors
-from functrain.serialization.objects import Stack
+from functrain.serialization.objects import Average, Stack
 from functrain.tensors.modules import load_plain_state_dict, plain_state_dict
 
 # Under each name, the holder that took the last step.
@@ -247,8 +248,12 @@ class _Weights(Stack):
             holder.carry = self._with(carry, params, bound.buffers(buffers))
 
 
-class _Average(_Weights):
+class _Average(_Weights, Average):
     """Counts as weights, so that restoring the best brings back the average that scored."""
+
+    def _replace_live_weights(self) -> None:
+        carry = self.holder.carry
+        self.holder.carry = carry._replace(params=_copies(averaged(carry).params))
 
     def _params(self, carry: Carry) -> Tensors:
         return {**carry.params, **carry.opt_state["ema"]["average"]}

@@ -13,6 +13,7 @@ from functrain.functional.carry import Carry
 from functrain.functional.decay import FRACTION
 from functrain.functional.optimizer import Optimizer, Rule, Setting
 from functrain.functional.tensors import Hyper, Rate, Tensors, each, fitted, in_float64, named, pick
+from functrain.serialization.scored import note_read
 
 
 @frozen
@@ -80,6 +81,7 @@ def averaged(carry: Carry) -> Carry:
     """
     if "ema" not in carry.opt_state:
         raise ConfigError("this carry holds no average. End the optimizer's chain with ema(decay).")
+    note_read()
     average = carry.opt_state["ema"]["average"]
     return carry._replace(
         params={name: average.get(name, p).to(p.dtype) for name, p in carry.params.items()}

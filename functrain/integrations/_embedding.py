@@ -15,7 +15,7 @@ from attrs import evolve
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.checkpointer import Export, Payload
 from functrain.checkpoint.facts import Facts
-from functrain.checkpoint.lookup import look_up
+from functrain.checkpoint.lookup import best_score, look_up, scored_weights
 from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.record import Ledger, Record
 from functrain.checkpoint.resume_plan import newest_sound
@@ -153,6 +153,11 @@ class Embedding(ABC):
 
         def verified(facts: Facts) -> Manifest:
             best = look_up(facts, "best", monitor)
+            if scored := scored_weights(best, best_score(facts, monitor)[0]):
+                raise CheckpointError(
+                    f"the best score is that of {scored!r}, and not of the weights in the host's "
+                    "file. Load it with functrain.load_weights(folder, model)."
+                )
             catalog.verify(best, best.files_for((), streams=False))
             return best
 

@@ -12,6 +12,7 @@ from functrain.distributed.interruption import EvaluationCutShort, interruptible
 from functrain.distributed.ranks import Ranks
 from functrain.distributed.reductions import Sums, add_sums, as_means, as_sums
 from functrain.errors import ConfigError, EffectError, MetricError
+from functrain.serialization.scored import Scored
 
 Evaluator = Callable[[], Mapping[str, Any] | None]
 
@@ -32,7 +33,9 @@ def check_evaluators(
     return found
 
 
-def _run(evaluators: Mapping[str | None, Evaluator], wanted: str | None) -> dict[str, float]:
+def _run(
+    evaluators: Mapping[str | None, Evaluator], wanted: str | None, scored: Scored
+) -> dict[str, float]:
     """The metrics of the one with this name, or of all. A rank may have none."""
     if not evaluators:
         raise EffectError(
@@ -47,14 +50,18 @@ def _run(evaluators: Mapping[str | None, Evaluator], wanted: str | None) -> dict
     metrics: dict[str, float] = {}
     for name, evaluate in evaluators.items():
         if wanted in (None, name):
+            scored.begin()
             result = evaluate()
-            metrics |= Evaluated({} if result is None else result, name=name).metrics
+            own = Evaluated({} if result is None else result, name=name).metrics
+            scored.end(own, was_watched=True)
+            metrics |= own
     return metrics
 
 
 def evaluate_on_ranks(
     evaluators: Mapping[str | None, Evaluator],
     request: Evaluate,
+    scored: Scored,
     ranks: Ranks,
     is_signalled: Callable[[], bool],
     is_pipeline: bool,
@@ -63,7 +70,7 @@ def evaluate_on_ranks(
     sums: Sums | None
     try:
         with interruptible(is_signalled, ranks, is_pipeline):
-            sums = as_sums(_run(evaluators, request.name))
+            sums = as_sums(_run(evaluators, request.name, scored))
     except EvaluationCutShort:
         sums = None
     if (sums := ranks.combine(sums, _add_if_complete)) is None:

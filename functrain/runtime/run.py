@@ -16,6 +16,7 @@ from attrs import evolve
 
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.checkpointer import Checkpointer, Payload
+from functrain.checkpoint.lookup import scored_weights
 from functrain.checkpoint.ownership import Ownership
 from functrain.checkpoint.program import Program, explain
 from functrain.checkpoint.record import Record
@@ -26,6 +27,7 @@ from functrain.core.description import shown
 from functrain.core.driver import Driver
 from functrain.core.effects import Effect, Evaluate, Restore, SetRate
 from functrain.core.events import (
+    Evaluated,
     Event,
     Failed,
     Interrupted,
@@ -52,7 +54,8 @@ from functrain.runtime.options import Options
 from functrain.runtime.signals import Signals, exit_for
 from functrain.runtime.sync import Sync
 from functrain.runtime.watchdog import Watchdog
-from functrain.serialization.objects import Cursor, check_objects, cursors
+from functrain.serialization.objects import Average, Cursor, check_objects, cursors
+from functrain.serialization.scored import Scored
 from functrain.serialization.validation import Validation
 from functrain.storage import lock
 from functrain.tensors import rng
@@ -101,6 +104,7 @@ class Run:
         self._effects = Effects(
             self._objects, self._optimizers, options.handlers, self._logs, self.ranks
         )
+        self._scored = Scored(self._objects)
         self._observer = OBSERVER.get()
         self._ownership: Ownership | None = None
         self._next_progress, self._has_stepped = 0.0, False
@@ -317,6 +321,8 @@ class Run:
         if isinstance(event, StepEnded):
             counts = {name: Count(each, summed=True) for name, each in event.counts.items()}
             return self.step(driver.state, counts)
+        if isinstance(event, Evaluated):
+            self._scored.end(event.metrics, was_watched=False)
         progress.tick()
         return driver.dispatch(self._sync.agree(event))
 
@@ -353,6 +359,7 @@ class Run:
             # A loader's workers take seconds to end if they are left to the garbage collector.
             self._objects.clear()
             self._own.clear()
+            self._scored.close()
             self._options = evolve(self._options, objects=None)
             self._optimizers.own_rate.stop_watching()
             self._watchdog.stop()
@@ -399,6 +406,7 @@ class Run:
             **self._logs.bookmarks(),
             **self._program.recorded(),
             "optimizers": self._optimizers.as_built(),
+            "scored": dict(self._scored.names),
             "lineage": dict(self._checkpointer.lineage.cuts),
             **({"run": self.identity} if self._payload else {}),
         }
@@ -430,7 +438,11 @@ class Run:
     def restore_best(self, monitor: str, state: TrainState) -> None:
         best = best_to_restore(state, monitor)
         with self._restoring(Restore(str(best.checkpoint), weights_only=True), state):
-            self._checkpointer.restore_best(monitor, best)
+            manifest = self._checkpointer.restore_best(monitor, best)
+            if isinstance(
+                average := self._objects.get(scored_weights(manifest, monitor) or ""), Average
+            ):
+                average._replace_live_weights()
 
     @contextmanager
     def _restoring(self, effect: Restore, state: TrainState) -> Iterator[None]:
@@ -463,6 +475,7 @@ class Run:
             result = evaluate_on_ranks(
                 self._evaluators,
                 request,
+                self._scored,
                 self.ranks,
                 lambda: bool(self._signals.received),
                 self._is_pipeline,

@@ -97,7 +97,15 @@ def cursors(objects: Mapping[str, Any]) -> dict[str, Cursor]:
     return {name: value for name, value in objects.items() if isinstance(value, Cursor)}
 
 
-class Overlay(ABC):
+class Average(ABC):
+    """Weights that may be scored in place of a model's."""
+
+    @abstractmethod
+    def _replace_live_weights(self) -> None:
+        """Give the model these weights for good."""
+
+
+class Overlay(Average):
     """Other values for some parameters of `_model`, such as their average.
 
     Its state dict is the whole model's, and lists under `FROZEN` the parameters for which it has
@@ -107,6 +115,8 @@ class Overlay(ABC):
     FROZEN = FROZEN
     holds_weights = True
     _model: nn.Module
+    #: Whether the model has its values for now.
+    _applied = False
 
     @abstractmethod
     def _make_room(self, saved: Mapping[str, Any]) -> Mapping[str, torch.Tensor]:

@@ -14,6 +14,7 @@ from functrain.core import checks
 from functrain.distributed.dtensor import local
 from functrain.errors import ConfigError
 from functrain.serialization.objects import Overlay
+from functrain.serialization.scored import note_read
 from functrain.tensors.modules import (
     on_gradient,
     plain_name,
@@ -58,7 +59,6 @@ class WeightAverage(Overlay):
         self._has_infinity: dict[str, bool] = {}
         self._watched: set[str] = set()
         self._versions: dict[str, int] | None = {}  # None once a change has been warned of
-        self._applied = False
         self.updates = 0
 
     def _live(self) -> dict[str, torch.Tensor]:
@@ -119,6 +119,7 @@ class WeightAverage(Overlay):
     @contextmanager
     def applied(self) -> Iterator[nn.Module]:
         """Within the block the model has the averaged weights, and afterwards its own again."""
+        note_read(self)
         live = {n: each.detach() for n, each in self._live().items() if n in self._averages}
         own = {name: each.clone() for name, each in live.items()}
         was_applied, self._applied = self._applied, True
@@ -131,6 +132,11 @@ class WeightAverage(Overlay):
             reshard(self._model)
             for name, each in live.items():
                 each.copy_(own[name])
+
+    def _replace_live_weights(self) -> None:
+        for name, parameter in self._live().items():
+            if name in self._averages:
+                parameter.detach().copy_(self._averages[name])
 
     def state_dict(self) -> dict[str, Any]:
         """The model's state dict with averaged parameters, so it loads into the plain model."""

@@ -23,6 +23,7 @@ from functrain.distributed.interruption import (
 from functrain.distributed.ranks import Ranks
 from functrain.distributed.reductions import Sums, add_sums
 from functrain.errors import ConfigError, DataError, MetricError
+from functrain.serialization.scored import note_measured
 from functrain.tensors.batches import Device, autocast_dtype, to_device
 from functrain.tensors.meter import to_host, widest_float
 from functrain.tensors.modules import modes_restored, reshard
@@ -77,7 +78,9 @@ def mean_metrics(
     sums = dict(zip(totals, to_host(list(totals.values())), strict=True))
     mine: Sums = {name: (sums[name], counts[name], None) for name in sums}
     overall = ranks.combine(mine, add_sums)
-    return {name: total / n if n else float("nan") for name, (total, n, _) in overall.items()}
+    means = {name: total / n if n else float("nan") for name, (total, n, _) in overall.items()}
+    note_measured(model, means)
+    return means
 
 
 def gather_samples(
