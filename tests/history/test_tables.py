@@ -169,6 +169,7 @@ FORMS = {
     "torn before the mark": "step,val_loss\n1,0.75\n2,0.5\n3,0",
     "torn in the step": "val_loss,step\n0.75,001\n0.5,002\n0.1,00",
     "Windows-1252": "Résumé\nstep,val_loss\n1,0.75\n2,0.5\n".encode("cp1252"),
+    "Windows-1252 in a cell": "step;val_loss\n1;0,75\n2;0,5\n1\xa0000;—\n".encode("cp1252"),
     "a stray byte after a BOM": b"\xef\xbb\xbfstep,val_loss,note\n1,0.75,\xe9 \n2,0.5,\n",
     "UTF-16 torn in a character": "step,val_loss\n1,0.75\n2,0.5\n3,".encode("utf-16")[:-1],
     "UTF-32 torn in a character": "step,val_loss\n1,0.75\n2,0.5\n3,".encode("utf-32")[:-1],

@@ -20,6 +20,8 @@ from functrain.history.readers.text import LONGEST_LINE, fault
 from functrain.history.readers.trainer_state import AFTER_TRAINING, BEFORE_TRAINING
 
 _HEADER = struct.Struct("<QI")
+# A record may have numbers beside a picture, as all that one call logs.
+_LARGEST_RECORD = 1 << 24
 _TENSORS = {
     types_pb2.DT_FLOAT: ("<f", "float_val"),
     types_pb2.DT_DOUBLE: ("<d", "double_val"),
@@ -46,7 +48,8 @@ def _events(path: Path, notes: dict[str, None]) -> Iterator[Any]:
                 raise _damaged(path, at)
             if (end := at + _HEADER.size + length + 4) > size:
                 break
-            if length > LONGEST_LINE:  # an image or a graph
+            if length > _LARGEST_RECORD:  # a video or a graph
+                notes[f"Records of over {_LARGEST_RECORD >> 20} MiB are left out."] = None
                 file.seek(end)
             else:
                 data, checksum = file.read(length), int.from_bytes(file.read(4), "little")

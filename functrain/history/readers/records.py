@@ -8,14 +8,17 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
+from attrs import Factory, define
+
 from functrain.core.checks import alternatives, counted
 from functrain.history.readers.axes import is_epoch, ranked
 from functrain.history.readers.cells import Unreadable
 from functrain.history.readers.rows import MOST_TITLE_LINES
 from functrain.history.readers.series import ForeignLog
-from functrain.history.readers.sheet import GROUPS, MOST_COLUMNS, Column, Sheet, as_log
+from functrain.history.readers.sheet import GROUPS, Column, Sheet, as_log
 from functrain.history.readers.text import (
     LONGEST_LINE,
+    MOST_COLUMNS,
     fault,
     numbered_lines,
     open_text,
@@ -28,6 +31,8 @@ Numbered = Iterator[tuple[int, Record]]
 
 _PADDING = " \t\n\ufeff\0\x1a"  # from joined files, a crash and DOS
 _SAMPLE = 2000
+_LONGEST_NAME = 4096
+_TOO_MANY_KEYS = f"this log has more than {MOST_COLUMNS:,} keys."
 _NOT_AN_OBJECT = "this line is not one JSON object. Mend it or remove it."
 _parse = json.JSONDecoder(parse_int=float).decode
 
@@ -53,26 +58,62 @@ def read_json_list(path: Path, entries: Sequence[Any], step_column: str | None) 
         for number, entry in enumerate(entries, 1):
             if not isinstance(entry, dict):
                 raise fault(path, number, "each entry must be an object.", "entry")
-            yield number, _flat(entry)
+            try:
+                yield number, _flat(entry)
+            except Unreadable as error:
+                raise fault(path, number, str(error), "entry") from None
 
     return _read(path, "entry", records, step_column)
+
+
+@define
+class _Key:
+    """How many records have a key, its first few values, and whether a later one differs."""
+
+    count: int = 0
+    first: list[float | None] = Factory(list)
+    moves: bool = False
+
+
+class _Sample:
+    """What the first records tell of each key. They may be too large to keep."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.keys: defaultdict[str, _Key] = defaultdict(_Key)
+        self.beside_epoch_and_iter: set[str] = set()
+
+    def add(self, record: Record) -> None:
+        self.size += 1
+        for name, value in record.items():
+            key, number = self.keys[name], json_number(value)
+            key.count += 1
+            if key.count <= 3:
+                key.first.append(number)
+            key.moves |= number not in key.first[:1]
+        if "epoch" in record and "iter" in record:
+            self.beside_epoch_and_iter.update(record)
 
 
 def _read(
     path: Path, place: str, source: Callable[[list[str]], Numbered], step_column: str | None
 ) -> ForeignLog:
     """`source` gives the records from the start, and adds to the notes that it is given."""
-    sample = [record for _, record in islice(source([]), _SAMPLE)]
+    sample = _Sample()
+    for number, record in islice(source([]), _SAMPLE):
+        sample.add(record)
+        if len(sample.keys) > MOST_COLUMNS:
+            raise fault(path, number, _TOO_MANY_KEYS, place)
     sheet = Sheet(path, _find_axis(path, sample, step_column), place)
     records = source(sheet.notes)
-    is_mmengine = any(record.keys() >= {"epoch", "iter", sheet.axis} for record in sample)
+    is_mmengine = sheet.axis in sample.beside_epoch_and_iter
     if is_mmengine and not step_column and _evaluates_by_epoch(source([]), sheet.axis):
         sheet.notes.append(
             f"An evaluation's {sheet.axis!r} is its epoch, so the log is read by epochs, with the "
             "last training record of each."
         )
         records, sheet.axis, sheet.unit = _by_epoch(records, sheet.axis), "epoch", "epoch"
-    _fill(sheet, records, sorted({k for each in sample for k in each if plain_name(k) in GROUPS}))
+    _fill(sheet, records, sorted(key for key in sample.keys if plain_name(key) in GROUPS))
     return as_log(sheet)
 
 
@@ -89,6 +130,8 @@ def _lines(path: Path, notes: list[str]) -> Numbered:
             record = _flat(_parse(line)) if line[0] == "{" else None
         except ValueError:
             record = None
+        except Unreadable as error:
+            raise fault(path, number, str(error)) from None
         except RecursionError:
             raise fault(path, number, "this JSON nests too deeply.") from None
         if record is not None:
@@ -101,22 +144,30 @@ def _lines(path: Path, notes: list[str]) -> Numbered:
         notes.append(f"Line {broken} looks cut short, and is left out.")
 
 
-def _flat(record: Record, prefix: str = "") -> dict[str, Any]:
+def _flat(record: Record) -> dict[str, Any]:
+    """Names are held to a length, since each nested one repeats all the keys above it."""
     flat: dict[str, Any] = {}
-    for key, value in record.items():
-        if type(value) is dict:
-            flat |= _flat(value, f"{prefix}{key}/")
-        elif value is not None and value != "":
-            flat[prefix + key] = value
+    levels = [("", iter(record.items()))]
+    while levels:
+        prefix, items = levels[-1]
+        for key, value in items:
+            if len(name := prefix + key) > _LONGEST_NAME:
+                raise Unreadable(f"a key is longer than {_LONGEST_NAME:,} characters.")
+            if type(value) is dict:
+                levels.append((name + "/", iter(value.items())))
+                break
+            if value is not None and value != "":
+                flat[name] = value
+            if len(flat) > MOST_COLUMNS:
+                raise Unreadable(_TOO_MANY_KEYS)
+        else:
+            levels.pop()
     return flat
 
 
-def _find_axis(path: Path, sample: Sequence[Record], step_column: str | None) -> str:
+def _find_axis(path: Path, sample: _Sample, step_column: str | None) -> str:
     """The likeliest key that most lines have, and that moves. Settings have such names too."""
-    seen = defaultdict(list)
-    for record in sample:
-        for key, value in record.items():
-            seen[key].append(json_number(value))
+    seen = sample.keys
     # A tracker's own "_step" counts its calls, so any other step comes first.
     keys = sorted(seen, key=lambda key: key.startswith("_"))
     if step_column:
@@ -135,9 +186,9 @@ def _find_axis(path: Path, sample: Sequence[Record], step_column: str | None) ->
         )
 
     def doubts(key: str) -> tuple[bool, ...]:
-        values, epoch = seen[key], is_epoch(plain_name(key))
-        is_odd = any(each is None or not (epoch or each.is_integer()) for each in values[:3])
-        return is_odd, len(set(values)) == 1, 2 * len(values) <= len(sample), epoch, key[0] == "_"
+        known, epoch = seen[key], is_epoch(plain_name(key))
+        is_odd = any(each is None or not (epoch or each.is_integer()) for each in known.first)
+        return is_odd, not known.moves, 2 * known.count <= sample.size, epoch, key[0] == "_"
 
     return min(found, key=doubts)
 
@@ -168,14 +219,15 @@ def _by_epoch(records: Numbered, axis: str) -> Numbered:
 
 def _fill(sheet: Sheet, records: Numbered, groups: Sequence[str]) -> None:
     axis, columns = sheet.axis, sheet.columns
-    unnumbered, first_lines = 0, dict[str, int]()
+    unnumbered, first_lines, keys = 0, dict[str, int](), set[str]()
     for line, record in records:
-        if len(columns) + len(first_lines) > MOST_COLUMNS:
-            raise sheet.fault(line, f"this log has more than {MOST_COLUMNS:,} keys.")
+        keys.update(record)
+        if len(keys) > MOST_COLUMNS:
+            raise sheet.fault(line, _TOO_MANY_KEYS)
         if axis not in record:
             if numbers := [key for key, each in record.items() if json_number(each) is not None]:
                 unnumbered += 1
-                first_lines = dict.fromkeys(numbers, line) | first_lines
+                first_lines |= {key: line for key in numbers if key not in first_lines}
             continue
         group = "\n".join(str(record.get(key, "")) for key in groups) if groups else None
         row = sheet.add_row(line, _step(sheet, line, record[axis]), group)

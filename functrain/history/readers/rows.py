@@ -8,9 +8,16 @@ from pathlib import Path
 
 from attrs import frozen
 
+from functrain.errors import HistoryError
 from functrain.history.readers.axes import INDEX, table_axis
 from functrain.history.readers.cells import Unreadable, read_number
-from functrain.history.readers.text import LONGEST_LINE, fault, numbered_lines, plain_name
+from functrain.history.readers.text import (
+    LONGEST_LINE,
+    MOST_COLUMNS,
+    fault,
+    numbered_lines,
+    plain_name,
+)
 
 MOST_TITLE_LINES = 100
 
@@ -46,10 +53,22 @@ def _has_index(names: Sequence[str]) -> bool:
     return is_nameless and not any(map(_is_number, names[1:]))
 
 
+def too_wide(path: Path, line: int) -> HistoryError:
+    return fault(path, line, f"this table has more than {MOST_COLUMNS:,} columns.")
+
+
+def _first_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Enough for a title, a header and a row, each of which may be as long as a line."""
+    left = 3 * LONGEST_LINE
+    for number, line in islice(numbered_lines(path), MOST_TITLE_LINES + 20):
+        yield number, line
+        if (left := left - len(line)) < 0:
+            return
+
+
 def find_layout(path: Path, step_column: str | None) -> Layout:
     """The header is the first line that names a step or an epoch and has a number below it."""
-    start = list(islice(numbered_lines(path), MOST_TITLE_LINES + 20))
-    lines = [(number, line) for number, line in start if line.strip(_RULES)]
+    lines = [(number, line) for number, line in _first_lines(path) if line.strip(_RULES)]
     if not lines:
         raise fault(path, None, "this file is empty.")
     unconfirmed, indexed = [], []
@@ -57,7 +76,8 @@ def find_layout(path: Path, step_column: str | None) -> Layout:
         titles = frozenset(title.strip(_RULES) for _, title in lines[:index])
         below = next((each for _, each in lines[index:] if not _is_aside(each, line)), "")
         for delimiter in _DELIMITERS:
-            names, first_row = _column_names(_split(line, delimiter)), _split(below, delimiter)
+            names = _column_names(_split(line, delimiter)[: MOST_COLUMNS + 1])
+            first_row = _split(below, delimiter)
             if not step_column and _has_index(names) and _starts_the_data(first_row, 0):
                 indexed.append(Layout(delimiter, INDEX, number, titles))
             names = [plain_name(name) for name in names]
@@ -121,11 +141,14 @@ def split_rows(path: Path, layout: Layout) -> Iterator[tuple[int, list[str], boo
                 continue
             line = line.strip(_PADDING)
         if delimiter is None:
-            yield number, _split(line, None), ended
+            cells = _split(line, None)
         elif '"' not in line:
-            yield number, line.rstrip("\n").split(delimiter), ended
+            cells = line.rstrip("\n").split(delimiter)
         else:
-            yield number, *_quoted(path, number, line, lines, delimiter)
+            cells, ended = _quoted(path, number, line, lines, delimiter)
+        if len(cells) > MOST_COLUMNS:
+            raise too_wide(path, number)
+        yield number, cells, ended
 
 
 def _quoted(

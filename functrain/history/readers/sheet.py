@@ -19,7 +19,6 @@ from functrain.history.readers.series import (
 )
 from functrain.history.readers.text import fault, plain_name
 
-MOST_COLUMNS = 10_000
 # Rows that differ in such a column belong to different curves, and must not replace each other.
 GROUPS = frozenset(
     ("split", "phase", "mode", "stage", "set", "subset", "dataset", "type", "tag", "metric", "name")

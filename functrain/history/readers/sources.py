@@ -11,7 +11,7 @@ from functrain.errors import ConfigError, HistoryError
 from functrain.history.readers.journal import JournalRecording
 from functrain.history.readers.records import is_json_lines, read_json_lines, read_json_list
 from functrain.history.readers.table import read_table
-from functrain.history.readers.text import checked_start, fault, open_text
+from functrain.history.readers.text import LONGEST_LINE, fault, open_text
 from functrain.history.readers.trainer_state import is_log_history, load_json, read_trainer_state
 from functrain.history.recording import Recording
 from functrain.journal.format import BUILT_IN_EVENTS
@@ -28,6 +28,13 @@ _JOURNAL_LINE = re.compile(
     r'\s*\{\s*("record":\s*"\w+",\s*"format"|"event":\s*"(' + "|".join(BUILT_IN_EVENTS) + ')")'
 )
 _MOST_FILES = 100_000
+_NOT_A_LOG = {
+    b"version https://git-lfs": "a Git LFS pointer to the log. Fetch the log with `git lfs pull`",
+    b"PK\x03\x04": "a zip archive, such as a spreadsheet. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    b"\x1f\x8b": "compressed with gzip. Unpack it first",
+    b"PAR1": "a Parquet file. Save it as CSV",
+}
 
 
 def read(
@@ -69,7 +76,7 @@ def _read_files(
 ) -> Recording:
     first = files[0]
     for file in files:
-        checked_start(file)
+        _refuse_other_formats(file)
     kind = "events" if _is_event_file(first) else _kind_of_text(first)
     if kind == "table":
         return read_table(first, step_column)
@@ -91,6 +98,14 @@ def _read_files(
     return read_trainer_state(first, content)
 
 
+def _refuse_other_formats(path: Path) -> None:
+    with path.open("rb") as file:
+        start = file.read(32)
+    for magic, kind in _NOT_A_LOG.items():
+        if start.startswith(magic):
+            raise fault(path, None, f"this file is {kind}.")
+
+
 def _is_event_file(path: Path) -> bool:
     # TensorBoard's download button names a CSV after its run.
     return "tfevents" in path.name and path.suffix.lower() not in (*_TABLES, *_JSON_LINES, ".json")
@@ -98,10 +113,11 @@ def _is_event_file(path: Path) -> bool:
 
 def _kind_of_text(path: Path) -> str:
     with open_text(path) as file:
-        start = file.read(4096)
+        start = file.read(LONGEST_LINE + 1)
     if path.name == JOURNAL or _JOURNAL_LINE.match(start):
         return "journal"
-    if is_json_lines(path):
+    is_one_long_line = len(start) > LONGEST_LINE and "\n" not in start
+    if (is_one_long_line and path.suffix.lower() in _JSON_LINES) or is_json_lines(path):
         return "lines"
     is_json = path.suffix.lower() == ".json" or re.match(r'\s*(\[\s*)?\{\s*"', start)
     return "json" if is_json else "table"

@@ -14,10 +14,10 @@ from functrain.history.readers.cells import (
     lacks_exponent,
     read_number,
 )
-from functrain.history.readers.rows import Layout, find_layout, split_rows
+from functrain.history.readers.rows import Layout, find_layout, split_rows, too_wide
 from functrain.history.readers.series import ForeignLog
-from functrain.history.readers.sheet import GROUPS, MOST_COLUMNS, Column, Sheet, as_log
-from functrain.history.readers.text import plain_name
+from functrain.history.readers.sheet import GROUPS, Column, Sheet, as_log
+from functrain.history.readers.text import MOST_COLUMNS, plain_name
 
 _END: tuple[int, list[str], bool] = (0, [], False)
 
@@ -51,8 +51,6 @@ class _Table(Sheet):
             raise self.fault(line, "no complete row follows this header.")
 
     def _take_header(self, line: int, cells: Sequence[str]) -> None:
-        if max(len(cells), len(self.columns)) > MOST_COLUMNS:
-            raise self.fault(line, f"this table has more than {MOST_COLUMNS:,} columns.")
         names = self.layout.names(cells)
         while names and not names[-1]:
             names.pop()
@@ -73,6 +71,8 @@ class _Table(Sheet):
                     column.error = self.fault(line, f"two columns are called {name!r}.")
                 seen.add(name)
                 self._places.append((place, column))
+        if len(self.columns) >= MOST_COLUMNS:  # with those of earlier headers
+            raise too_wide(self.path, line)
         if others := [name for name in plain if is_step(name) and name != self.axis]:
             note = f"Rows are numbered by {self.axis!r}, not by {others[0]!r}."
             self.notes += [] if note in self.notes else [note]

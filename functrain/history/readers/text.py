@@ -9,14 +9,7 @@ from typing import Any, TextIO
 from functrain.errors import HistoryError
 
 LONGEST_LINE = 1 << 20
-
-_NOT_A_LOG = {
-    b"version https://git-lfs": "a Git LFS pointer to the log. Fetch the log with `git lfs pull`",
-    b"PK\x03\x04": "a zip archive, such as a spreadsheet. Unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
-    b"\x1f\x8b": "compressed with gzip. Unpack it first",
-    b"PAR1": "a Parquet file. Save it as CSV",
-}
+MOST_COLUMNS = 10_000
 
 
 def _as_windows_1252(error: Any) -> tuple[str, int]:
@@ -31,19 +24,12 @@ def fault(path: Path, line: int | None, cause: str, place: str = "line") -> Hist
     return HistoryError(f"{path}{'' if line is None else f', {place} {line}'}: {cause}")
 
 
-def checked_start(path: Path) -> bytes:
-    """The first bytes of a file, unless they show that it is no log."""
-    with path.open("rb") as file:
-        start = file.read(32)
-    for magic, kind in _NOT_A_LOG.items():
-        if start.startswith(magic):
-            raise fault(path, None, f"this file is {kind}.")
-    return start
-
-
 def open_text(path: Path) -> TextIO:
     """Open `path` with its own encoding and with every kind of line end read as a newline."""
-    return path.open(encoding=json.detect_encoding(checked_start(path)), errors="functrain")
+    with path.open("rb") as file:
+        start = file.read(4)
+    # Detectors go by what looks like language, and take some tables of numbers for Chinese.
+    return path.open(encoding=json.detect_encoding(start), errors="functrain")
 
 
 def numbered_lines(path: Path, longest: int = LONGEST_LINE) -> Iterator[tuple[int, str]]:

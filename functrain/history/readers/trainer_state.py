@@ -7,7 +7,7 @@ from typing import Any
 
 from functrain.errors import HistoryError
 from functrain.history.readers.series import LARGEST_STEP, ForeignLog, Series, completed_epochs
-from functrain.history.readers.text import fault, open_text
+from functrain.history.readers.text import LONGEST_LINE, fault, open_text
 
 LARGEST_FILE = 1 << 31  # it is parsed whole, in several times its size
 
@@ -20,7 +20,11 @@ def load_json(path: Path) -> Any:
         raise fault(path, None, f"this file is larger than {LARGEST_FILE >> 30} GiB.")
     try:
         with open_text(path) as file:
+            _check_start(file.read(LONGEST_LINE))
+            file.seek(0)
             return json.load(file, parse_int=float)
+    except MemoryError:
+        raise fault(path, None, "this JSON is too large for this machine's memory.") from None
     except RecursionError:
         raise fault(path, None, "this JSON nests too deeply.") from None
     except json.JSONDecodeError as error:
@@ -31,6 +35,17 @@ def load_json(path: Path) -> Any:
         else:
             cause = f"this is not valid JSON: {error.msg}."
         raise fault(path, error.lineno, cause) from None
+
+
+def _check_start(start: str) -> None:
+    """Raise for a fault that shows early, before the whole of a large file is in memory."""
+    if len(start) == LONGEST_LINE:
+        try:
+            json.loads(start, parse_int=float)
+        except json.JSONDecodeError as error:
+            is_at_the_cut = error.pos > len(start) - 16 or error.msg.startswith("Unterminated")
+            if not is_at_the_cut:
+                raise
 
 
 def is_log_history(content: list[Any]) -> bool:
