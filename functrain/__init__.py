@@ -13,7 +13,7 @@ from functrain import pytree
 from functrain import schedules as schedules
 from functrain.core.counts import Count
 from functrain.core.declaration import Declaration, declaration_of
-from functrain.core.effects import EnterStage, Evaluate, Log, Restore, Save, SetRate
+from functrain.core.effects import EnterStage, Evaluate, Log, Restore, Save, SetRate, Transition
 from functrain.core.events import (
     EpochEnded,
     Evaluated,
@@ -26,7 +26,7 @@ from functrain.core.events import (
     Told,
 )
 from functrain.core.monitor import Monitor
-from functrain.core.reducer import Policy, Transition, chain, declare, reduce
+from functrain.core.reducer import Policy, chain, declare, reduce
 from functrain.core.serialize import from_json, to_json
 from functrain.core.slots import Slot
 from functrain.core.state import Score, Stop, TrainState

@@ -5,9 +5,8 @@
 
 import math
 
-from functrain.core.effects import Evaluate, Save
+from functrain.core.effects import Evaluate, Save, Transition
 from functrain.core.events import Event, Told
-from functrain.core.reducer import Transition
 from functrain.core.state import TrainState
 from functrain.core.toolkit import hold_next, scale_rate
 

@@ -54,7 +54,8 @@ def describe(policy: object) -> list[Description]:
     [{'$call': 'Request', 'trigger': {'$call': 'every', 'steps': 5}, 'effect': 'ping'}]
     """
     whole = described(policy)
-    return whole.get(_ARGUMENTS, []) if whole.get(_CALL) == "chain" else [whole]
+    is_chain = isinstance(policy, Described) and whole.get(_CALL) == "chain"
+    return whole.get(_ARGUMENTS, []) if is_chain else [whole]
 
 
 def described(value: object) -> Description:

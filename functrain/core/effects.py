@@ -1,13 +1,16 @@
 """Effects: what a policy asks for. Any object can be one, given a handler in the runner."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from attrs import field, frozen
 
+from functrain.core.state import TrainState
 from functrain.core.values import FrozenMap, share_nan
 
 Effect: TypeAlias = object
+#: What a policy returns.
+Transition: TypeAlias = tuple[TrainState, Sequence[Effect]]
 
 
 def _frozen_values(values: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -1,13 +1,15 @@
 """Monitors: which number of an evaluation counts, and which way is better."""
 
 from collections.abc import Callable, Mapping
+from typing import Literal
 
 from attrs import field, frozen
 
 from functrain.core import checks
-from functrain.core.state import Mode
 from functrain.core.values import as_float
 from functrain.errors import ConfigError, MonitorError
+
+Mode = Literal["min", "max"]
 
 
 @frozen

@@ -12,9 +12,10 @@ from typing import TypeAlias
 from attrs import astuple, evolve, frozen
 
 from functrain.core import checks
+from functrain.core.commands import obey
 from functrain.core.declaration import Declaration, declaration_of, joined
 from functrain.core.description import Described, call, shown
-from functrain.core.effects import Effect
+from functrain.core.effects import Effect, Transition
 from functrain.core.events import (
     CheckpointsRemoved,
     EpochEnded,
@@ -31,7 +32,6 @@ from functrain.core.state import ScheduleState, Score, Stop, TrainState, after_s
 from functrain.core.values import assoc
 from functrain.errors import ConfigError
 
-Transition: TypeAlias = tuple[TrainState, Sequence[Effect]]
 Policy: TypeAlias = Callable[[TrainState, Event], Transition]
 
 _FINISHED, _TOLD_TO_FINISH = "told/finish", Stop("finished", "told to finish")
@@ -46,8 +46,6 @@ def reduce(
     >>> state.step, state.batch, effects
     (1, 1, ())
     """
-    from functrain.core.commands import obey  # which is written with this module
-
     return apply((policy, obey) if type(event) is Told else (policy,), advance(state, event), event)
 
 

@@ -1,19 +1,16 @@
 """The training state: an immutable record of plain values, with no configuration in it."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from attrs import field, frozen
 
 from functrain.core import checks
 from functrain.core.events import StepEnded
+from functrain.core.monitor import Mode, Monitor
 from functrain.core.values import EMPTY, FLOAT_TAG, FrozenMap, as_metrics, assoc, freeze, frozen_map
 from functrain.errors import ConfigError, StateError
 
-if TYPE_CHECKING:
-    from functrain.core.monitor import Monitor
-
-Mode = Literal["min", "max"]
 # Of checkpoints. A dump is written as an exception ends the run, and is never resumed or deleted.
 Kind = Literal["resumable", "weights", "dump"]
 
@@ -177,7 +174,7 @@ class TrainState:
             check_unit("unit", unit)
         return amount - self.origin.get(unit, 0) if self.origin else amount
 
-    def best_saved(self, monitor: "Monitor | str") -> Score | None:
+    def best_saved(self, monitor: Monitor | str) -> Score | None:
         """The best score of `monitor`, or under that name, whose weights are in a checkpoint."""
         name = monitor if isinstance(monitor, str) else monitor.name
         scores = (self.best.get(name), *self.top_k.get(name, ()))

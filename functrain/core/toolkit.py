@@ -6,10 +6,9 @@ from typing import TypeVar
 from attrs import evolve, field, frozen
 
 from functrain.core import checks
-from functrain.core.effects import Save, SetRate
+from functrain.core.effects import Save, SetRate, Transition
 from functrain.core.events import Evaluated, Event, RunStarted, TrialEvaluated
 from functrain.core.monitor import Monitor, check_monitor, read_named
-from functrain.core.reducer import Transition
 from functrain.core.state import (
     ScheduleState,
     Score,

@@ -8,9 +8,9 @@ from attrs import frozen
 
 from functrain.core.declaration import declaration_of
 from functrain.core.description import Description, as_text, describe
-from functrain.core.effects import BUILT_IN, Effect, Restore, SetRate, StepObject
+from functrain.core.effects import BUILT_IN, Effect, Restore, SetRate, StepObject, Transition
 from functrain.core.events import Event, Measured, StepEnded
-from functrain.core.reducer import Chain, Policy, Transition, members, name_of
+from functrain.core.reducer import Chain, Policy, members, name_of
 from functrain.core.state import TrainState
 from functrain.history.readers.journal import JournalRecording
 from functrain.history.readers.policies import is_among, recorded_policies

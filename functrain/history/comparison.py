@@ -16,13 +16,13 @@ from functrain.core.config import config_changes, leaves
 from functrain.core.description import as_text
 from functrain.core.printing import without_addresses
 from functrain.core.redaction import redact
-from functrain.core.state import Score
 from functrain.errors import ConfigError, FunctrainError, RunFolderError
 from functrain.history.pictures import plot_runs
 from functrain.history.readers.policies import is_among
 from functrain.history.readers.sources import read
 from functrain.history.recording import Recording
 from functrain.history.status import Status, read_status
+from functrain.history.summary import RunSummary
 from functrain.journal.format import FILE_NAME as JOURNAL
 from functrain.storage.base import Location, is_url
 from functrain.trackers.values import flat_config
@@ -31,33 +31,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _DEEPEST = 4
-
-
-@frozen
-class RunSummary:
-    """One run among those compared. `name` is as much of its `location` as tells it apart.
-
-    `status` is the reason for its stop, or else "running", "killed", "ended" if its loop ended it,
-    "forked" if it has yet to start, "silent" if it may be alive on another machine, or "unknown"
-    without a journal. `step` and `stage` say how far it is, and `best` has each monitor's best.
-    A fork has the name or location of its `parent`, and the step `forked_at`. `settings` and
-    `policies` have what the runs do not all share, of its config and of its chain.
-    """
-
-    name: str
-    location: str
-    status: str
-    step: int
-    stage: str | None
-    best: Mapping[str, Score]
-    parent: str | None
-    forked_at: int | None
-    settings: Mapping[str, Any]
-    policies: tuple[str, ...]
-
-    def _rank(self, monitor: str) -> float:
-        best = self.best.get(monitor)
-        return math.inf if best is None else best.value if best.mode == "min" else -best.value
 
 
 @frozen

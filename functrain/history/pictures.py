@@ -11,20 +11,19 @@ from typing import TYPE_CHECKING, Any
 
 from functrain.errors import ConfigError, HistoryError
 from functrain.history.readers.sources import read
+from functrain.history.summary import RunSummary
 from functrain.trackers.values import printable
 from functrain.training.plots import literal, new_figure, save_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from functrain.history.comparison import RunSummary
-
 _MOST_POINTS = 4000
 _COLORS = 10
 
 
 def plot_runs(
-    runs: Sequence["RunSummary"], path: str | os.PathLike[str] | None, metric: str | None
+    runs: Sequence[RunSummary], path: str | os.PathLike[str] | None, metric: str | None
 ) -> "Figure":
     """The best ten have a colour and a name. A fork's line begins where it leaves its parent's."""
     figure = new_figure(8.5, 5.0)

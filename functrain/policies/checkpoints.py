@@ -4,10 +4,10 @@ from attrs import frozen
 
 from functrain.core import checks
 from functrain.core.declaration import Declaration
-from functrain.core.effects import RemoveCheckpoints, RestoreBest, Save
+from functrain.core.effects import RemoveCheckpoints, RestoreBest, Save, Transition
 from functrain.core.events import Event, Failed, Interrupted, RunEnded, RunStarted, class_name
 from functrain.core.monitor import Monitor, check_monitor
-from functrain.core.reducer import Policy, Transition
+from functrain.core.reducer import Policy
 from functrain.core.state import TrainState, step_name
 from functrain.core.toolkit import (
     SCORE_EVENTS,

@@ -4,9 +4,9 @@ from attrs import evolve, frozen
 
 from functrain.core import checks
 from functrain.core.declaration import Declaration, declaration_of
-from functrain.core.effects import Effect, Evaluate, StepObject
+from functrain.core.effects import Effect, Evaluate, StepObject, Transition
 from functrain.core.events import Event
-from functrain.core.reducer import Policy, Transition, check_policy
+from functrain.core.reducer import Policy, check_policy
 from functrain.core.state import TrainState
 from functrain.core.triggers import Condition, amounts_in, check_trigger
 from functrain.errors import ConfigError

@@ -6,7 +6,7 @@ from attrs import evolve, frozen
 
 from functrain.core import checks
 from functrain.core.declaration import Declaration
-from functrain.core.effects import Evaluate
+from functrain.core.effects import Evaluate, Transition
 from functrain.core.events import (
     EpochEnded,
     Evaluated,
@@ -16,7 +16,7 @@ from functrain.core.events import (
     StageEnded,
     StepEnded,
 )
-from functrain.core.reducer import Policy, Transition
+from functrain.core.reducer import Policy
 from functrain.core.slots import Slot
 from functrain.core.state import TrainState
 from functrain.core.triggers import Condition, check_trigger, may_fire_on

@@ -9,9 +9,9 @@ from attrs import frozen
 from functrain.core import checks
 from functrain.core.checks import counted
 from functrain.core.declaration import Declaration
-from functrain.core.effects import Log, Restore, Save
+from functrain.core.effects import Log, Restore, Save, Transition
 from functrain.core.events import DIVERGED, SKIPPED, Event, Measured, RunStarted, StageStarted
-from functrain.core.reducer import Policy, Transition
+from functrain.core.reducer import Policy
 from functrain.core.state import TrainState, step_of
 from functrain.core.toolkit import scale_rate
 from functrain.core.triggers import Condition, check_trigger

@@ -7,9 +7,9 @@ from attrs import frozen
 
 from functrain.core import checks
 from functrain.core.declaration import Declaration
-from functrain.core.effects import Log, LogStatistics, Trace
+from functrain.core.effects import Log, LogStatistics, Trace, Transition
 from functrain.core.events import SKIPPED, Evaluated, Event, Measured, RunEnded, StepEnded
-from functrain.core.reducer import Policy, Transition
+from functrain.core.reducer import Policy
 from functrain.core.state import TrainState, replace
 from functrain.core.triggers import Condition, check_trigger
 from functrain.core.values import EMPTY, NAN, FrozenMap, assoc, fill, freeze

@@ -11,10 +11,10 @@ from functrain.core import checks
 from functrain.core.counts import reached
 from functrain.core.declaration import Declaration
 from functrain.core.description import shown
-from functrain.core.effects import SetRate, StepObject
+from functrain.core.effects import SetRate, StepObject, Transition
 from functrain.core.events import Event, RunStarted, StageStarted, StepEnded
 from functrain.core.monitor import Monitor
-from functrain.core.reducer import Policy, Transition
+from functrain.core.reducer import Policy
 from functrain.core.slots import Slot
 from functrain.core.state import TrainState, check_unit
 from functrain.core.toolkit import (

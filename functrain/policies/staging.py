@@ -25,6 +25,7 @@ from functrain.core.effects import (
     RemoveCheckpoints,
     RestoreBest,
     Save,
+    Transition,
 )
 from functrain.core.events import (
     EpochEnded,
@@ -36,7 +37,7 @@ from functrain.core.events import (
     StageStarted,
 )
 from functrain.core.monitor import Monitor
-from functrain.core.reducer import Policy, Transition, apply, check_policy, members
+from functrain.core.reducer import Policy, apply, check_policy, members
 from functrain.core.state import ScheduleState, Stop, TrainState, as_origin, replace
 from functrain.core.toolkit import hold_best, observe, top_k_table, with_schedule
 from functrain.core.values import EMPTY, FrozenMap, assoc

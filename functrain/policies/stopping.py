@@ -9,9 +9,10 @@ from functrain.core import checks
 from functrain.core.checks import counted
 from functrain.core.counts import reached
 from functrain.core.declaration import Declaration
+from functrain.core.effects import Transition
 from functrain.core.events import EpochEnded, Event, RunStarted, StepEnded
 from functrain.core.monitor import Monitor
-from functrain.core.reducer import Policy, Transition
+from functrain.core.reducer import Policy
 from functrain.core.slots import Slot
 from functrain.core.state import TrainState, evaluations_heard
 from functrain.core.toolkit import SCORE_EVENTS, Patience, Stall, observe

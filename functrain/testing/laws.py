@@ -13,6 +13,7 @@ from functrain.core import checks
 from functrain.core.anatomy import monitored_names, parts
 from functrain.core.declaration import declaration_of
 from functrain.core.description import shown
+from functrain.core.effects import Transition
 from functrain.core.events import (
     CheckpointsRemoved,
     Event,
@@ -21,7 +22,7 @@ from functrain.core.events import (
     RunStarted,
     StepEnded,
 )
-from functrain.core.reducer import Chain, Policy, Transition, check_policy, members
+from functrain.core.reducer import Chain, Policy, check_policy, members
 from functrain.core.serialize import from_json, to_json
 from functrain.core.state import COUNTERS, TrainState
 from functrain.core.triggers import amounts_in
