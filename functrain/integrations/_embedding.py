@@ -29,10 +29,9 @@ from functrain.core.state import TrainState
 from functrain.data.feed import Feed
 from functrain.distributed import progress
 from functrain.errors import CheckpointError, ConfigError, EffectError
-from functrain.integrations._metrics import Pending, numbers_in, only_numbers
-from functrain.integrations._position import Position
-from functrain.integrations._rates import RateWatch
+from functrain.integrations._hosts import numbers_in, only_numbers
 from functrain.integrations._stages import StageHandler
+from functrain.integrations._updates import Pending, Position, RateWatch
 from functrain.runtime.effects import Handler, stages_reached
 from functrain.runtime.evaluation import Evaluator, check_evaluators
 from functrain.runtime.options import Options

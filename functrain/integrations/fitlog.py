@@ -11,7 +11,7 @@ from functrain.core import checks
 from functrain.core.monitor import Monitor
 from functrain.core.state import Score, TrainState
 from functrain.errors import ConfigError, MonitorError
-from functrain.integrations._extras import requires
+from functrain.integrations._hosts import requires
 from functrain.trackers import RunInfo
 from functrain.trackers.outlet import Outlet
 from functrain.trackers.values import file_name, png

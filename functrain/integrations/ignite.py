@@ -12,7 +12,7 @@ from functrain.core.reducer import Policy
 from functrain.distributed.dtensor import is_sharded
 from functrain.errors import ConfigError, EffectError, MetricError
 from functrain.integrations import Embedding
-from functrain.integrations._extras import requires
+from functrain.integrations._hosts import requires
 from functrain.runtime.evaluation import Evaluator
 from functrain.serialization.companions import is_companion
 from functrain.serialization.objects import check_objects, holds_weights, is_optimizer

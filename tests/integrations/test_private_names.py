@@ -3,6 +3,7 @@
 import ast
 import importlib
 import re
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -37,10 +38,13 @@ def test_the_host_still_has_every_private_name_that_we_use(host):
     root = Path(importlib.import_module(module).__file__).parent
     files = [file for place in places for file in [root / place, *(root / place).rglob("*.py")]]
     words = set(re.findall(r"\w+", "\n".join(f.read_text() for f in files if f.is_file())))
-    used = foreign_private_names(FOLDER / f"_{host}_private.py")
+    used = foreign_private_names(FOLDER / host / "_private.py")
     assert used and not used - words, f"{host} no longer has {sorted(used - words)}"
 
 
 @pytest.mark.parametrize("adapter", [*HOSTS, "ignite"])
 def test_an_adapter_uses_no_private_name_of_its_host_or_of_embedding(adapter):
-    assert foreign_private_names(FOLDER / f"{adapter}.py") == set()
+    assert (
+        foreign_private_names(Path(import_module(f"functrain.integrations.{adapter}").__file__))
+        == set()
+    )

@@ -12,10 +12,9 @@ from functrain.core.counts import Count
 from functrain.distributed import progress
 from functrain.errors import ConfigError, EffectError
 from functrain.integrations import Embedding
-from functrain.integrations import _lightning_private as private
-from functrain.integrations._extras import requires
-from functrain.integrations._overrides import overridden
+from functrain.integrations._hosts import overridden, requires
 from functrain.integrations._stages import handler_under_sharding
+from functrain.integrations.lightning import _private as private
 from functrain.tensors.parallelism import refuse_unaveraged
 from functrain.trackers.lightning_logger import as_tracker
 from functrain.trackers.lightning_packages import classes

@@ -24,8 +24,7 @@ from functrain.distributed import progress
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, EffectError, MetricError
 from functrain.integrations import Embedding
-from functrain.integrations._extras import requires
-from functrain.integrations._overrides import overridden
+from functrain.integrations._hosts import overridden, requires
 from functrain.tensors.parallelism import refuse_unaveraged
 
 with requires("transformers", "transformers", "accelerate"):
@@ -35,9 +34,9 @@ with requires("transformers", "transformers", "accelerate"):
     from transformers.trainer_callback import ExportableState
     from transformers.trainer_utils import has_length
 
-from functrain.integrations import _transformers_private as private
-from functrain.integrations._accelerate_fsdp import check_fsdp
-from functrain.integrations._attempts import KEY, Attempts
+from functrain.integrations.accelerate._fsdp import check_fsdp
+from functrain.integrations.transformers import _private as private
+from functrain.integrations.transformers._attempts import KEY, Attempts
 
 __all__ = ["PolicyCallback"]
 

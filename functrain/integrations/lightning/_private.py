@@ -5,7 +5,7 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from functrain.integrations._overrides import overridden
+from functrain.integrations._hosts import overridden
 
 _LAST_IN_EPOCH = "update_train_epoch_metrics"
 

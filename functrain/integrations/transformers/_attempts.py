@@ -6,7 +6,7 @@ from typing import Any
 
 from functrain.distributed.ranks import Ranks
 from functrain.integrations import Embedding
-from functrain.integrations import _transformers_private as private
+from functrain.integrations.transformers import _private as private
 
 # Not the callback's class name: restore_callback_states_from_checkpoint would replace the callback.
 KEY = "functrain"

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from functrain.integrations._overrides import overridden
+from functrain.integrations._hosts import overridden
 from functrain.serialization.companions import is_companion
 from functrain.serialization.objects import holds_weights
 

@@ -12,8 +12,8 @@ from functrain.core.state import TrainState
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, EffectError
 from functrain.integrations import Embedding
-from functrain.integrations import _accelerate_private as private
-from functrain.integrations._extras import requires
+from functrain.integrations._hosts import requires
+from functrain.integrations.accelerate import _private as private
 from functrain.runtime import runner
 from functrain.serialization.objects import Cursor, check_objects
 from functrain.trackers import ProgressBar, TensorBoard, Tracker
@@ -21,7 +21,7 @@ from functrain.trackers import ProgressBar, TensorBoard, Tracker
 with requires("accelerate", "accelerate"):
     from accelerate import Accelerator
 
-from functrain.integrations._accelerate_fsdp import check_fsdp
+from functrain.integrations.accelerate._fsdp import check_fsdp
 from functrain.trackers.accelerate_trackers import TensorBoardTracker, as_tracker
 
 __all__ = ["Runner", "TensorBoardTracker", "as_tracker"]

@@ -7,7 +7,7 @@ from typing import Any
 
 from accelerate.utils import save_fsdp_model
 
-from functrain.integrations._overrides import overridden
+from functrain.integrations._hosts import overridden
 
 _METHODS = {
     "epoch": "_run_epoch",
