@@ -81,15 +81,15 @@ class StoredTensor:
 
     def into(self, target: Tensor) -> Tensor:
         file = self._described["file"]
+        if not ("chunks" in self._described or is_sharded(target)):
+            self._files.reader(file).fill(self._key, target)
+            return target
         if is_sharded(target) and (found := why_not_a_block(target)):
             raise CheckpointError(f"cannot load {self._key!r} into {found}")
-        if "chunks" in self._described or is_sharded(target):
-            entire = {"file": file, "key": self._key, "offset": [0] * target.ndim}
-            part, corner = local(target.detach()), corner_of(target)
-            for chunk in self._described.get("chunks", [entire | {"shape": self.shape}]):
-                self._copy_overlap(chunk, part, corner)
-        else:
-            self._files.reader(file).fill(self._key, target)
+        entire = {"file": file, "key": self._key, "offset": [0] * target.ndim}
+        part, corner = local(target.detach()), corner_of(target)
+        for chunk in self._described.get("chunks", [entire | {"shape": self.shape}]):
+            self._copy_overlap(chunk, part, corner)
         return target
 
     def _copy_overlap(self, chunk: Mapping[str, Any], part: Tensor, corner: Sequence[int]) -> None:

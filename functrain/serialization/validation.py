@@ -4,7 +4,7 @@ import json
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -85,8 +85,7 @@ class Validation:
         self._excuse({"trained": {_HIGH, _LOW}, "fixed": anything, "unknown": anything})
 
     def _excuse(self, by_role: Mapping[str, set[str]]) -> None:
-        weights = [weight for weight in self._tensors() if weight.role in by_role]
-        for weight, found in _not_finite(weights):
+        for weight, found in _not_finite(list(self._tensors(by_role))):
             self._excused[weight.owner, weight.key] |= found & by_role[weight.role]
 
     def check_save(self, kind: Kind, step: int) -> None:
@@ -123,10 +122,14 @@ class Validation:
         self._has_weights = True
         warnings.warn(problem, stacklevel=2)
 
-    def _tensors(self) -> Iterator[_Weight]:
+    def _tensors(
+        self, roles: Container[str] = ("trained", "fixed", "unknown")
+    ) -> Iterator[_Weight]:
         for handler in self._weights:
             for key, role, tensor in handler.weights():
-                for part in () if nn.parameter.is_lazy(tensor) else plain_parts(local(tensor)):
+                if role not in roles or nn.parameter.is_lazy(tensor):
+                    continue
+                for part in plain_parts(local(tensor)):
                     values = (sparse_values(part) if part.is_sparse else part).detach()
                     if _has_floats(values):
                         yield _Weight(handler.name, key, role, values)

@@ -17,6 +17,7 @@ from functrain.tensors.torch_private import (
     buffers_of,
     children_of,
     load_hooks_of,
+    parameters_of,
     unsaved_buffers_of,
 )
 
@@ -93,6 +94,11 @@ def plain_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
         for name, buffer in buffers_of(owner).items()
         if buffer is not None and name not in unsaved_buffers_of(owner)
     }
+
+
+def has_lazy_tensors(module: nn.Module) -> bool:
+    tables = (table(each) for each in module.modules() for table in (parameters_of, buffers_of))
+    return any(nn.parameter.is_lazy(tensor) for table in tables for _, tensor in table.items())
 
 
 def within(key: str, names: Container[str]) -> str | None:

@@ -25,7 +25,7 @@ class ModuleHandler(WeightsHandler):
         modules.load_plain_state_dict(self.module, state)
 
     def is_lazy(self) -> bool:
-        return any(map(nn.parameter.is_lazy, (*self.module.parameters(), *self.module.buffers())))
+        return modules.has_lazy_tensors(self.module)
 
     def weights(self) -> list[tuple[str, str, Tensor]]:
         # Not through the state dict, which under a host's sharding may be a collective.
