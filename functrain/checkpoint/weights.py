@@ -18,7 +18,6 @@ from functrain.core.monitor import Monitor
 from functrain.core.state import TrainState
 from functrain.errors import CheckpointError, ConfigError
 from functrain.serialization import safetensors
-from functrain.serialization.averaging import MeanFiles
 from functrain.serialization.layout import (
     BASE,
     ObjectLayout,
@@ -37,7 +36,7 @@ from functrain.serialization.reshard import (
     joined,
     keys_of,
 )
-from functrain.serialization.stored import CheckpointFiles
+from functrain.serialization.stored import CheckpointFiles, MeanFiles
 from functrain.serialization.trainable import Trainable
 from functrain.storage.base import Location
 
