@@ -1,6 +1,6 @@
 """The first half of a step: the gradient, as a mean over micro-batches and ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from functrain.functional.tensors import Tensors
 from functrain.tensors.batches import MicroBatches, as_count, autocast_dtype, counts_of
 from functrain.tensors.devices import send
 from functrain.tensors.fillers import as_micro_batches
-from functrain.tensors.sizes import SampleCounter
+from functrain.tensors.sizes import Counting, SampleCounter, counting_function
 from functrain.tensors.weighing import Weight
 
 
@@ -34,7 +34,7 @@ def value_and_grad(
     model: nn.Module,
     loss_fn: LossFn,
     *,
-    count: Callable[[Any], Any] | None = None,
+    count: Counting = None,
     precision: str = "fp32",
     compile: bool = False,
     stacked: bool = False,
@@ -60,8 +60,6 @@ def value_and_grad(
     ({'weight': tensor([[3.]])}, tensor([0, 1]))
     """
     checks.function("loss_fn", loss_fn, "a function from (model, batch) to the loss")
-    if count is not None:
-        checks.function("count", count, "a function from a batch to its size")
     if precision == "fp16":
         raise ConfigError(
             "precision='fp16' needs loss scaling, which a pure step does not have. "
@@ -87,10 +85,11 @@ def value_and_grad(
 class ValueAndGrad:
     """Each micro-batch is a stage, so neither the time to compile nor the memory grows."""
 
-    def __init__(self, gradient: Gradient, count: Callable[[Any], Any] | None, group: Any) -> None:
+    def __init__(self, gradient: Gradient, count: Counting, group: Any) -> None:
         self.gradient, self.binding = gradient, gradient.binding
         self.watched = self.binding.model, gradient.loss_fn
-        self._count, self._samples = count, SampleCounter()
+        self._count = counting_function(count)
+        self._samples = SampleCounter(is_meant=count is not None)
         self._group = group
         self._ranks: Ranks | None = None
         self._totals: Totals | None = None
@@ -156,7 +155,7 @@ class ValueAndGrad:
         if alone:
             return None
         own = batches.map(_first_members) if self.gradient.stacked_batches else batches
-        return self._samples(own, on_ranks=self._ranks.size > 1)
+        return self._samples(own, self._ranks)[0]
 
     def _measure(self, batch: Any, members: int) -> Weight:
         count: Any = self._count

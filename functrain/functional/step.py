@@ -1,7 +1,7 @@
 """The pure training step: `value_and_grad`, and then `apply_gradients`."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -30,6 +30,7 @@ from functrain.functional.tensors import Hyper, Rate, Tensors
 from functrain.functional.update import Update
 from functrain.tensors.batches import MicroBatches
 from functrain.tensors.fillers import as_micro_batches
+from functrain.tensors.sizes import Counting
 
 _NO_STREAM = nullcontext()
 
@@ -39,7 +40,7 @@ def train_step(
     loss_fn: LossFn,
     optimizer: OptimizerLike,
     *,
-    count: Callable[[Any], Any] | None = None,
+    count: Counting = None,
     precision: str = "fp32",
     compile: bool = False,
     stacked: bool = False,
@@ -56,7 +57,7 @@ def train_step(
         model: The module that is run on the carry's tensors.
         loss_fn: Takes `(model, batch)`, and returns the mean loss, or `(loss, metrics)`.
         optimizer: The one that the carry was made with.
-        count: Gives the weight of a batch among micro-batches and ranks, by default its samples. A
+        count: Gives the weight of a batch among micro-batches and ranks, as in `ft.train_step`. A
             `Count` among the metrics is summed over them instead.
         precision: "fp32" or "bf16".
         compile: Make one graph of the step.

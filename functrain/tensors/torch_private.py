@@ -51,6 +51,29 @@ def fsdp_meshes(module: Any) -> list[Any]:
     return [group.mesh_info.mesh for group in groups if group is not None]
 
 
+def divisor_of(node: Any) -> float | None:
+    """What a node of the autograd graph divides by, if it takes a mean or divides by a constant."""
+
+    def saved(name: str) -> Any:
+        # A checkpointed one would be computed again, and that of a DTensor is only a part.
+        is_there = hasattr(type(node), f"_saved_{name}")
+        if not is_there or getattr(node, f"_raw_saved_{name}").unpack_hook is not None:
+            return None
+        value = getattr(node, f"_saved_{name}")
+        return value if type(value) is torch.Tensor and not value.requires_grad else None
+
+    kind = type(node).__name__.partition("Backward")[0]
+    if kind == "Mean":
+        return float(node._saved_self_sym_numel)
+    if kind == "Div":
+        return None if (other := saved("other")) is None else float(other)
+    if getattr(node, "_saved_reduction", None) != 1:  # which stands for "mean"
+        return None
+    if kind.startswith("NllLoss"):
+        return None if (total := saved("total_weight")) is None else float(total)
+    return None if (target := saved("target")) is None else float(target.numel())
+
+
 def averaged_by(ddp: Any) -> int:
     """How many parameters DDP averages the gradients of."""
     return int(ddp._get_ddp_logging_data()["num_parameter_tensors"])

@@ -25,16 +25,18 @@ def without_gradient_sync(model: nn.Module) -> AbstractContextManager[Any]:
 
 
 def shares(
-    counts: list[Weight], ranks: Any, device: torch.device
+    counts: list[Weight], ranks: Any, device: torch.device, total: Any = None
 ) -> tuple[list[Weight], list[Weight], Weight]:
     """Each micro-batch's count, that as a fraction of the total over all ranks, and the total.
 
     They are floats where the host knows them, and tensors where asking would wait for the device.
+    The `total` is given if the ranks have agreed on it already.
     """
     counts = [each.float() if isinstance(each, torch.Tensor) else each for each in counts]
-    total: Any = sum(counts)
-    if ranks is not None:
-        total = torch.zeros((), dtype=widest_float(device), device=device) + total
+    if total is None and ranks is None:
+        total = sum(counts)
+    elif total is None:
+        total = torch.zeros((), dtype=widest_float(device), device=device) + sum(counts)
         dist.all_reduce(total, group=ranks)
         total = total.item() if total.is_cpu else total
     if isinstance(total, torch.Tensor):

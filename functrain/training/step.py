@@ -14,14 +14,16 @@ from functrain.core.counts import Count, add_up, as_nothing
 from functrain.core.events import SKIPPED
 from functrain.core.values import as_float
 from functrain.distributed.dtensor import whole
+from functrain.distributed.ranks import Ranks
 from functrain.distributed.reductions import Totals
 from functrain.errors import ConfigError
+from functrain.tensors.autograd import divisors
 from functrain.tensors.batches import MicroBatches, as_count, autocast_dtype, counts_of
 from functrain.tensors.devices import compute_device
 from functrain.tensors.fillers import as_micro_batches
 from functrain.tensors.losses import unpack
 from functrain.tensors.parallelism import Division, refuse_hidden_shards, refuse_unaveraged
-from functrain.tensors.sizes import SampleCounter
+from functrain.tensors.sizes import Counting, SampleCounter, check_divisors, counting_function
 from functrain.tensors.weighing import Weight, add_weighted, check_same_names
 from functrain.training import accumulation
 from functrain.training.gradients import Gradients, by_mesh, complete_partial_sums
@@ -39,7 +41,7 @@ def train_step(
     loss_fn: LossFunction,
     optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
     *,
-    count: Callable[[Any], Any] | None = None,
+    count: Counting = None,
     clip_norm: float | None = None,
     clip_value: float | None = None,
     clip_parameters: Iterable[torch.Tensor] | None = None,
@@ -59,7 +61,8 @@ def train_step(
         loss_fn: `(model, batch)` to the mean loss, or to `(loss, dict of means and counts)`.
         optimizer: One, or a list that divides the parameters, such as Muon and AdamW. A list has
             one norm, one clip, one loss scaler and one decision to skip.
-        count: What those means are over, for example a batch's tokens. By default its samples.
+        count: What those means are over: "samples", or a function that counts a batch's tokens,
+            say. It is needed where that decides what the batches of an update weigh.
             An update with nothing to count is skipped, unless only the device knows that.
         clip_norm: The most that the gradients' total norm may be.
         clip_value: The most that any one gradient element may be.
@@ -82,8 +85,6 @@ def train_step(
         raise ConfigError(f"model must be a torch Module, got a {type(model).__name__}")
     optimizers = OptimizerList(optimizer, model)
     checks.function("loss_fn", loss_fn, "a function (model, batch) -> loss")
-    if count is not None:
-        checks.function("count", count, "a function from a batch to a number")
     if on_gradients is not None:
         checks.function("on_gradients", on_gradients, "a function of the model")
     if clip_parameters is not None and clip_norm is None and clip_value is None:
@@ -95,7 +96,8 @@ def train_step(
         model,
         loss_fn,
         optimizers,
-        count,
+        counting_function(count),
+        SampleCounter(is_meant=count is not None),
         None if clip_norm is None else checks.number("clip_norm", clip_norm, above=0),
         None if clip_value is None else checks.number("clip_value", clip_value, above=0),
         None if clip_parameters is None else list(clip_parameters),
@@ -113,6 +115,7 @@ class _Step:
     loss_fn: LossFunction
     optimizers: OptimizerList
     count: Callable[[Any], Any] | None
+    samples: SampleCounter
     clip_norm: float | None
     clip_value: float | None
     clip_parameters: list[torch.Tensor] | None
@@ -123,7 +126,7 @@ class _Step:
     division: Division
     trained: int = field(init=False, default=0)
     totals: Totals | None = field(init=False, default=None)
-    samples: SampleCounter = field(init=False, factory=SampleCounter)
+    hosts: Ranks | None = field(init=False, default=None)
     scaler: torch.amp.GradScaler | None = field(init=False, default=None)
 
     def __attrs_post_init__(self) -> None:
@@ -207,16 +210,22 @@ class _Step:
         self.totals = self.totals or Totals(self.division.data_ranks())
         return self.totals(add_up(counted))
 
+    def _hosts(self) -> Ranks:
+        """The data-parallel ranks, for messages that never wait for the device."""
+        self.hosts = self.hosts or self.division.data_ranks()
+        return self.hosts
+
     def _accumulate(
         self, group: MicroBatches, parameters: list[torch.Tensor]
     ) -> tuple[dict[str, Any], list[Counts], Weight]:
         """Fill in the gradients, and return the means, each batch's counts and the total weight."""
         count, device = self.count, self._device()
         if count is None:
-            weights = self.samples(group, on_ranks=self.ranks is not None)
+            weights, known = self.samples(group, self._hosts())
         else:
-            weights = counts_of(group, lambda batch: as_count(count(batch)))
-        weights, shares, total = accumulation.shares(weights, self.ranks, device)
+            weights, known = counts_of(group, lambda batch: as_count(count(batch))), None
+        weights, shares, total = accumulation.shares(weights, self.ranks, device, known)
+        seen: set[Any] = set()
         # DDP and FSDP average the ranks' gradients, where the shares need their sum.
         rank_count = 1 if self.ranks is None else dist.get_world_size(self.ranks)
         totals: dict[str, Any] = {}
@@ -225,6 +234,8 @@ class _Step:
             is_last = index == len(group) - 1
             with nullcontext() if is_last else accumulation.without_gradient_sync(self.model):
                 loss, metrics, counts = self._forward(batch)
+                if self.samples.looks_closely and weight:
+                    seen.add((weight, divisors(loss)))
                 loss = self._scaled(loss * (share * rank_count))
                 accumulation.backward_unless_empty(loss, weight, self.model)
             if not is_last and device.type != "cpu":
@@ -235,6 +246,8 @@ class _Step:
             check_same_names(totals | counted[0] if counted else {}, metrics | counts)
             counted.append(counts if index < len(group) - group.fillers else as_nothing(counts))
             add_weighted(totals, metrics, share)
+        if self.samples.looks_closely:
+            check_divisors(self._hosts().combine(seen, set.union))
         if self.ranks is not None:
             totals = accumulation.sum_over_ranks(totals, counted[0], self.ranks, device)
         return totals, counted, total

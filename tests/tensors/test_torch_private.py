@@ -113,7 +113,14 @@ def fused_adam():
     assert [weight.item(), mean.item(), square.item()] == pytest.approx([-0.25, 1, 2])
 
 
+def divisors():
+    x, labels = torch.ones(4, 2, requires_grad=True), torch.tensor([0, 1, 1, -100])
+    means = x.mean(), x.sum() / 5, nn.CrossEntropyLoss()(x, labels), nn.MSELoss()(x[0], x[1].data)
+    assert [private.divisor_of(each.grad_fn) for each in (*means, x.sum())] == [8, 5, 3, 2, None]
+
+
 CHECKS = {
+    "what the nodes of a mean have saved": divisors,
     "Module._parameters, _buffers or _modules": module_tables,
     "Module._forward_pre_hooks or _forward_hooks": hooks,
     "Module._load_from_state_dict, its hooks or _non_persistent_buffers_set": loading,
