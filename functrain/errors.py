@@ -13,6 +13,7 @@ __all__ = [
     "InexactResume",
     "MetricError",
     "MonitorError",
+    "ProgramChanged",
     "RankError",
     "ResumeWarning",
     "RunFolderError",
@@ -50,6 +51,10 @@ class EffectError(FunctrainError):
 
 class CheckpointError(FunctrainError):
     """A checkpoint could not be written, found or loaded."""
+
+
+class ProgramChanged(ConfigError, CheckpointError):
+    """A run was saved by a program that differs from this one, in a way that was not accepted."""
 
 
 class DamagedCheckpointError(CheckpointError):

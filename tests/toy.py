@@ -17,6 +17,7 @@ class Toy:
             "objects": {"model": self.model, "optimizer": self.optimizer},
             "evaluate": lambda: {metric: next(self.scores)},
             "trackers": [self],
+            "accept": ["unsaved"] * ("objects" in options),
         }
         self.runner = ft.Runner(ft.chain(*policies), folder, **defaults | options)
 
@@ -42,7 +43,15 @@ class Toy:
                 state = runner.step(state, {"loss": (losses or {}).get(state.step + 1, 1.0)})
                 if after_step:
                     after_step(state)
-            return runner.finish(state) if finish else state
+            if finish:
+                return runner.finish(state)
+            self.interrupt_an_update()
+            return state
+
+    def interrupt_an_update(self):
+        """As a crash does, so that the end of the block saves nothing."""
+        self.model.weight.grad = torch.zeros(1, 1)
+        torch.optim.SGD([self.model.weight], lr=0.0).step()
 
 
 def steps_on_disk(folder):

@@ -22,7 +22,7 @@ from functrain.checkpoint.manifest import Damaged, Entry, FileRecord, Manifest, 
 from functrain.checkpoint.ownership import Owner
 from functrain.checkpoint.upgrade import Saved, upgraded
 from functrain.core.checks import unused
-from functrain.core.redaction import redact_program
+from functrain.core.redaction import redact_program, redact_url
 from functrain.core.state import TrainState
 from functrain.distributed import progress
 from functrain.errors import CheckpointError, ConfigError, DamagedCheckpointError, RunFolderError
@@ -154,7 +154,7 @@ class Catalog:
     def _other(self, folder: Path) -> str | None:
         """The storage that the run last had, if that is not this one. "" stands for its folder."""
         ours = "" if self.storage.is_at(folder) else self.storage.describe("")
-        theirs = str(read_outline(folder).get("storage") or "")
+        theirs = redact_url(str(read_outline(folder).get("storage") or ""))
         return None if theirs == ours else theirs
 
     def decide(

@@ -3,9 +3,10 @@
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -101,61 +102,64 @@ class Checkpointer:
 
     # Resuming: refuse first, then load, and change the folder last.
 
-    def plan_start(self, program: Program, loaded: Record | None) -> ResumePlan:
-        """`loaded` is the record in the checkpoint that a host has loaded."""
+    def plan_start(
+        self, program: Program, loaded: Record | None, check: Callable[[ResumePlan], None]
+    ) -> ResumePlan:
+        """`loaded` is the record in the checkpoint that a host has loaded. `check` may refuse."""
         ranks, ownership = self._ranks, self._ownership
         if self._payload and len(set(steps := ranks.gather(loaded and loaded.state.step))) > 1:
             raise CheckpointError(f"the ranks resumed from different steps: {steps}")
-        plan, ownership.segment = self._on_main(
-            lambda verify: (self._plan_start(program, loaded, verify), ownership.segment)
-        )
-        self.index, self.lineage = plan.index, plan.lineage
-        if plan.refusal:
-            self.take_over(plan)
-            raise RunFolderError(plan.refusal)
-        if not all(ranks.on_each(lambda: ranks.is_main or ownership.is_visible())):
-            warnings.warn(
-                f"not all ranks see the main rank's {self.catalog.storage.describe('')}, so they "
-                "could not resume. Give a path on a shared file system, or a URL.",
-                stacklevel=4,
-            )
-        return plan
+        while True:
+            plan, ownership.segment, names = self._on_main(partial(self._plan, program, loaded))
+            self.index, self.lineage = plan.index, plan.lineage
+            if plan.refusal:
+                self.take_over(plan)
+                raise RunFolderError(plan.refusal)
+            check(plan)
+            # Only now is a live run on this storage shut out. It may have saved meanwhile.
+            if not ranks.on_main(partial(self._has_moved_on, names)):
+                return plan
 
-    def _plan_start(self, program: Program, loaded: Record | None, verify: Verify) -> ResumePlan:
-        loaded = loaded and self.catalog.upgraded(loaded)
+    def _plan(
+        self, program: Program, loaded: Record | None, verify: Verify
+    ) -> tuple[ResumePlan, str, list[str]]:
+        loaded, segment = loaded and self.catalog.upgraded(loaded), self._ownership.segment
         host = Host(loaded, self._payload.how_to_resume) if self._payload else None
 
         def gather() -> Facts:
             self._is_behind, is_foreign = self._ownership.compare_journals()
             return evolve(self.catalog.facts(mirrored=self._is_behind), is_foreign=is_foreign)
 
-        def decide(facts: Facts) -> tuple[Manifest | None, ResumePlan]:
-            plan = plan_resume(facts, program, self._ownership.segment, host)
-            return plan.load, plan
+        def decide(facts: Facts) -> tuple[Manifest | None, tuple[ResumePlan, str, list[str]]]:
+            plan = plan_resume(facts, program, segment, host)
+            return plan.load, (plan, segment, list(facts.checkpoints))
 
-        facts = self.catalog.decide(lambda facts: decide(facts) and facts, gather)
-        # A live run on this storage is shut out only by a start that has not been refused.
-        if self._ownership.take() and self.catalog.names() != list(facts.checkpoints):
-            facts = gather()
-        return until_sound(facts, decide, program.objects, verify)
-
-    def load(self, plan: ResumePlan) -> None:
-        """All but the random streams, which wait for `restore_streams`."""
-        self.elsewhere = keys_elsewhere(self._objects, self._ranks)
-        manifest = plan.load and evolve(
-            plan.load, objects=stateful.with_cursor_renamed(plan.load.objects, self._objects)
+        return self.catalog.decide(
+            lambda f: until_sound(f, decide, program.objects, verify), gather
         )
+
+    def _has_moved_on(self, names: list[str]) -> bool:
+        return self._ownership.take() and self.catalog.names() != names
+
+    def load(self, plan: ResumePlan, anew: Collection[str], *, streams: bool) -> None:
+        """All but the objects that begin `anew`. The `streams` wait for `restore_streams`."""
+        self.elsewhere = keys_elsewhere(self._objects, self._ranks)
+        layouts = stateful.with_cursor_renamed(
+            plan.load.objects if plan.load else {}, self._objects
+        )
+        wanted = {name: each for name, each in layouts.items() if name not in anew}
+        manifest = plan.load and evolve(plan.load, objects=wanted)
         for name, cursor in stateful.cursors(self._objects).items():
             if manifest is None or name not in manifest.objects:
                 cursor.load_state_dict({})  # it may have served another run
         if manifest is not None:
             self._ranks.all_do(lambda: self._load_all(manifest), at_once=self._io_ranks)
+            self._streams = self._streams if streams else None
             self.catalog.storage.drop_copies()
             verified = manifest.files_for(self._objects, streams=True)
             self._last = manifest.name, {file: manifest.files[file] for file in verified}
 
     def _load_all(self, manifest: Manifest) -> None:
-        loading.check_names(manifest.objects, self._objects, self.catalog.describe(manifest.name))
         self._load(manifest, {n: v for n, v in self._objects.items() if n in manifest.objects})
         streams = loading.read_state_dict(self._files(manifest), manifest.random or {})
         # Ranks that the saved run did not have keep the streams that they started with.

@@ -16,7 +16,7 @@ from functrain.journal.reader import Backwards
 from functrain.serialization.layout import LARGEST_MANIFEST
 from functrain.storage.base import Storage, cannot_read
 from functrain.storage.local import LocalStorage
-from functrain.storage.lock import FolderLock
+from functrain.storage.lock import LOCK_NAME, FolderLock
 from functrain.storage.log_mirror import Mirror, read_parent
 
 _OWNER = ".owner"
@@ -85,7 +85,7 @@ class Ownership:
     def take(self) -> bool:
         """Try the storage, and shut out any other start. False if the lock has done so."""
         try:
-            if self._mirror:
+            if self._mirror and self._before is None:
                 self._before = Owner.read(self._storage)
                 Owner(self.segment, self._before.lineage).write(self._storage)
         except FunctrainError:
@@ -102,7 +102,9 @@ class Ownership:
 
     def is_visible(self) -> bool:
         """On another rank, once the main one has taken it."""
-        return self._mirror is None or Owner.read(self._storage).segment == self.segment
+        if self._mirror is None:
+            return (self._folder / LOCK_NAME).exists()
+        return Owner.read(self._storage).segment == self.segment
 
     def check(self) -> None:
         # Some file systems renumber their files, so the journal must agree that the lock is gone.

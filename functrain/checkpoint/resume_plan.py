@@ -1,30 +1,35 @@
-"""How a start is decided, for a runner or a host. It is one pure function, `plan_resume`.
+"""How a start is decided, for a runner or a host. It is all pure.
+
+`plan_resume` says where the run goes on from:
 
 1. Refuse a storage that is another run's, and a run whose checkpoints were removed at its end.
 2. Choose the newest resumable checkpoint that the run descends from, and that is not known to be
    damaged. A host has chosen already, so its choice is checked.
 3. With none, start at step 0, unless that would repeat or hide a run that has been here.
-4. Refuse a program that has changed, or that would train a finished run again.
+4. Refuse to train a finished run again.
 5. Say what becomes of every other checkpoint.
 
-The caller verifies the choice. If it finds damage, it adds that to the facts and plans again. Only
-once it has loaded does it change the folder.
+The caller verifies the choice. If it finds damage, it adds that to the facts and plans again. Then
+`check_program` refuses a program that has changed, unless that is accepted or this is a fork's
+first start. Only then does the caller load, and only after that does it change the folder.
 """
 
+import json
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from attrs import evolve, field, frozen
 
 from functrain.checkpoint.facts import Facts
 from functrain.checkpoint.lineage import Bookmarks, Lineage
 from functrain.checkpoint.manifest import Damaged, Manifest
-from functrain.checkpoint.program import Change, Program, changes_since, explain
+from functrain.checkpoint.program import Change, Consent, Program, accepting, changes_since, explain
 from functrain.checkpoint.record import Record
 from functrain.checkpoint.retention import Index, Release, plan_release
 from functrain.core.events import Forked, RunStarted
 from functrain.core.reducer import reduce
 from functrain.core.state import Kind, TrainState, step_of
-from functrain.errors import CheckpointError, ConfigError, DamagedCheckpointError, RunFolderError
+from functrain.errors import CheckpointError, DamagedCheckpointError, ProgramChanged, RunFolderError
 
 _START_AFRESH = "To train anew, pass fresh=True or choose another folder."
 _MOST_SHOWN = 5
@@ -38,6 +43,14 @@ class Host:
     advice: str
 
 
+class Place(NamedTuple):
+    """For a message: the run's `folder`, the `call` that runs it, and any other `storage`."""
+
+    folder: str
+    call: str = "Runner"
+    storage: str | None = None
+
+
 @frozen
 class ResumePlan:
     """All that a start does with what it has found.
@@ -46,7 +59,6 @@ class ResumePlan:
         load: The checkpoint whose objects are loaded, if any.
         origin: Where the run goes on from: that, or a host's own checkpoint.
         forked: The event to begin with, if the origin is the parent's.
-        changes: How the program differs from the origin's, all of it accepted.
         lineage: The run's, once this start has saved.
         index: The checkpoints that it answers for.
         set_aside: Those to move out of the way, each with the reason.
@@ -58,7 +70,6 @@ class ResumePlan:
     load: Manifest | None = None
     origin: Manifest | Record | None = None
     forked: Forked | None = None
-    changes: tuple[Change, ...] = ()
     lineage: Lineage = field(factory=Lineage)
     index: Index = field(factory=Index)
     set_aside: Mapping[str, str] = field(factory=dict)
@@ -113,9 +124,6 @@ def plan_resume(
     if origin:
         plan = evolve(plan, forked=facts.forked(origin.bookmarks, origin.state))
         notes += _check_not_finished(facts, plan, program)
-    if origin and not plan.forked:  # which is meant to differ
-        plan = evolve(plan, changes=changes_since(origin.bookmarks, program))
-        _check_changes(facts, plan, program)
     plan = evolve(plan, lineage=facts.lineage.through(plan.bookmarks, segment), notes=tuple(notes))
     return _sort_the_rest(facts, plan)
 
@@ -201,7 +209,7 @@ def _start_over(facts: Facts) -> list[str]:
             f"the run in {facts.folder} is complete, and kept weights only, so it cannot go on. "
             f"keep_latest makes a run resumable. {_START_AFRESH}"
         )
-    if tail.has_begun:
+    if tail.has_begun and not (tail.final and tail.final.step == 0):
         return [
             f"the run in {facts.folder} has no checkpoint to resume from, so it starts at step 0"
         ]
@@ -224,10 +232,39 @@ def _check_not_finished(facts: Facts, plan: ResumePlan, program: Program) -> lis
     return [ended]
 
 
-def _check_changes(facts: Facts, plan: ResumePlan, program: Program) -> None:
-    if plan.changes and program.on_change == "error":
-        message = explain(plan.changes, facts.folder, plan.state.step)
-        raise ConfigError(f"{message} To go on all the same, pass on_change='warn'.")
+def check_program(
+    plan: ResumePlan, program: Program, consent: Consent, place: Place
+) -> list[Change]:
+    """How the program differs from the one that saved, if all of that is accepted.
+
+    It follows `plan_resume`, since the stages' handlers must first have shaped the objects.
+    """
+    if plan.origin is None:
+        return []
+    layouts = plan.load.objects if plan.load else None
+    saved = [name for name, each in (layouts or {}).items() if not each.get("cursor")]
+    changes = changes_since(plan.bookmarks, None if layouts is None else saved, plan.state, program)
+    refused = [each for each in changes if not (plan.forked or consent.allows(each.name))]
+    if refused:
+        folder, call, storage = place
+        heading = f"{folder} was trained to step {plan.state.step} by a program that differs"
+        pair = json.dumps([storage or folder, f"{folder}-2"], ensure_ascii=False)[1:-1]
+        raise ProgramChanged(
+            f"{explain(refused, f'{heading} from this one:')}\n"
+            f"To start a new run:      {call}(..., fresh=True), or another folder\n"
+            f"To branch from here:     ft.fork({pair})\n"
+            f"To go on with changes:   {accepting(refused, call)}"
+        )
+    return changes
+
+
+def nothing_to_train(folder: object, plan: ResumePlan, state: TrainState, call: str) -> str:
+    """functrain cannot see that a user's code has changed, so it says that it has not run it."""
+    when = f" on {plan.load.time}" if plan.load and plan.load.time else ""
+    return (
+        f"The run in {folder} finished{when}, at step {state.step}, so nothing was trained. To "
+        f"begin anew: {call}(..., fresh=True), or another folder."
+    )
 
 
 def _sort_the_rest(facts: Facts, plan: ResumePlan) -> ResumePlan:

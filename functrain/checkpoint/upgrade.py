@@ -1,9 +1,12 @@
-"""Gives a checkpoint of format 1 what later formats have, so that nothing else has to know it.
+"""Gives an older checkpoint the bookmarks of today's, so that nothing else has to know its format.
 
-Its bookmarks have its place in the journal, but not its lineage, config or policy.
+Format 1 has its place in the journal, but not its lineage, config or policy. Formats 1 and 2 have
+the optimizers' settings as text, by the groups' numbers.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import ast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, dropwhile
 from typing import Any, TypeVar
 
@@ -23,6 +26,9 @@ def upgraded(
     others: Callable[[], Iterable[Manifest]],
 ) -> Saved:
     """`starts` gives the journal's start notes, newest first, and `others` all manifests."""
+    if "optimizers" in saved.bookmarks and "settings" not in saved.bookmarks:
+        settings = _settings(saved.bookmarks["optimizers"])
+        saved = evolve(saved, bookmarks={**saved.bookmarks, "settings": settings})
     position = saved.bookmarks.get("journal")
     if not position or "lineage" in saved.bookmarks:
         return saved
@@ -36,6 +42,22 @@ def upgraded(
             cuts[earlier["segment"]] = max(earlier["events"], cuts.get(earlier["segment"]) or 0)
     program = {key: notes[0][key] for key in ("config", "policy") if notes and key in notes[0]}
     return evolve(saved, bookmarks={**saved.bookmarks, **program, "lineage": cuts})
+
+
+def _settings(optimizers: Mapping[str, Sequence[Mapping[str, str]]]) -> dict[str, Any]:
+    def values(texts: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
+        for key, text in texts.items():
+            with suppress(SyntaxError, ValueError):
+                value = ast.literal_eval(text)
+                yield key, list(value) if isinstance(value, tuple) else value
+
+    # Whether a group was added in mid-run was not noted.
+    return {
+        name: {
+            f"#{n}": {"built": dict(values(each)), "late": True} for n, each in enumerate(groups)
+        }
+        for name, groups in optimizers.items()
+    }
 
 
 def _is_ancestor(other: Manifest, saved: Manifest | Record) -> bool:

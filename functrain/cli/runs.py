@@ -79,7 +79,7 @@ def _show(options: argparse.Namespace) -> int:
             is_there = any(each.name == score.checkpoint for each in manifests)
             where = f"step {score.step}" + (f", in {score.checkpoint}" if is_there else "")
             rows.append((f"Best {name}", f"{score.value:.6g} at {where}"))
-    table(rows)
+    table(rows + [("Accepted", each) for each in (now.accepted if now else ())])
     say()
     if manifests:
         header = ("checkpoint", "kind", "size", "saved", "kept as")

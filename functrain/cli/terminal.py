@@ -4,12 +4,12 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
-from functrain.trackers import values
+from functrain.core import printing
 
 
 def printable(text: str) -> str:
     """As trackers print it, but on one line, so that a name cannot add a row."""
-    return values.printable(text).replace("\n", r"\n")
+    return printing.printable(text).replace("\n", r"\n")
 
 
 def _write(stream: TextIO, line: str) -> None:

@@ -9,6 +9,7 @@ from functrain.core.effects import (
 )
 from functrain.core.events import (
     CheckpointsRemoved,
+    Diverged,
     Forked,
     StageEnded,
     StageStarted,
@@ -29,6 +30,7 @@ from functrain.core.triggers import Trigger
 
 __all__ = [
     "CheckpointsRemoved",
+    "Diverged",
     "Forked",
     "LogStatistics",
     "Patience",

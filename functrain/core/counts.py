@@ -1,6 +1,6 @@
 """Counts: metrics that are summed, and so measure a run's progress in a unit of the user's."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -95,27 +95,17 @@ def _not_reported(unit: str, present: Iterable[str]) -> MetricError:
 
 
 def still_awaited(
-    units: Iterable[str],
-    state: TrainState,
-    event: StepEnded,
-    steps: int,
-    warn: Callable[[str], None],
+    units: Iterable[str], state: TrainState, event: StepEnded, steps: int
 ) -> list[str]:
     """Which of `units` are not in this step either, which follows `steps` others since a start."""
-    for unit in units:
-        if unit not in state.counts and unit not in event.counts:
-            raise _not_reported(unit, {*state.counts, *event.counts})
-        if unit not in state.counts and state.step:
-            warn(
-                f"the run took its first {checks.counted(state.step, 'step')} without counting "
-                f"{unit!r}, so schedules, limits and triggers take it to begin at 0 here. If those "
-                "steps are to count, add their total to the Count of the first step after them."
-            )
     missing = [unit for unit in units if unit not in event.counts]
-    if missing and steps + 1 >= _SILENT_STEPS:
-        warn(
-            f"a policy goes by {missing[0]!r}, which has stood still for the {_SILENT_STEPS} steps "
-            f"since the run resumed. Put {{{missing[0]!r}: functrain.Count(n)}} among the metrics."
-        )
-        return []
+    for unit in missing:
+        if unit not in state.counts:
+            raise _not_reported(unit, {*state.counts, *event.counts})
+        if steps + 1 >= _SILENT_STEPS:
+            raise MetricError(
+                f"a policy goes by {unit!r}, which has stood still for the {_SILENT_STEPS} steps "
+                f"since the run resumed. Put {{{unit!r}: functrain.Count(n)}} among the metrics, "
+                "with Count(0) if there are none."
+            )
     return missing

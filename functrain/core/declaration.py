@@ -8,10 +8,10 @@ from attrs import Factory, field, frozen
 
 from functrain.core import checks
 from functrain.core.effects import BUILT_IN
-from functrain.core.events import Evaluated, Event
+from functrain.core.events import Evaluated, Event, Measured
 from functrain.core.monitor import Monitor, check_monitor
 from functrain.core.state import COUNTERS, TrainState, check_unit
-from functrain.core.triggers import Condition, amounts_in, check_trigger, earliest
+from functrain.core.triggers import Condition, amounts_in, check_trigger, earliest, may_fire_on
 from functrain.core.values import EMPTY, frozen_map
 from functrain.errors import ConfigError, MonitorError
 
@@ -34,8 +34,8 @@ class Declaration:
         events: The event classes that it needs. By default, all events.
         triggers: It also needs any event on which one of these fires. A run does not call it for
             other events, so it must ignore those.
-        memory: The names of its slots and of the checkpoint tables that it holds. A chain warns
-            if two policies share one.
+        memory: The names of its slots and of the checkpoint tables that it holds. Two policies may
+            share one only if they take turns.
         manages: What no other policy may do beside it. A chain refuses two that manage one thing,
             unless one is inside `when`. By default, its `memory`.
         monitors: What it reads from evaluations. `simulate` and replay supply those metrics.
@@ -46,6 +46,8 @@ class Declaration:
             gives way. None if it may ask for evaluations besides those.
         evaluations: The names of the evaluations that it asks for. A runner without one of them
             fails at the start.
+        late_metrics: True if it does the same whether `Measured` comes at once or some steps
+            later. Metrics are fetched every step unless all policies that hear them say so.
         stages: What the policy of each stage inside it declares, by the stage's name.
         parts: What each of its members declares, if it is a chain.
     """
@@ -61,6 +63,7 @@ class Declaration:
     counts: tuple[str, ...] = field(default=(), converter=_listed)
     evaluates: bool | None = False
     evaluations: tuple[str, ...] = field(default=(), converter=_listed)
+    late_metrics: bool = False
     stages: Mapping[str, "Declaration"] = field(default=EMPTY, converter=frozen_map)
     parts: tuple["Declaration", ...] = field(default=(), converter=_listed, eq=False)
 
@@ -84,6 +87,7 @@ class Declaration:
         units += [*self.limits, *(unit for each in self.triggers for unit, _ in amounts_in(each))]
         object.__setattr__(self, "counts", tuple(sorted({*units} - COUNTERS.keys())))
         checks.one_of("evaluates", self.evaluates, (True, False, None))
+        checks.flag("late_metrics", self.late_metrics)
         for inner in (*self.stages.values(), *self.parts):
             if not isinstance(inner, Declaration):
                 raise ConfigError(f"stages and parts must hold Declarations, not {inner!r:.80}")
@@ -95,6 +99,8 @@ class Declaration:
         return any(trigger(state, event) for trigger in self.triggers)
 
 
+#: What a policy `manages` if it decides what follows a divergence.
+GUARD = "what happens on divergence"
 _UNDECLARED = Declaration(evaluates=None)
 
 
@@ -104,6 +110,18 @@ def declaration_of(policy: object) -> Declaration:
     has_one = inspect.getattr_static(policy, "declaration", None) is not None
     found = getattr(policy, "declaration", None) if has_one else None
     return found if isinstance(found, Declaration) else _UNDECLARED
+
+
+def is_declared(policy: object) -> bool:
+    """Only such a policy is asked what it would do, as another may not be pure."""
+    return declaration_of(policy) is not _UNDECLARED
+
+
+def allows_late_metrics(declared: Declaration) -> bool:
+    hears = declared.events is None or issubclass(Measured, declared.events)
+    # A trigger of the user's own may fire on them.
+    hears = hears or any(may_fire_on(each, Measured) is None for each in declared.triggers)
+    return declared.late_metrics or not hears
 
 
 def joined(parts: Sequence[Declaration]) -> Declaration:
@@ -120,6 +138,7 @@ def joined(parts: Sequence[Declaration]) -> Declaration:
         counts=[name for part in parts for name in part.counts],
         evaluates=True if True in verdicts else None if None in verdicts else False,
         evaluations=sorted({name for part in parts for name in part.evaluations}),
+        late_metrics=all(map(allows_late_metrics, parts)),
         stages={name: stage for part in parts for name, stage in part.stages.items()},
         parts=[each for part in parts for each in part.parts or [part]],
     )

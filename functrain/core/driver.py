@@ -8,11 +8,14 @@ in the `World` that it acts on, so they cannot disagree about what follows from 
 Each of those is *settled* before the next begins:
 
 1. The event is reduced. Effects such as rates, logs and rollbacks are performed at once.
-2. If weights are to be evaluated or saved, the guards first see every step's metrics.
+2. If weights are to be evaluated or saved, the guards first see every step's metrics, and the
+   weights are checked for NaN.
 3. The evaluation runs and is reduced.
 4. All requests to save become one checkpoint of the settled state, unless the run diverged.
 5. The best weights are restored, and then checkpoints are removed, if that was asked.
 6. If a stage is over, `StageEnded` and `StageStarted` are settled in the same way.
+
+If an evaluation or an effect raises, the run is interrupted and saved before the error goes on.
 """
 
 from collections import deque
@@ -22,6 +25,7 @@ from functrain.core.audience import Audience
 from functrain.core.commands import TOLD, obey, refusal
 from functrain.core.counts import still_awaited
 from functrain.core.declaration import declaration_of
+from functrain.core.description import shown
 from functrain.core.effects import (
     Effect,
     EndStage,
@@ -32,9 +36,11 @@ from functrain.core.effects import (
     RestoreBest,
     Save,
     SetRate,
+    Transition,
 )
 from functrain.core.events import (
     CheckpointsRemoved,
+    Diverged,
     EpochEnded,
     Evaluated,
     Event,
@@ -51,7 +57,7 @@ from functrain.core.events import (
 )
 from functrain.core.reducer import Policy, advance, apply
 from functrain.core.state import Kind, TrainState, after_step, replace, step_name
-from functrain.core.world import World
+from functrain.core.world import Unperformed, World
 from functrain.errors import ConfigError, EffectError
 
 _DEFERRED = (Evaluate, Save, RestoreBest, RemoveCheckpoints, EndStage)
@@ -65,8 +71,11 @@ class Driver:
         self.state, self._world = state, world
         self._audience = Audience(policy)
         self._rollbacks = 0
-        # The optimizer's settings that were set as the stage began.
-        self._scheduled: set[str] = set()
+        self._names = declaration_of(policy).evaluations
+        # The step of the last evaluations, and their names, while the weights are those.
+        self._scored: tuple[int, set[str | None]] = -1, set()
+        # An error that is raised once the run has been saved.
+        self._failure: Exception | None = None
         # The counts that the policy goes by, until a step has reported each.
         self._awaited: Sequence[str] = declaration_of(policy).counts
         self._first_step = state.step
@@ -83,20 +92,14 @@ class Driver:
             bests = {score.checkpoint for score in self.state.best.values()}
             if forgotten := [name for name in lost if name not in bests]:
                 self.settle(CheckpointsRemoved(forgotten))
-        before = self.state
         self.settle(RunStarted())
-        if before.step and self.state.stages and not before.stages and not forked:
-            self._world.warn(
-                f"this run had no stages so far, so the first, {self.state.stages[0]!r}, begins at "
-                f"step {before.step}. If those steps were that stage, list only the later ones."
-            )
         return self.state
 
     def step(self, event: StepEnded) -> TrainState:
         world = self._world
         if self._awaited:
             steps = self.state.step - self._first_step
-            self._awaited = still_awaited(self._awaited, self.state, event, steps, world.warn)
+            self._awaited = still_awaited(self._awaited, self.state, event, steps)
         self.settle(event)
         while world.ready:
             self.settle(world.ready.popleft())
@@ -112,6 +115,8 @@ class Driver:
         self._replaced.append(self.state)
         rollbacks = self._rollbacks
         self.catch_up()
+        if isinstance(event, Evaluated | RunEnded):
+            self.check_weights()
         if isinstance(event, RunEnded):
             self.heed()
             self.settle(event)
@@ -131,6 +136,12 @@ class Driver:
         while self._world.ready:
             self.settle(self._world.ready.popleft())
         return self.state
+
+    def check_weights(self, requests: list[Effect] | None = None) -> None:
+        """Ruined weights end the run, unless a guard rolls them back."""
+        is_open = self.state.stopped is None or self.state.stopped.reason != "diverged"
+        if is_open and (ruin := self._world.diverged(self.state)):
+            self.settle(ruin, requests)
 
     def heed(self) -> TrainState:
         """Stop, if that has been requested."""
@@ -174,13 +185,16 @@ class Driver:
             policies = self._audience.of_step(state, event)
         else:
             state, policies = advance(state, event), self._audience[type(event)]
-            policies = [*policies, obey] if type(event) is Told else policies
+            policies = [*policies, self._obey] if type(event) is Told else policies
+            if type(event) is Evaluated:
+                earlier = self._scored[1] if self._scored[0] == state.step else set()
+                self._scored = state.step, earlier | {event.name}
         state, effects = apply(policies, state, event)
+        if type(event) is Diverged and not state.stopped:
+            state = replace(state, stopped=before.stopped)
         if state.stages and not isinstance(event, StepEnded | Measured):
             # Wherever in the chain a rate is set, it must reach the groups that a stage adds.
             effects = tuple(sorted(effects, key=lambda each: type(each) is not EnterStage))
-            if isinstance(event, RunStarted | StageStarted):
-                self._scheduled = {each.setting for each in effects if isinstance(each, SetRate)}
         for effect in effects:
             if type(effect) is not SetRate and self._is_lost(effect, requests):
                 # Policies are pure, so their answer can be dropped and asked for again.
@@ -199,29 +213,55 @@ class Driver:
                     "(state, effects), so write `return hold_next(state, ...)`."
                 )
             else:
-                world.perform(effect, state)
-                self._rollbacks += isinstance(effect, Restore)
-        if waiting and requests is None:
-            self._answer(waiting, before, is_dump=isinstance(event, Failed))
-            if self.state.healthy:
-                self._wind_up(waiting)
-            if end := next((each for each in waiting if isinstance(each, EndStage)), None):
-                self._change_stage(end)
-        elif state.held is not before.held and requests is None:
+                try:
+                    world.perform(effect, state)
+                except Exception as error:
+                    self._absorb(error, Unperformed(before, event, effect))
+                    if type(effect) is EnterStage:  # so a resume comes to the boundary again
+                        self.state = before
+                        break
+                if isinstance(effect, Restore):
+                    self._rollbacks, self._scored = self._rollbacks + 1, (-1, set())
+        if requests is not None:
+            return None
+        if waiting or self._failure:
+            self._conclude(waiting, before, is_dump=isinstance(event, Failed))
+        elif state.held is not before.held:
             _refuse_unsaved(state)
         return None
 
+    def _conclude(self, requests: list[Effect], before: TrainState, *, is_dump: bool) -> None:
+        try:
+            self._answer(requests, before, is_dump=is_dump)
+        finally:
+            failure, self._failure = self._failure, None
+            if failure:  # which a failure to save must not hide
+                raise failure
+        if self.state.healthy:
+            self._wind_up(requests)
+        if end := next((each for each in requests if isinstance(each, EndStage)), None):
+            self._change_stage(end)
+
+    def _absorb(self, error: Exception, cause: Unperformed | None) -> None:
+        if self._failure or not self._world.absorbs(error, cause, self.state):
+            self._failure = None
+            raise error
+        self._failure = error
+
+    def _obey(self, state: TrainState, event: Event) -> Transition:
+        """A second score for the same weights would count twice against patience."""
+        state, effects = obey(state, event)
+        step, scored = self._scored
+        if step != state.step or Evaluate() not in effects:
+            return state, effects
+        missing = [] if None in scored else [each for each in self._names if each not in scored]
+        return state, (*(Evaluate(name=name) for name in missing), Save())
+
     def _change_stage(self, end: EndStage) -> None:
-        before = self._scheduled
         for bound in (StageEnded(end.restores), StageStarted()):
             if self.state.stopped or self._world.is_cut_off():
                 return
             self.settle(bound)
-        if dropped := ", ".join(sorted(before - self._scheduled)):
-            self._world.warn(
-                f"the stage {self.state.stage!r} has no schedule for {dropped}, which stays as the "
-                "last stage left it. Give it a follow_schedule."
-            )
 
     def _is_lost(self, effect: Effect, requests: list[Effect] | None) -> bool:
         """If this restores a held checkpoint that cannot be loaded, tell the policy so."""
@@ -237,7 +277,7 @@ class Driver:
             self._world.perform(effect, self.state)  # a user's subclass, which may have a handler
         stop = self.state.stopped
         if stop and not stop.normal and not _survives(effect, stop.reason, event):
-            self._world.warn(f"{effect} is refused, as the run has stopped: {stop.message}")
+            self._world.warn(f"{shown(effect)} is refused, as the run has stopped: {stop.message}")
         requests.append(effect)
 
     def _answer(self, requests: list[Effect], before: TrainState, *, is_dump: bool) -> None:
@@ -246,18 +286,29 @@ class Driver:
             world.fetch()
             while world.ready:
                 self.settle(world.ready.popleft(), requests)
+            if self._failure or any(isinstance(each, Evaluate | Save) for each in requests):
+                self.check_weights(requests)
         done: list[Evaluate] = []
-        while self.state.healthy and (request := _next_evaluation(requests, done)):
+        while self.state.healthy and not self._failure:
+            if (request := _next_evaluation(requests, done)) is None:
+                break
             done.append(request)
             later: list[Effect] = []
-            if (answer := world.evaluate(request, self.state)) is not None:
-                self.settle(answer, later)
+            before_it, answer = self.state, None
+            try:
+                if (answer := world.evaluate(request, self.state)) is not None:
+                    self.settle(answer, later)
+            except Exception as error:
+                is_unheard = answer is not None and self.state is before_it
+                self._absorb(error, Unperformed(before_it, answer, request) if is_unheard else None)
             if any(type(each) is Evaluate and _is_covered(each, done) for each in later):
                 world.warn(
-                    f"a policy answers {type(answer).__name__} with Evaluate, and gets no "
-                    "second evaluation. To have one, ask for it on an event of your own."
+                    "a policy answers an evaluation with Evaluate, and gets no second one of the "
+                    "same weights. To have one, ask for it on an event of your own."
                 )
             requests += later
+        if self._failure:
+            self.settle(Interrupted(type(self._failure).__name__), requests)
         if saves := [request for request in requests if isinstance(request, Save)]:
             weights_only = all(save.weights_only for save in saves)
             self._save(before, "dump" if is_dump else "weights" if weights_only else "resumable")
@@ -281,6 +332,7 @@ class Driver:
     def _wind_up(self, requests: Sequence[Effect]) -> None:
         for name in (each.monitor for each in requests if isinstance(each, RestoreBest)):
             self._world.restore_best(name, self.state)
+            self._scored = -1, set()
         state = self.state
         removals = [each for each in requests if isinstance(each, RemoveCheckpoints)]
         if removals:

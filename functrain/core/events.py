@@ -118,6 +118,13 @@ class Interrupted:
 
 
 @frozen
+class Diverged:
+    """The runner has found the weights ruined, or every update skipped, as `message` says."""
+
+    message: str
+
+
+@frozen
 class Failed:
     """An exception ended the run.
 

@@ -29,3 +29,8 @@ def _in_order(found: re.Match[str]) -> str:
 def steady(text: str) -> str:
     """The same for a `text` that may be a user's own, such as a prompt, which stays as it is."""
     return printed(text) if _LIKE_AN_OBJECT.fullmatch(text) else without_addresses(text)
+
+
+def printable(text: str) -> str:
+    """Text that cannot move a terminal's cursor or change its colours. Line ends are kept."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

@@ -4,7 +4,6 @@ A policy is any callable `(state, event) -> (state, effects)`. It decides and ne
 first moves the counters, so every policy in a chain sees the same position, whatever its place.
 """
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType
 from typing import TypeAlias
@@ -18,6 +17,7 @@ from functrain.core.description import Described, call, shown
 from functrain.core.effects import Effect, Transition
 from functrain.core.events import (
     CheckpointsRemoved,
+    Diverged,
     EpochEnded,
     Evaluated,
     Event,
@@ -74,6 +74,8 @@ def advance(state: TrainState, event: Event) -> TrainState:
             return evolve(state, slots={k: v for k, v in state.slots.items() if k != _FINISHED})
         case Interrupted():
             return state.stop("interrupted", f"interrupted by {event.cause}")
+        case Diverged():
+            return state.stop("diverged", event.message)
         case Failed():
             return state.stop("failed", event.message or "an exception ended the run")
         case CheckpointsRemoved():
@@ -159,10 +161,7 @@ def chain(*policies: Policy) -> Policy:
     found: list[Policy] = []
     for policy in policies:
         check_policy("each argument of chain", policy)
-        for member in members(policy):
-            for earlier in found:
-                _check_rivals(earlier, member)
-        found += members(policy)
+        found += [_beside(found, member) for member in members(policy)]
     return Chain(tuple(found))
 
 
@@ -175,20 +174,48 @@ def check_policy(name: str, policy: object) -> None:
         raise ConfigError(f"{builder} builds a policy: write {builder}(...)")
 
 
-def _check_rivals(first: Policy, second: Policy) -> None:
+def _beside(earlier: Iterable[Policy], policy: Policy) -> Policy:
     """Two policies with one job or one memory would undo each other's work."""
-    one, other = declaration_of(first), declaration_of(second)
-    if jobs := set(one.manages) & set(other.manages):
-        raise ConfigError(
-            f"{shown(first)} and {shown(second)} both manage {min(jobs)!r}. Keep one of them. "
-            "If they differ only in their periods, join the triggers with |."
-        )
-    if slots := set(one.memory) & set(other.memory):
-        warnings.warn(
-            f"{shown(first)} and {shown(second)} share the memory {min(slots)!r}, so whatever "
-            "both of them see counts twice. Keep one of them, or let their conditions take turns.",
-            stacklevel=3,
-        )
+    ours = declaration_of(policy)
+    for rival in earlier:
+        theirs = declaration_of(rival)
+        if jobs := set(ours.manages) & set(theirs.manages):
+            raise ConfigError(
+                f"{shown(rival)} and {shown(policy)} both manage {min(jobs)!r}. Keep one of them. "
+                "If they differ only in their periods, join the triggers with |."
+            )
+        for memory in sorted(set(ours.memory) & set(theirs.memory)):
+            policy = _TakingTurns(policy, rival, memory)
+    return policy
+
+
+@frozen
+class _TakingTurns(Described):
+    """Whether two conditions take turns can be told only as the events come."""
+
+    policy: Policy
+    rival: Policy
+    memory: str
+
+    @property
+    def declaration(self) -> Declaration:
+        return declaration_of(self.policy)
+
+    def __call__(self, state: TrainState, event: Event) -> Transition:
+        result = self.policy(state, event)
+        if self._changes(state, result) and self._changes(state, self.rival(state, event)):
+            raise ConfigError(
+                f"{shown(self.rival)} and {shown(self.policy)} share the memory {self.memory!r}, "
+                f"and both act on this {type(event).__name__}, which would count twice. Keep one "
+                "of them, or let their conditions take turns."
+            )
+        return result
+
+    def _changes(self, state: TrainState, result: Transition) -> bool:
+        return bool(result[0].slots.get(self.memory) != state.slots.get(self.memory))
+
+    def _built_by(self) -> object:
+        return self.policy
 
 
 def members(policy: Policy) -> tuple[Policy, ...]:
@@ -223,5 +250,6 @@ def declare(policy: Policy, declaration: Declaration) -> Policy:
     inner = declaration_of(policy)
     if inner.events is not None or isinstance(policy, Chain):  # what its parts say still holds
         both = joined([declaration, inner])
-        declaration = evolve(both, events=declaration.events, triggers=declaration.triggers)
+        own = {name: getattr(declaration, name) for name in ("events", "triggers", "late_metrics")}
+        declaration = evolve(both, **own)
     return Declared(policy, declaration)

@@ -181,12 +181,17 @@ class Patience:
 
 
 def set_rate(
-    state: TrainState, value: float, *, group: int | None = None, optimizer: str | None = None
+    state: TrainState,
+    value: float,
+    *,
+    group: int | None = None,
+    optimizer: str | None = None,
+    setting: str = "lr",
 ) -> Transition:
     """Set the rate to `value` times the run's scale, so that `scale_rate` can lower it.
 
-    `RunStarted` clears it, so set it on that event too. `group` and `optimizer` narrow it. It
-    returns the next `state` and the effects.
+    `RunStarted` clears it, so set it on that event too. `group` and `optimizer` narrow it, and
+    `setting` may name the rate of a holder's part. It returns the next `state` and the effects.
 
     >>> state, _ = set_rate(TrainState(), 0.5)
     >>> scale_rate(state, 0.1)[1]
@@ -195,12 +200,12 @@ def set_rate(
     if type(value) is not float or not 0 <= value < math.inf:
         value = checks.number(f"the rate at step {state.step}", value, minimum=0)
     old = state.schedule
-    if group is None and optimizer is None:
+    if group is None and optimizer is None and setting == "lr":
         new = ScheduleState(state.step, value, old.scale, old.targeted)
     else:
-        targeted = assoc(old.targeted, rate_target(group, optimizer), value)
+        targeted = assoc(old.targeted, rate_target(group, optimizer, setting), value)
         new = ScheduleState(state.step, old.value, old.scale, targeted)
-    return replace(state, schedule=new), (SetRate(value * old.scale, "lr", group, optimizer),)
+    return replace(state, schedule=new), (SetRate(value * old.scale, setting, group, optimizer),)
 
 
 def scale_rate(state: TrainState, factor: float, *, floor: float = 0.0) -> Transition:
@@ -227,10 +232,17 @@ def with_schedule(state: TrainState, schedule: ScheduleState) -> Transition:
     scale = schedule.scale
     rates = [] if schedule.value is None else [SetRate(schedule.value * scale)]
     for target, value in sorted(schedule.targeted.items()):
-        optimizer, _, group = target.rpartition(":")
-        rates.append(SetRate(value * scale, "lr", int(group) if group else None, optimizer or None))
+        rates.append(SetRate(value * scale, *parse_target(target)))
     return replace(state, schedule=schedule), tuple(rates)
 
 
-def rate_target(group: int | None, optimizer: str | None) -> str:
-    return f"{optimizer or ''}:{'' if group is None else group}"
+def rate_target(group: int | None, optimizer: str | None, setting: str = "lr") -> str:
+    """How a state names what a schedule drives."""
+    part = "" if setting == "lr" else f"{setting}@"
+    return f"{part}{optimizer or ''}:{'' if group is None else group}"
+
+
+def parse_target(target: str) -> tuple[str, int | None, str | None]:
+    setting, _, place = target.rpartition("@")
+    optimizer, _, group = place.rpartition(":")
+    return setting or "lr", int(group) if group else None, optimizer or None

@@ -2,12 +2,23 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from functrain.core.effects import Effect, Evaluate, Restore
 from functrain.core.events import Event, Interrupted, Measured
 from functrain.core.state import Kind, Score, TrainState
 from functrain.errors import CheckpointError
+
+
+class Unperformed(NamedTuple):
+    """An `effect` that failed, and the `state` and `event` that asked for it.
+
+    For an `Evaluate` the event is its answer, on which a policy has failed.
+    """
+
+    state: TrainState
+    event: Event
+    effect: Effect
 
 
 class World(Protocol):
@@ -37,6 +48,12 @@ class World(Protocol):
 
     def restore_best(self, monitor: str, state: TrainState) -> None:
         """Load the weights that have the best score under this name, or raise."""
+
+    def diverged(self, state: TrainState) -> Event | None:
+        """`Diverged` if the weights are ruined, which no guard may have seen."""
+
+    def absorbs(self, error: Exception, cause: Unperformed | None, state: TrainState) -> bool:
+        """Whether the run is sound despite an evaluation's or an effect's error, and may save."""
 
     def save(self, state: TrainState, name: str, kind: Kind) -> None:
         """Commit a checkpoint, then delete those that it releases."""

@@ -1,6 +1,7 @@
 """The processes of a run, and the few ways in which they agree on something."""
 
 import operator
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -99,6 +100,21 @@ class Ranks:
         for my_turn in self._turns(at_once):
             self._share(lambda: mine.append(work()), my_turn, is_shared=False)
         return mine[0]
+
+    def all_arrive(self, place: str, seconds: float) -> bool:
+        """Whether every rank comes to this named place in time. It is no collective.
+
+        All that come get the same answer, so the others may be anywhere, or dead.
+        """
+        if self.group is None:
+            return True
+        store, key = self.group.get_group_store(), f"functrain/{place}"
+        count, deadline = store.add(key, 1), time.monotonic() + seconds
+        while count < self.size and time.monotonic() < deadline:
+            time.sleep(0.02)
+            count = store.add(key, 0)
+        verdict = "yes" if count == self.size else "no"
+        return bool(store.compare_set(f"{key}/verdict", "", verdict) == b"yes")
 
     def _turns(self, at_once: int | None) -> list[bool]:
         width = at_once or self.size

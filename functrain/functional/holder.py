@@ -1,10 +1,8 @@
 """The one mutable thing: a box around a carry, for a `Runner` to save and restore."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, ClassVar
 
 import optree
 import torch
@@ -32,9 +30,7 @@ from functrain.functional.step import Step
 from functrain.functional.tensors import Tensors
 from functrain.serialization.objects import Average, Stack
 from functrain.tensors.modules import load_plain_state_dict, plain_state_dict
-
-# Under each name, the holder that took the last step.
-_latest: WeakValueDictionary[str, "Holder"] = WeakValueDictionary()
+from functrain.tensors.updates import note_update
 
 
 class Holder:
@@ -81,9 +77,10 @@ class Holder:
         # Whether the weights of other members were loaded without their optimizer's state.
         self._is_mixed = False
         prefix = "" if name is None else checks.text("name", name) + "_"
-        self._name, self._is_saved, self._has_stepped = name or "model", False, False
-        self.objects: dict[str, Any] = _Objects({self._name: _Weights(self)})
-        self.objects[prefix + "optimizer"] = _OptimizerState(self, self._settings.groups)
+        self.objects: dict[str, Any] = _Objects({name or "model": _Weights(self)})
+        self._optimizer = self.objects[prefix + "optimizer"] = _OptimizerState(
+            self, self._settings.groups
+        )
         if "ema" in carry.opt_state:
             self.objects[prefix + "average"] = _Average(self)
 
@@ -102,8 +99,7 @@ class Holder:
         place of the mean, as its rate does.
         """
         self._refuse_if_mixed()
-        if _latest.get(self._name) is not self:
-            self._take_turn()
+        note_update(self._optimizer)
         hyper = self.hyper
         lr, options = hyper.pop("lr", None), {"hyper": hyper} if hyper else {}
         if isinstance(lr, list) and len(self._settings.groups) == len(set(lr)) == 1:
@@ -129,18 +125,6 @@ class Holder:
         indices = checked_members(self.carry, members)
         self._settings.select(indices, {} if scale is None else scale)
         self.carry = select(self.carry, indices)
-
-    def _take_turn(self) -> None:
-        """`{**a.objects, **b.objects}` drops a holder unseen. Only their steps give that away."""
-        other, _latest[self._name] = _latest.get(self._name), self
-        if other is not None and self._has_stepped and other._is_saved != self._is_saved:
-            warnings.warn(
-                f"two holders of {self._name!r} take steps in turn, and only one of them is in the "
-                "runner's objects, so the other is never saved. Give each holder a name=.",
-                stacklevel=3,
-            )
-            self._is_saved = other._is_saved = True  # once is enough
-        self._has_stepped = True
 
     def _refuse_if_mixed(self) -> None:
         if self._is_mixed:
@@ -211,7 +195,6 @@ class _Weights(Stack):
             return plain_state_dict(binding.model)
 
     def state_dict(self) -> dict[str, Any]:
-        self.holder._is_saved = True  # A runner tries this as it starts.
         return self._state_of(self.holder.carry) | self.holder._settings.membership()
 
     def _healthiest(self) -> dict[str, Any]:
@@ -268,6 +251,7 @@ class _Average(_Weights, Average):
 class _OptimizerState:
     """With the key, and the members' rates and hyperparameters."""
 
+    called: ClassVar[str] = "Holder"
     holder: Holder
     param_groups: list[dict[str, float]]
 

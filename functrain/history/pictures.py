@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from functrain.core.printing import printable
 from functrain.errors import ConfigError, HistoryError
 from functrain.history.readers.sources import read
 from functrain.history.summary import RunSummary
-from functrain.trackers.values import printable
 from functrain.training.plots import literal, new_figure, save_figure
 
 if TYPE_CHECKING:

@@ -8,6 +8,7 @@ from functrain.checkpoint.retention import Disk
 from functrain.core.effects import Effect, Evaluate, Restore
 from functrain.core.events import (
     CheckpointsRemoved,
+    Diverged,
     Evaluated,
     Event,
     Failed,
@@ -20,6 +21,7 @@ from functrain.core.events import (
     TrialEvaluated,
 )
 from functrain.core.state import Kind, TrainState
+from functrain.core.world import Unperformed
 from functrain.history.recording import StepsSkipped
 
 _STEPS = (StepEnded, StepsSkipped)
@@ -114,6 +116,12 @@ class Playback:
         while self._is_in_a_step and _is_part_of_a_step(event := self._peek()):
             self._ahead.popleft()
             self.ready.append(event)
+
+    def diverged(self, state: TrainState) -> Event | None:
+        return self.take() if isinstance(self._peek(), Diverged) else None
+
+    def absorbs(self, error: Exception, cause: Unperformed | None, state: TrainState) -> bool:
+        return False
 
     def can_restore(self, effect: Restore) -> bool:
         if is_lost := self._peek() == CheckpointsRemoved([effect.checkpoint], lost=True):

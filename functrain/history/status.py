@@ -38,6 +38,7 @@ class Status:
     state: TrainState
     config: Mapping[str, Any]
     policy: tuple[Description, ...]
+    accepted: tuple[str, ...]
     parent: Parent | None
     idle: float | None = None
 
@@ -82,6 +83,13 @@ def _at_folder(folder: Path, parent: Parent | None) -> Status:
     return Status(status, journal.last_step(), state, *_program(outline), parent, idle)
 
 
-def _program(fields: Mapping[str, Any]) -> tuple[Mapping[str, Any], tuple[Description, ...]]:
+def _program(
+    fields: Mapping[str, Any],
+) -> tuple[Mapping[str, Any], tuple[Description, ...], tuple[str, ...]]:
     config = fields.get("config")
-    return config if isinstance(config, Mapping) else {}, tuple(recorded_policies(fields))
+    accepted: tuple[str, ...] = ()
+    with suppress(TypeError, ValueError):
+        accepted = tuple(
+            f"at step {step}, {name}: {text}" for step, name, text in fields.get("accepted", ())
+        )
+    return config if isinstance(config, Mapping) else {}, tuple(recorded_policies(fields)), accepted

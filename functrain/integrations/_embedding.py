@@ -36,6 +36,7 @@ from functrain.runtime.effects import Handler, stages_reached
 from functrain.runtime.evaluation import Evaluator, check_evaluators
 from functrain.runtime.options import Options
 from functrain.runtime.run import Run
+from functrain.runtime.world import Hosting
 from functrain.serialization.objects import module_of
 from functrain.storage import lock
 from functrain.tensors import rng
@@ -61,7 +62,7 @@ class Embedding(ABC):
             policy's requests go to it, and by default to the host's own way to evaluate.
         trackers: Where logs go. The default is TensorBoard and a closing summary.
         handlers, config, fresh, sync_every, export: As in `Runner`.
-        signals, on_signal, on_change, stall_seconds: As in `Runner`.
+        signals, on_signal, on_change, accept, stall_seconds: As in `Runner`.
 
     >>> import tempfile
     >>> from functrain import policies
@@ -99,7 +100,8 @@ class Embedding(ABC):
         export: Export | None = None,
         signals: Iterable[int] = (signal.SIGTERM, signal.SIGINT),
         on_signal: Literal["exit", "continue"] | Callable[[TrainState], object] = "exit",
-        on_change: Literal["warn", "error"] = "warn",
+        on_change: Literal["warn", "error"] = "error",
+        accept: Iterable[str] = (),
         stall_seconds: float | None = None,
     ) -> None:
         check_policy("policy", policy)
@@ -242,10 +244,12 @@ class Embedding(ABC):
         ledger = self._position.ledger(state)
         if draft := self._draft:
             record = Record(
-                draft.state, run.identity, draft.name, draft.kind, draft.bookmarks, ledger
+                draft.state, run.world.identity, draft.name, draft.kind, draft.bookmarks, ledger
             )
         else:
-            record = Record(state, run.identity, None, "resumable", run.bookmarks(), ledger)
+            record = Record(
+                state, run.world.identity, None, "resumable", run.world.bookmarks(state), ledger
+            )
         return record.to_plain()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -287,9 +291,7 @@ class Embedding(ABC):
             self._policy,
             self.folder if goes_on else self._given_folder,
             evolve(self._options, evaluate=evaluate, fresh=self._options.fresh and not goes_on),
-            payload=self._payload(objects),
-            hosted=objects,
-            on_effect=self._rate_watch.note,
+            Hosting(self._called(), self._payload(objects), objects, self._rate_watch.note),
         )
         run.open()
         self._hosted_run, self.folder = run, run.folder
@@ -449,6 +451,10 @@ class Embedding(ABC):
             self.restore(folder, weights_only)
 
         return Payload(self.how_to_resume, save, restore, self.after_commit)
+
+    def _called(self) -> str:
+        """What a user writes to build it, for messages."""
+        return "Runner" if type(self).__name__.startswith("_") else type(self).__name__
 
     def _heed(self, state: TrainState) -> None:
         if state.stopped:

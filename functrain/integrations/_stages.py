@@ -8,7 +8,7 @@ from functrain.core.state import TrainState
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError
 from functrain.runtime.effects import Handler, hand_over
-from functrain.tensors.param_groups import is_optimizer
+from functrain.tensors.param_groups import bare, is_optimizer
 
 
 class StageHandler:
@@ -31,7 +31,10 @@ class StageHandler:
 
     def head_for(self, stages: Sequence[str], objects: Mapping[str, Any]) -> None:
         """Forget what was entered, unless that was on the way to `stages` with these optimizers."""
-        known, self._optimizers = self._optimizers, list(map(_bare, objects.values()))
+        known, self._optimizers = (
+            self._optimizers,
+            [bare(e) for e in objects.values() if is_optimizer(e)],
+        )
         is_same = list(map(id, known)) == list(map(id, self._optimizers))
         if not is_same or self._entered != list(stages[: len(self._entered)]):
             self._entered = []
@@ -43,13 +46,6 @@ class StageHandler:
                 "of EnterStage prepared the model and the optimizer for it. Call enter_stages "
                 "before the host loads them."
             )
-
-
-def _bare(value: Any) -> Any:
-    """An optimizer without the wrappers that a host puts around it each time. Else None."""
-    while is_optimizer(inner := getattr(value, "optimizer", None)):
-        value = inner
-    return value if is_optimizer(value) else None
 
 
 def handler_under_sharding(host: str) -> ConfigError:

@@ -7,6 +7,7 @@ A line is an event, `{"event": name, ...its fields}`, or a *note*, `{"record": k
     saved     that checkpoint was committed.
     restored  tensors were loaded, by a rollback or for the best weights.
     removed   `remove_checkpoints` is about to act, on the `checkpoints` named since format 2.
+    accepted  changes of the program, or set-ups, that would otherwise have been refused.
     end       the runner closed. It has the final state.
 
 A position is a segment and a count of its events. A segment that resumes from a checkpoint has
@@ -63,6 +64,7 @@ BUILT_IN_EVENTS: Mapping[str, type] = {
         events.TrialEvaluated,
         events.EpochEnded,
         events.Interrupted,
+        events.Diverged,
         events.Failed,
         events.RunEnded,
         events.CheckpointsRemoved,

@@ -1,110 +1,113 @@
 """A resume checks itself: after a crash, the journal has the steps about to be repeated."""
 
+import ast
 import math
-import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice, takewhile
+from typing import Any, cast
 
-from functrain.core.events import Event, Measured, StepEnded, Told
-from functrain.errors import ResumeWarning
-from functrain.journal.format import event_name
+from attrs import field, frozen
 
-_LOSS_STEPS = 5
+from functrain.core.events import Event, Measured, class_name
+from functrain.core.serialize import decode
+from functrain.core.slots import typed
+from functrain.core.values import freeze
+from functrain.journal.format import BUILT_IN_EVENTS, built_in_event
+
+Line = Mapping[str, Any]
+
+_MOST_RATES = 1000
 _RATE_TOLERANCE = 1e-6  # a rate may be kept in float32
-# The runner brings these about itself, so a resumed loop is not expected to.
-_NOT_THE_LOOPS = {
-    "Measured",
-    "TrialEvaluated",
-    "Interrupted",
-    "Failed",
-    "RunEnded",
-    "CheckpointsRemoved",
-    "StageEnded",
-    "StageStarted",
-    "Told",
-}
+# After these the loop, or the runner, goes on by itself as it did the first time.
+_TURNS = {"StepEnded", "EpochEnded", "Told", "StageEnded", "RunEnded", "Failed", "Diverged"}
 _CAUSES = {
-    "rate": (
-        "Likely causes: a scheduler that is not in objects, or a schedule or policy that keeps a "
-        "counter of its own"
-    ),
+    "rate": "a scheduler that is not in objects, or a schedule that keeps a counter of its own",
     "loss": (
-        "Likely causes: a model, optimizer or generator that is not in objects, a counter in a "
-        "closure, a loader that is not read through Feed, or changed code or data"
+        "a model, optimizer or generator that is not in objects, a counter in a closure, a loader "
+        "that is not read through Feed, or changed code or data"
     ),
 }
 
 
+@frozen
 class Repetition:
-    """Compares a run that resumed at `step` with the `events` that followed it before.
+    """What followed the checkpoint of `step` the first time.
 
-    `tolerance` is relative, for losses, and None if they are not to be compared. `same_rates` is
-    false if the schedule may have been changed on purpose.
+    Args:
+        owed: The loop's own events that came before the next step, as the journal has them.
+        losses: The next step's. Later ones would differ by rounding that an update has magnified.
+        rates: By step.
+        tolerance: For the losses, and relative.
     """
 
-    def __init__(
-        self,
-        step: int,
-        events: Iterator[Mapping[str, Any]],
-        tolerance: float | None,
-        *,
-        same_rates: bool,
-    ) -> None:
-        self._step, self._tolerance, self._same_rates = step, tolerance, same_rates
-        self._owed: list[str] = []
-        for event in events:
-            if event["event"] == "StepEnded":
-                break
-            self._owed.append(event["event"])
-        self._earlier = (each for each in events if each["event"] == "Measured")
+    step: int = 0
+    owed: tuple[Line, ...] = ()
+    losses: Mapping[str, float] = field(factory=dict)
+    rates: Mapping[int, float] = field(factory=dict)
+    tolerance: float = 0.0
 
-    def see(self, event: Event) -> bool:
-        """Take in the next event, and say whether more are wanted."""
-        if type(event) is Measured:
-            return event.step <= self._step or self._agrees(event)
-        if isinstance(event, StepEnded):
-            self._warn_of_lost_events()
-        elif event_name(event) in self._owed:
-            self._owed.remove(event_name(event))
-        return not isinstance(event, Told)  # the steps that follow a command are new ones
-
-    def _warn_of_lost_events(self) -> None:
-        lost, self._owed = sorted(set(self._owed) - _NOT_THE_LOOPS), []
-        if lost:
-            warnings.warn(
-                f"{', '.join(lost)} came after the checkpoint of step {self._step} was saved, and "
-                "the resumed loop has not dispatched it again, so the policy has missed it. "
-                "Dispatch such an event before runner.step, or make it the trigger that saves.",
-                ResumeWarning,
-                stacklevel=2,
-            )
-
-    def _agrees(self, now: Measured) -> bool:
-        then = next((each for each in self._earlier if each.get("step") == now.step), None)
-        if then is None or self._tolerance is None:
-            return False
-        if _differ(then.get("lr"), now.lr, _RATE_TOLERANCE):
-            if self._same_rates:
-                self._warn("rate", "the rate", now.step, then["lr"], now.lr)
-            return False
-        metrics = then.get("metrics") if now.step <= self._step + _LOSS_STEPS else None
-        for name, value in metrics.items() if isinstance(metrics, dict) else ():
-            if "loss" in name.lower() and _differ(value, now.metrics.get(name), self._tolerance):
-                self._warn("loss", repr(name), now.step, value, now.metrics[name])
-                return False
-        return True
-
-    def _warn(self, kind: str, what: str, step: int, then: Any, now: Any) -> None:
-        warnings.warn(
-            f"the resume from step {self._step} is not exact: at step {step} {what} was "
-            f"{then:.7g} before the restart, and is {now:.7g} now. {_CAUSES[kind]}. "
-            "functrain.check_resume(job) finds the first difference.",
-            ResumeWarning,
-            stacklevel=2,
+    @classmethod
+    def of(cls, step: int, events: Iterable[Line], tolerance: float) -> "Repetition":
+        # The steps that follow a command are new ones.
+        lines = list(
+            islice(takewhile(lambda each: each["event"] != "Told", events), 4 * _MOST_RATES)
         )
+        first = takewhile(lambda each: each["event"] not in _TURNS, lines)
+        owed = (e for e in first if e["event"] == "Evaluated" or e["event"] not in BUILT_IN_EVENTS)
+        measured = {e.get("step"): e for e in lines if e["event"] == "Measured"}
+        metrics = measured.get(step + 1, {}).get("metrics")
+        named = metrics.items() if isinstance(metrics, dict) else ()
+        # What was not finite then may well have been the cause of the crash.
+        losses = {name: v for name, v in named if "loss" in name.lower() and type(v) is float}
+        rates = {
+            n: e["lr"] for n, e in measured.items() if type(n) is int and type(e.get("lr")) is float
+        }
+        return cls(step, tuple(owed), losses, rates, tolerance)
+
+    @property
+    def last_step(self) -> int:
+        return max([self.step + 1 if self.losses else 0, *self.rates])
+
+    def difference(self, now: Measured) -> str | None:
+        if _differ(then := self.rates.get(now.step), now.lr, _RATE_TOLERANCE):
+            return _told("rate", "the rate", now.step, then, now.lr)
+        for name, value in self.losses.items() if now.step == self.step + 1 else ():
+            if _differ(value, now.metrics.get(name), self.tolerance):
+                return _told("loss", repr(name), now.step, value, now.metrics[name])
+        return None
 
 
-def _differ(then: Any, now: float | None, tolerance: float) -> bool:
-    if now is None or not isinstance(then, int | float):
-        return False  # what was not finite then may well have been the cause of the crash
-    return not math.isclose(then, now, rel_tol=tolerance, abs_tol=1e-12)
+def _told(kind: str, what: str, step: int, then: Any, now: Any) -> str:
+    return (
+        f"at step {step} {what} was {then:.7g} before the restart, and is {now:.7g} now. Likely "
+        f"causes: {_CAUSES[kind]}. functrain.check_resume(job) finds the first difference."
+    )
+
+
+def _differ(then: float | None, now: float | None, tolerance: float) -> bool:
+    if then is None or now is None:
+        return False
+    return not math.isclose(then, now, rel_tol=tolerance, abs_tol=1e-9)
+
+
+def rebuilt(line: Line) -> Event | None:
+    """The event of a line, if it can be made of classes that the program has. None is imported."""
+    fields = dict(decode(dict(line)))
+    name = fields.pop("event")
+    with suppress(AttributeError, KeyError, SyntaxError, TypeError, ValueError):
+        if name in BUILT_IN_EVENTS:
+            return built_in_event(name, fields)
+        if name.startswith("builtins."):
+            return cast(Event, ast.literal_eval(fields["repr"]))
+        # A class that is defined again, as in a notebook, comes after the one that it replaces.
+        *_, kind = (each for each in _classes(object) if class_name(each) == name)
+        return cast(Event, typed(freeze(fields["fields"], name), kind))
+    return None
+
+
+def _classes(base: type) -> Iterator[type]:
+    subclasses: list[type] = type.__subclasses__(base)
+    for kind in subclasses:
+        yield kind
+        yield from _classes(kind)

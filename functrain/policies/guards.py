@@ -8,17 +8,22 @@ from attrs import frozen
 
 from functrain.core import checks
 from functrain.core.checks import counted
-from functrain.core.declaration import Declaration
+from functrain.core.declaration import GUARD, Declaration
 from functrain.core.effects import Log, Restore, Save, Transition
-from functrain.core.events import DIVERGED, SKIPPED, Event, Measured, RunStarted, StageStarted
+from functrain.core.events import (
+    DIVERGED,
+    SKIPPED,
+    Diverged,
+    Event,
+    Measured,
+    RunStarted,
+    StageStarted,
+)
 from functrain.core.reducer import Policy
-from functrain.core.state import TrainState, step_of
+from functrain.core.state import TrainState, replace, step_of
 from functrain.core.toolkit import scale_rate
 from functrain.core.triggers import Condition, check_trigger
 from functrain.errors import MonitorError
-
-# Shared, so that a chain refuses a guard that would stop what the other would recover from.
-_GUARD = "what happens on divergence"
 
 
 def _read(event: Measured, name: str) -> float:
@@ -41,7 +46,9 @@ class StopOnNonfinite:
     max_skipped: int
 
     _slot = "stop_on_nonfinite"
-    declaration = Declaration(events=[RunStarted, Measured], memory=[_slot], manages=[_GUARD])
+    declaration = Declaration(
+        events=[RunStarted, Measured], memory=[_slot], manages=[GUARD], late_metrics=True
+    )
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         if isinstance(event, Measured):
@@ -111,8 +118,8 @@ class Recover:
 
     @property
     def declaration(self) -> Declaration:
-        events, triggers = (RunStarted, StageStarted, Measured), [self.trigger]
-        return Declaration(events=events, triggers=triggers, memory=[self._slot], manages=[_GUARD])
+        events, triggers = (RunStarted, StageStarted, Measured, Diverged), [self.trigger]
+        return Declaration(events=events, triggers=triggers, memory=[self._slot], manages=[GUARD])
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         memory = state.slots.get(self._slot, _FRESH)
@@ -120,6 +127,8 @@ class Recover:
         if memory["gave_up"]:
             is_heard = isinstance(event, RunStarted | Measured)
             return state.stop("diverged", memory["gave_up"]) if is_heard else state, ()
+        if isinstance(event, Diverged):
+            return self._roll_back(replace(state, stopped=None), memory, event.message)
         if isinstance(event, StageStarted):
             # The model may have changed its shape, and the loss its level.
             state = state.with_slot(self._slot, _FRESH)

@@ -37,7 +37,7 @@ class LogMetrics:
     def declaration(self) -> Declaration:
         events = (Measured, Evaluated, RunEnded)
         memory = [self._memory, self._totals]
-        return Declaration(events=events, triggers=[self.trigger], memory=memory)
+        return Declaration(events=events, triggers=[self.trigger], memory=memory, late_metrics=True)
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         due, sums, rate = state.slots.get(self._memory) or ((), EMPTY, None)
@@ -146,7 +146,7 @@ def log_statistics(trigger: Condition, *, histograms: bool = False, name: str = 
 
 @frozen
 class TraceEvents:
-    declaration = Declaration()
+    declaration = Declaration(late_metrics=True)
 
     def __call__(self, state: TrainState, event: Event) -> Transition:
         return state, (Trace(f"step {state.step} epoch {state.epoch}: {event!r}"),)

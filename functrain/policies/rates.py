@@ -14,6 +14,7 @@ from functrain.core.description import shown
 from functrain.core.effects import SetRate, StepObject, Transition
 from functrain.core.events import Event, RunStarted, StageStarted, StepEnded
 from functrain.core.monitor import Monitor
+from functrain.core.rates import is_rate
 from functrain.core.reducer import Policy
 from functrain.core.slots import Slot
 from functrain.core.state import TrainState, check_unit
@@ -52,9 +53,12 @@ class FollowSchedule:
         is_plain = self.by == "steps" and not state.origin
         position = state.step if is_plain else reached(state, event, self.by)
         value = float(self.schedule(position))
-        if self.setting == "lr" and 0 <= value < math.inf:
-            return set_rate(state, value, group=self.group, optimizer=self.optimizer)
-        if self.setting == "lr" or not math.isfinite(value):
+        setting = self.setting
+        if (setting == "lr" or is_rate(setting)) and 0 <= value < math.inf:
+            return set_rate(
+                state, value, group=self.group, optimizer=self.optimizer, setting=setting
+            )
+        if is_rate(setting) or not math.isfinite(value):
             raise ConfigError(
                 f"the schedule {shown(self.schedule)} gives {self.setting} = {value} at step "
                 f"{state.step}"

@@ -31,6 +31,7 @@ from functrain.core.events import (
     EpochEnded,
     Evaluated,
     Event,
+    Forked,
     RunEnded,
     RunStarted,
     StageEnded,
@@ -76,6 +77,7 @@ class Stages(Described):
             counts=inner.counts,
             evaluates=None if inner.evaluates and not is_always else inner.evaluates,
             evaluations=inner.evaluations,
+            late_metrics=inner.late_metrics,
             stages=stages,
         )
 
@@ -103,6 +105,8 @@ class Stages(Described):
             self._check_order(state.stages)
             state, effects = self._show(state, event)
             return state, (*map(EnterStage, state.stages), *effects)
+        if isinstance(event, Forked):
+            state = state.with_slot(_STOP, None)  # its policy may give this stage longer
         if isinstance(event, StageEnded):
             return self._show(state, RunEnded())
         if isinstance(event, StageStarted):

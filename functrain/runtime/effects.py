@@ -23,16 +23,17 @@ from functrain.core.effects import (
     Trace,
 )
 from functrain.core.events import RunStarted
+from functrain.core.printing import printable
 from functrain.core.reducer import Policy, reduce
 from functrain.core.state import TrainState, replace
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, EffectError
 from functrain.runtime.logs import Logs
+from functrain.runtime.settings import BuiltSettings
 from functrain.serialization.objects import module_of
 from functrain.tensors.parallelism import refuse_unaveraged
 from functrain.tensors.param_groups import Optimizers
 from functrain.trackers.statistics import statistics
-from functrain.trackers.values import printable
 
 Handler = Callable[[Any, TrainState], object]
 
@@ -100,6 +101,7 @@ class Effects:
         self._entered: set[str] = set()
         self.repeating: TrainState | None = None
         self.alone = False
+        self.settings: BuiltSettings
 
     def perform(self, effect: Effect, state: TrainState) -> None:
         """The run sees to what needs a checkpoint."""
@@ -141,9 +143,10 @@ class Effects:
         """Once for each stage in each process."""
         if effect.name in self._entered:
             return
+        self._optimizers.to_bases()
+        with self.settings.rebuilding(), self._optimizers.showing_bases():
+            hand_over(self._handlers, effect, state, self._ranks, alone=False)
         self._entered.add(effect.name)
-        hand_over(self._handlers, effect, state, self._ranks, alone=False)
-        self._optimizers.after_new_stage()
         for module in map(module_of, self._objects.values()):
             if module is not None:
                 refuse_unaveraged(module)

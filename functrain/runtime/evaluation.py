@@ -1,6 +1,7 @@
 """The runner's `evaluate`: one function, or several under names."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from functrain.core import checks
@@ -12,7 +13,10 @@ from functrain.distributed.interruption import EvaluationCutShort, interruptible
 from functrain.distributed.ranks import Ranks
 from functrain.distributed.reductions import Sums, add_sums, as_means, as_sums
 from functrain.errors import ConfigError, EffectError, MetricError
+from functrain.serialization.objects import module_of
 from functrain.serialization.scored import Scored
+from functrain.tensors import schedule_free
+from functrain.tensors.modules import modes_restored
 
 Evaluator = Callable[[], Mapping[str, Any] | None]
 
@@ -56,6 +60,18 @@ def _run(
             scored.end(own, was_watched=True)
             metrics |= own
     return metrics
+
+
+@contextmanager
+def modes_kept(objects: Iterable[Any]) -> Iterator[None]:
+    """Whatever the block puts into eval mode is afterwards as it was."""
+    with ExitStack() as stack:
+        for each in objects:
+            if (module := module_of(each)) is not None:
+                stack.enter_context(modes_restored(module))
+            elif schedule_free.is_training(each):
+                stack.callback(each.train)
+        yield
 
 
 def evaluate_on_ranks(

@@ -4,21 +4,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from functrain.checkpoint.manifest import Manifest
-from functrain.checkpoint.program import Program
+from functrain.checkpoint.program import Change, Program
 from functrain.checkpoint.resume_plan import ResumePlan
 from functrain.core.declaration import declaration_of
-from functrain.core.description import as_text, shown
-from functrain.core.effects import Effect, Log, SetRate
+from functrain.core.description import as_text
+from functrain.core.effects import Log
 from functrain.core.events import Evaluated, Event, Measured, RunStarted, StepEnded
-from functrain.core.reducer import members, reduce
 from functrain.core.state import TrainState
 from functrain.journal.commands import Mailbox
 from functrain.journal.outline import this_machine, write_outline
-from functrain.journal.reader import Backwards
-from functrain.journal.repetition import Repetition
 from functrain.journal.writer import Journal, start_line
 from functrain.storage.local import LocalStorage
 from functrain.storage.log_mirror import read_parent
@@ -26,9 +21,6 @@ from functrain.trackers.broadcast import Broadcast
 from functrain.trackers.protocol import RunInfo, Tracker
 from functrain.trackers.report import Throughput
 from functrain.trackers.values import loggable
-
-# Relative. A GPU sums in no fixed order, and half precision magnifies that within a few steps.
-_CPU_TOLERANCE, _GPU_TOLERANCE = 1e-4, 5e-3
 
 
 class Logs:
@@ -39,7 +31,9 @@ class Logs:
         self.throughput = Throughput(TrainState())
         self.mailbox: Mailbox | None = None
         self._journal: Journal | None = None
-        self._repetition: Repetition | None = None
+        # What has been accepted in all of the run's starts: a step, a name and a text.
+        self._accepted: list[list[Any]] = []
+        self._unnoted: list[Change] = []
         self._event: Event = None
         self._outlined: Any = None
 
@@ -49,12 +43,12 @@ class Logs:
         position = plan.bookmarks.get("journal")
         self._start_line = start_line(segment, position, self._details, plan.state)
 
-    def open(self, folder: Path, plan: ResumePlan, program: Program, *, is_moved: bool) -> None:
-        """`is_moved` says that the ranks or the batches have changed."""
+    def open(self, folder: Path, plan: ResumePlan, program: Program) -> None:
         self._root = root = folder.absolute()
-        if plan.bookmarks.get("journal") and not plan.forked:
-            self._repetition = _repetition(root, plan, program, is_moved)
         self._journal = Journal(root, self._segment, self._start_line)
+        self._accepted = list(plan.bookmarks.get("accepted", ()))
+        self._step = plan.state.step
+        self.note_accepted(self._unnoted)
         self.mailbox = Mailbox(root, plan.bookmarks.get("told", {}))
         parent = read_parent(LocalStorage(root))
         info = RunInfo(
@@ -68,7 +62,7 @@ class Logs:
         )
         self.trackers.start(info, plan.bookmarks.get("trackers", {}), is_parents=bool(plan.forked))
 
-    def record(self, event: Event, state: TrainState, effects: Sequence[Effect]) -> None:
+    def record(self, event: Event, state: TrainState) -> None:
         if (journal := self._journal) is None:
             return
         self._event = event
@@ -79,14 +73,16 @@ class Logs:
             journal.flush()  # a user's event may be mutable, so it cannot wait
             if type(event) is RunStarted:
                 self.throughput = Throughput(state)
-            if (news := (state.best, state.stages)) != self._outlined:
+            if (news := (state.best, state.stages, len(self._accepted))) != self._outlined:
                 self._outlined = news
-                write_outline(self._root, {**self._details, "machine": this_machine()}, state)
-        if self._repetition is not None and not self._repetition.see(event):
-            self._repetition = None
+                more = {"machine": this_machine(), "accepted": self._accepted}
+                write_outline(self._root, {**self._details, **more}, state)
 
     def log_with_throughput(self, effect: Log, state: TrainState) -> None:
-        pace = {} if isinstance(self._event, Evaluated) else self.throughput.read(state)
+        # A policy may draw its curves over tokens, or any other axis.
+        is_by_step = effect.step == (self._event if type(self._event) is Measured else state).step
+        has_pace = is_by_step and not isinstance(self._event, Evaluated)
+        pace = self.throughput.read(state) if has_pace else {}
         self.trackers.log(loggable({**pace, **effect.values}), effect.step, state.step)
 
     def show_progress(self, state: TrainState, latest: Measured) -> None:
@@ -99,6 +95,16 @@ class Logs:
         if self._journal is not None:
             self._journal.note(record, **fields)
 
+    def note_accepted(self, changes: Sequence[Change]) -> None:
+        """They are listed under the step at which this start began."""
+        if self._journal is None:
+            self._unnoted += changes
+            return
+        known = {(name, text) for _, name, text in self._accepted}
+        if new := [list(each) for each in changes if each not in known]:
+            self._accepted += ([self._step, *each] for each in new)
+            self._journal.note("accepted", step=self._step, changes=new)
+
     def note_commit(self, manifest: Manifest) -> None:
         if self._journal is not None:
             self._journal.note_apart("saved", checkpoint=manifest.name, kind=manifest.kind)
@@ -108,6 +114,8 @@ class Logs:
         told = self.mailbox and self.mailbox.done
         return {
             "journal": self._journal and self._journal.position(),
+            "accepted": list(self._accepted),
+            "machine": this_machine(),
             "trackers": self.trackers.flush(),
             **({"told": dict(told)} if told else {}),
         }
@@ -115,16 +123,3 @@ class Logs:
     def close(self) -> None:
         if self._journal is not None:
             self._journal.close()
-
-
-def _repetition(folder: Path, plan: ResumePlan, program: Program, is_moved: bool) -> Repetition:
-    """The check of the steps that are about to be repeated."""
-    state, old = plan.state, [as_text(each) for each in plan.bookmarks.get("policy", ())]
-    new = (each for each in members(program.policy) if shown(each) not in old)
-    effects = (effect for each in new for effect in reduce(each, state, RunStarted())[1])
-    is_excused = plan.changes or is_moved or any(isinstance(each, SetRate) for each in effects)
-    tolerance = _GPU_TOLERANCE if torch.accelerator.is_available() else _CPU_TOLERANCE
-    # A plateau's factor moves the rate too, and dropping a schedule does.
-    same_rates = state.schedule.value is None or {*old} == {*map(as_text, program.described)}
-    events = Backwards.in_folder(folder).events_after(plan.bookmarks["journal"])
-    return Repetition(state.step, events, None if is_excused else tolerance, same_rates=same_rates)

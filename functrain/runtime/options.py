@@ -8,12 +8,21 @@ from typing import Any
 from attrs import field, fields_dict, frozen
 
 from functrain.checkpoint.checkpointer import Export
+from functrain.checkpoint.program import Consent
 from functrain.core import checks
 from functrain.core.state import TrainState
+from functrain.errors import ConfigError
 from functrain.runtime.effects import Handler, check_handlers
 from functrain.runtime.evaluation import Evaluator
 from functrain.serialization.objects import check_objects
 from functrain.trackers.protocol import Tracker
+
+
+def _patterns(accept: Iterable[str]) -> tuple[str, ...]:
+    if not isinstance(accept, Iterable) or isinstance(accept, Mapping):
+        raise ConfigError(f"accept must be a list of names, such as ['config.lr'], got {accept!r}")
+    names = [accept] if isinstance(accept, str) else accept
+    return tuple(checks.text("each name in accept", each) for each in names)
 
 
 def _objects(objects: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -37,13 +46,20 @@ class Options:
     io_ranks: int | None = None
     signals: Iterable[int] = (signal.SIGTERM, signal.SIGINT)
     on_signal: str | Callable[[TrainState], object] = "exit"
-    on_change: str = "warn"
+    on_change: str = "error"
+    accept: Iterable[str] = field(default=(), converter=_patterns)
     stall_seconds: float | None = None
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "Options":
         """From the arguments of a constructor that spells some of them out for its users."""
         return cls(**{name: arguments[name] for name in fields_dict(cls) if name in arguments})
+
+    @property
+    def consent(self) -> Consent:
+        """A job that is queued already can be given more through its environment."""
+        more = map(str.strip, os.environ.get("FUNCTRAIN_ACCEPT", "").split(","))
+        return Consent((*self.accept, *filter(None, more)))
 
     def __attrs_post_init__(self) -> None:
         checks.flag("fresh", self.fresh)

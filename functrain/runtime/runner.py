@@ -32,9 +32,12 @@ class Runner:
         handlers: For `EnterStage` and each effect class of your own, a function `(effect, state)`.
         trackers: Where logs go. The default is TensorBoard and a progress bar.
         config: Hyperparameters to record, as a dict, a record or an argparse namespace.
-        on_change: What a resume does if `config` differs from the saved one: "warn" or "error".
+        accept: The changes of the program, and the set-ups, that are not to be refused: names as
+            a refusal gives them, or patterns such as "config.slurm_*".
+        on_change: "warn" accepts every change of the program, with a warning.
         fresh: Start in a new folder beside `folder`, named with the time. See `runner.folder`.
-        sync_every: Steps between fetching metrics. By default 1 for one CPU process, else 10.
+        sync_every: Steps between fetching metrics. By default 1, or 10 on an accelerator or several
+            ranks if that changes what no policy does.
         export: A function `(folder, state)` whose files join each checkpoint, under `export/`.
             It runs on the main rank alone, so it must make no collective.
         background: Copy the tensors and write them on a thread, while training goes on.
@@ -69,7 +72,8 @@ class Runner:
         io_ranks: int | None = None,
         signals: Iterable[int] = (signal.SIGTERM, signal.SIGINT),
         on_signal: Literal["exit", "continue"] | Callable[[TrainState], object] = "exit",
-        on_change: Literal["warn", "error"] = "warn",
+        on_change: Literal["warn", "error"] = "error",
+        accept: Iterable[str] = (),
         stall_seconds: float | None = None,
     ) -> None:
         self._run = Run(policy, folder, Options.among(locals()))
@@ -94,6 +98,7 @@ class Runner:
 
     def _carry(self, cursor: Cursor) -> None:
         self._run.carry(cursor)
+        self._run.is_own_loop = False
 
     def start(self) -> TrainState:
         """Load the newest sound checkpoint, if any, dispatch `RunStarted`, and return the state."""

@@ -90,11 +90,14 @@ class Sync:
         signals: Signals,
         saving: Background,
         sync_every: int | None,
+        allows_late: bool,
         mailbox: Mailbox | None,
     ) -> None:
         self._ranks, self._signals, self._saving = ranks, signals, saving
-        self._sync_every, self._is_single = sync_every, ranks.size == 1
-        self._polls_signals = sync_every is None and ranks.size > 1
+        # Otherwise a save or a signal, which fetch at once, would change what a policy does.
+        self._sync_every = sync_every or (None if allows_late else 1)
+        self._is_single = ranks.size == 1
+        self._polls_signals = self._sync_every is None and ranks.size > 1
         self._meter = Meter()
         self._measured: Callable[[int, Mapping[str, Any], Any], Measured] = Measured
         #: The commands that all ranks know of. Only the main rank has the `mailbox`.

@@ -13,7 +13,6 @@ from functrain.serialization.handlers import handler_for, handlers_for
 from functrain.serialization.handlers.base import Source
 from functrain.serialization.layout import ObjectLayout, has_numbers, is_divided, variants
 from functrain.serialization.objects import (
-    Cursor,
     is_model,
     is_optimizer,
     named_parameters,
@@ -101,24 +100,6 @@ def restored(
         return is_wanted and any(has_numbers(form["values"]) for form in variants(layout).values())
 
     return {n: v for n, v in objects.items() if n in layouts and is_restored(n, v, layouts[n])}
-
-
-def check_names(
-    layouts: Mapping[str, ObjectLayout], objects: Mapping[str, Any], where: str
-) -> None:
-    """Before a resume: the checkpoint must have every model and optimizer."""
-    for name in (layouts.keys() | objects.keys()) - {Cursor.KEY}:
-        value = objects.get(name)
-        if value is None:
-            warnings.warn(f"{where} has {name!r}, which is not in objects", stacklevel=2)
-        elif name not in layouts:
-            if is_model(name, value) or is_optimizer(value):
-                raise CheckpointError(
-                    f"{where} has no {name!r}, only {sorted(layouts)}. Nothing was "
-                    "loaded. Use the same names in objects, or pass fresh=True for a new run. "
-                    "If a start left it out by mistake, the last checkpoint with it was spared."
-                )
-            warnings.warn(f"{where} has no {name!r}, which starts anew", stacklevel=2)
 
 
 def warn_of_lost_differences(

@@ -119,6 +119,10 @@ class Overlay(Average):
     _applied = False
 
     @abstractmethod
+    def _settings(self) -> dict[str, Any]:
+        """What it was built with, as JSON values."""
+
+    @abstractmethod
     def _make_room(self, saved: Mapping[str, Any]) -> Mapping[str, torch.Tensor]:
         """The tensors in which it will keep what it needs of `saved`, to be filled in place."""
 

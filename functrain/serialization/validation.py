@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from functrain.core.serialize import nests_too_deeply
-from functrain.core.state import Kind
 from functrain.distributed.dtensor import local
 from functrain.errors import CheckpointError
 from functrain.serialization import tree
@@ -88,21 +87,16 @@ class Validation:
         for weight, found in _not_finite(list(self._tensors(by_role))):
             self._excused[weight.owner, weight.key] |= found & by_role[weight.role]
 
-    def check_save(self, kind: Kind, step: int) -> None:
+    def ruin(self, step: int) -> str | None:
         """A loss is from before its update, so a NaN gradient can pass every guard unseen."""
-        if kind == "weights":
-            self.check_has_weights()
         distinct: dict[Any, _Weight] = {}
         for weight in self._tensors():
             distinct.setdefault(memory_of(weight.tensor), weight)
         for weight, found in _not_finite(list(distinct.values())):
             masks = {_LOW} if weight.role == "fixed" else set()  # which may be built at any time
             if found - masks - self._excused[weight.owner, weight.key]:
-                raise CheckpointError(
-                    f"{weight.key!r} of {weight.owner!r} holds NaN or infinity at step {step}, so "
-                    "the run has diverged and was not saved. Earlier checkpoints are intact. A "
-                    "guard can act on this sooner if the step reports grad_norm."
-                )
+                return f"{weight.key!r} of {weight.owner!r} held NaN or infinity at step {step}"
+        return None
 
     def check_has_weights(self) -> None:
         """Before the weights alone are saved or restored."""

@@ -210,16 +210,6 @@ def _lease(folder: Path) -> BaseFileLock:
     return held
 
 
-def warn_unless_shared(folder: Path) -> None:
-    """On another rank, once the main one holds the lock."""
-    if not (folder / LOCK_NAME).exists():
-        warnings.warn(
-            f"this rank's {folder} is not the main rank's, so it could not resume. All ranks need "
-            "the same folder on a shared file system, or a storage= URL.",
-            stacklevel=4,
-        )
-
-
 def unwritable(folder: Path | str, error: OSError) -> RunFolderError:
     return RunFolderError(
         f"cannot write to the run folder {folder}: {error}. Its checkpoints are intact. Free some "

@@ -1,23 +1,22 @@
-"""Applies `SetRate` to parameter groups."""
+"""Applies `SetRate` to parameter groups, as `core/rates.py` says."""
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from functrain.core import checks
 from functrain.core.effects import SetRate
-from functrain.core.state import ScheduleState, TrainState
+from functrain.core.rates import Group, Target, driver_of, group_values
 from functrain.errors import EffectError
 from functrain.tensors import schedule_free
 from functrain.tensors.optimizer_loading import setting_in_place
-from functrain.tensors.own_rate import OwnRate
 
 _BETAS = {"beta1": 0, "beta2": 1}
-# Each group keeps the value it was built with under this prefix, as torch's schedulers do.
-_INITIAL = "initial_"
-_INITIAL_RATE = _INITIAL + "lr"
+#: A group keeps the base of each scheduled setting under this prefix, as torch's schedulers do.
+INITIAL = "initial_"
+_INITIAL_RATE = INITIAL + "lr"
 _FAR_ABOVE = 5
 
 
@@ -25,41 +24,156 @@ def is_optimizer(value: object) -> bool:
     return hasattr(value, "param_groups")
 
 
-class Optimizers:
-    """The objects that have `param_groups`. Create this before any checkpoint is loaded.
+def bare(optimizer: Any) -> Any:
+    """Without the wrappers that a host puts around it."""
+    while is_optimizer(inner := getattr(optimizer, "optimizer", None)):
+        optimizer = inner
+    return optimizer
 
-    `sweeping` says that the rates are meant to go far above those that the groups were built with.
+
+class Optimizers:
+    """The objects that have `param_groups`.
+
+    `on_high_rate` is told, once, before a group is taken far above the rate that it was built with.
+    With no optimizer, `own_rate` is the rate that the loop is to read for itself.
     """
 
-    def __init__(self, objects: Mapping[str, Any], *, sweeping: bool = False) -> None:
-        self._warns_of_high_rates = not sweeping
+    def __init__(
+        self, objects: Mapping[str, Any], on_high_rate: Callable[[str], None] | None = None
+    ) -> None:
         self._all = {name: each for name, each in objects.items() if is_optimizer(each)}
         self._first: Any = next(iter(self._all.values()), None)
-        self._claimed: set[tuple[str, str, int | None]] = set()
-        self._is_alone = len(self._all) == 1  # and with no narrower schedule
-        self._as_built = self.settings()
-        # The settings that a resume found where a schedule had left them, until one sets them.
-        self._left: set[tuple[str, int, str]] = set()
-        self.own_rate = OwnRate()
-
-    def applied_rate(self) -> Any:
-        """The first group's rate, as a float or a tensor, or None. It is read for the log alone."""
-        if self._first is None:
-            self.own_rate.stop_watching()  # a step has been taken without one
-            return self.own_rate.value
-        return self._first.param_groups[0].get("lr")
+        self._on_high_rate = on_high_rate
+        # By setting, what each schedule gives now.
+        self._scheduled: dict[str, dict[Target, float]] = {}
+        self._is_simple = False  # one optimizer, and one schedule for its rate
+        self.own_rate: float | None = None
 
     def applied_rates(self) -> Any:
-        """The same, but with several optimizers a dict of each one's."""
-        if len(self._all) < 2:
-            return self.applied_rate()
-        return {name: each.param_groups[0].get("lr") for name, each in self._all.items()}
+        """The first group's rate, as a float, a tensor or None. With several, a dict of each's."""
+        if len(self._all) > 1:
+            return {name: each.param_groups[0].get("lr") for name, each in self._all.items()}
+        return self.own_rate if self._first is None else self._first.param_groups[0].get("lr")
 
-    def after_new_stage(self) -> None:
-        """Its handler may have added groups, and the last stage's schedules are gone."""
-        for name, groups in self.settings().items():
-            self._as_built[name] += groups[len(self._as_built[name]) :]
-        self._claimed.clear()
+    def _groups(self) -> Iterator[tuple[str, int, dict[str, Any]]]:
+        for name, optimizer in self._all.items():
+            yield from ((name, n, group) for n, group in enumerate(optimizer.param_groups))
+
+    def group_count(self) -> int:
+        return len(list(self._groups()))
+
+    def expect(self, effects: Iterable[object]) -> None:
+        """These are about to be applied, so that no wider schedule touches a group meanwhile."""
+        for each in effects:
+            if isinstance(each, SetRate) and self._all:
+                self._note(each)
+
+    def _note(self, effect: SetRate) -> dict[Target, float]:
+        targets = self._scheduled.setdefault(effect.setting, {})
+        if (target := (effect.optimizer, effect.group)) not in targets:
+            self._check_target(effect)
+        targets[target] = effect.value
+        rates = self._scheduled.get("lr", ())
+        self._is_simple = len(self._all) == 1 and [*rates] == [(None, None)]
+        return targets
+
+    def apply(self, effect: SetRate) -> None:
+        is_plain = effect.setting == "lr" and effect.group is None and effect.optimizer is None
+        if is_plain and self._is_simple:
+            # The usual case, in brief: one group, with a plain rate that was set before.
+            groups = self._first.param_groups
+            group = groups[0]
+            is_known = len(groups) == 1 and _INITIAL_RATE in group and "lr_scale" not in group
+            if is_known and type(group["lr"]) is float:
+                group["lr"] = self._scheduled["lr"][None, None] = effect.value
+                return
+        if is_plain and not self._all:
+            self.own_rate = effect.value
+            return
+        for group, value in self._values(effect.setting, self._note(effect)):
+            set_value(group, effect.setting, value)
+
+    def _values(self, setting: str, targets: Mapping[Target, float]) -> list[tuple[Any, float]]:
+        driven, groups = [], []
+        for name, number, group in self._groups():
+            if driver_of(Group(name, number, 1), targets):
+                scale = group.get("lr_scale") if setting == "lr" else None
+                driven.append(group)
+                groups.append(Group(name, number, float(built_with(group, setting)), scale))
+        values: list[Any] = group_values(groups, targets)
+        if setting == "lr" and self._on_high_rate:
+            self._check_height(groups, values, targets, self._on_high_rate)
+        return list(zip(driven, values, strict=True))
+
+    def look_ahead(self, targets: Mapping[Target, float]) -> None:
+        """Check the rates that these schedules will give, without setting any."""
+        self._values("lr", targets)
+
+    def _check_height(
+        self,
+        groups: list[Group],
+        values: list[float],
+        targets: Mapping[Target, float],
+        tell: Callable[[str], None],
+    ) -> None:
+        for group, value in zip(groups, values, strict=True):
+            given = targets[driver_of(group, targets) or (None, None)]
+            if group.scale is None and value > given and value > _FAR_ABOVE * group.base:
+                tell(
+                    f"group {group.number} of {group.optimizer!r} was built with lr="
+                    f"{group.base:.3g}, and a schedule's {given:.3g} takes it to {value:.3g}, as "
+                    "the groups keep their ratio to the first. Put the group that the schedule is "
+                    "for first, or build the groups with their peak rates."
+                )
+                self._on_high_rate = None
+                return
+
+    def _check_target(self, effect: SetRate) -> None:
+        if not self._all:
+            raise EffectError(
+                f"a policy sets {effect.setting!r}, but there is no optimizer to set it on. "
+                "Pass objects={..., 'optimizer': optimizer}."
+            )
+        if effect.optimizer is not None and effect.optimizer not in self._all:
+            raise EffectError(
+                f"a policy names the optimizer {effect.optimizer!r}, which is not in objects. "
+                + checks.alternatives(effect.optimizer, self._all)
+            )
+        numbers = (n for name, n, _ in self._groups() if effect.optimizer in (None, name))
+        if effect.group is not None and effect.group not in numbers:
+            raise EffectError(
+                f"a policy names parameter group {effect.group}, which does not exist"
+            )
+
+    def to_bases(self, schedules: Mapping[str, Mapping[Target, float]] | None = None) -> None:
+        """These schedules, by default all so far, are gone. They are given by setting."""
+        for setting, targets in (self._scheduled if schedules is None else schedules).items():
+            for name, number, group in self._groups():
+                if INITIAL + setting in group and driver_of(Group(name, number, 1), targets):
+                    set_value(group, setting, group[INITIAL + setting])
+        self._scheduled, self._is_simple = {}, False
+
+    @contextmanager
+    def showing_bases(self) -> Iterator[None]:
+        """Within the block the groups have their bases, and what it leaves are the new bases.
+
+        A value that a torch scheduler has moved comes back, unless the block changes it.
+        """
+        hidden = []
+        for _, _, group in self._groups():
+            for key in [key for key in group if key.startswith(INITIAL)]:
+                if _has(group, setting := key.removeprefix(INITIAL)):
+                    hidden.append((group, setting, _copy(_get(group, setting)), group.pop(key)))
+                    set_value(group, setting, float(hidden[-1][3]))
+        try:
+            yield
+        finally:
+            for group, setting, live, base in hidden:
+                if float(_get(group, setting)) == float(base) and INITIAL + setting not in group:
+                    group[INITIAL + setting] = base
+                    set_value(group, setting, float(live))
+                else:
+                    built_with(group, setting)
 
     def settings(self) -> dict[str, list[dict[str, Any]]]:
         """A copy of every group's settings."""
@@ -84,173 +198,18 @@ class Optimizers:
         for optimizer in self._all.values():
             schedule_free.restart_from_weights(optimizer)
 
-    def as_built(self) -> dict[str, list[dict[str, str]]]:
-        """The settings that this program gave, as text for a checkpoint."""
-        return {
-            name: [
-                {
-                    key: repr(group.get(_INITIAL + key, value))
-                    for key, value in group.items()
-                    if type(value) in (bool, int, float, tuple) and not key.startswith(_INITIAL)
-                }
-                for group in groups
-            ]
-            for name, groups in self._as_built.items()
-        }
-
-    def after_resume(
-        self, built_then: Mapping[str, list[dict[str, str]]], state: TrainState
-    ) -> None:
-        """Take the groups' ratios from this program, and not from the one that saved."""
-        built_now = self.as_built()
-        rates = state.schedule if state.schedule.position == state.step else ScheduleState()
-        for name, optimizer in self._all.items():
-            for index, built in enumerate(self._as_built[name]):
-                group = optimizer.param_groups[index]
-                for key in [key for key in group if key.startswith(_INITIAL)]:
-                    setting = key.removeprefix(_INITIAL)
-                    if key in built or _has(built, setting):
-                        group[key] = built[key] if key in built else float(_get(built, setting))
-                if index < len(built_then.get(name, ())):
-                    then, now = built_then[name][index], built_now[name][index]
-                    _warn_of_changes(name, group, then, now)
-                    # A policy that sets the rate only now and then may rely on the checkpoint's.
-                    is_missed = bool(rates.targeted) or then.get("lr") != now.get("lr")
-                    with_rate = rates.value is not None or (is_missed and _INITIAL_RATE in group)
-                    moved = _moved(group, built, with_rate=with_rate)
-                    self._left.update((name, index, setting) for setting in moved)
-
-    def after_start(self, *, trains_on: bool) -> None:
-        """Every schedule has now set its values, so what is left has lost its schedule."""
-        left, self._left = sorted(self._left), set()
-        firsts = {(name, setting): index for name, index, setting in reversed(left)}
-        for (name, setting), index in firsts.items() if trains_on else ():
-            value = float(_get(self._all[name].param_groups[index], setting))
-            warnings.warn(
-                f"no schedule sets the {setting} of {name!r} now, so it stays at {value:g}, where "
-                "the last one left it. To change it, use follow_schedule.",
-                stacklevel=2,
-            )
-
-    def apply(self, effect: SetRate) -> None:
-        if effect.group is None and effect.optimizer is None and self._is_alone and not self._left:
-            # The usual case, in brief: one group, with a plain rate that was set before.
-            groups = self._first.param_groups
-            is_plain = effect.setting == "lr" and _INITIAL_RATE in groups[0]
-            if is_plain and len(groups) == 1 and type(groups[0]["lr"]) is float:
-                groups[0]["lr"] = effect.value
-                return
-        if not self._all and (effect.setting, effect.group, effect.optimizer) == ("lr", None, None):
-            self.own_rate.set(effect.value)
-            return
-        groups = self._select(effect)
-        setting = effect.setting
-        built = [built_with(group, setting) for _, _, group in groups]
-        for place, (name, index, group) in enumerate(groups):
-            self._left.discard((name, index, setting))
-            if not (self._claimed and self._has_own_schedule(effect, name, index)):
-                factor = ratio(built, place, setting, EffectError)
-                set_value(group, setting, effect.value if factor == 1 else effect.value * factor)
-                is_high = factor > 1 and effect.value > _FAR_ABOVE * built[0]
-                if is_high and setting == "lr" and self._warns_of_high_rates:
-                    self._warn_of_high_rate(groups, built, effect.value)
-
-    def _warn_of_high_rate(self, groups: Sequence[Any], built: Sequence[Any], value: float) -> None:
-        self._warns_of_high_rates = False
-        highest = max(range(len(built)), key=built.__getitem__)
-        name, index, _ = groups[highest]
-        warnings.warn(
-            f"parameter group {index} of {name!r} was built with lr={float(built[highest]):.3g}, "
-            f"and the schedule takes it to {float(value * built[highest] / built[0]):.3g}. A "
-            f"schedule gives the rate of the first group, built with {float(built[0]):.3g}, and "
-            "the others keep their ratio to it. Put the group that the schedule is for first, or "
-            "build the groups with their peak rates.",
-            stacklevel=2,
-        )
-
-    def _select(self, effect: SetRate) -> list[tuple[str, int, dict[str, Any]]]:
-        if not self._all:
-            raise EffectError(
-                f"a policy sets {effect.setting!r}, but there is no optimizer to set it on. "
-                "Pass objects={..., 'optimizer': optimizer}."
-            )
-        if effect.optimizer is not None and effect.optimizer not in self._all:
-            raise EffectError(
-                f"a policy names the optimizer {effect.optimizer!r}, which is not in objects. "
-                + checks.alternatives(effect.optimizer, self._all)
-            )
-        groups = [
-            (name, index, group)
-            for name, optimizer in self._all.items()
-            if effect.optimizer in (None, name)
-            for index, group in enumerate(optimizer.param_groups)
-            if effect.group in (None, index)
-        ]
-        if not groups:
-            raise EffectError(
-                f"a policy names parameter group {effect.group}, which does not exist"
-            )
-        if effect.optimizer is not None or effect.group is not None:
-            self._is_alone = False
-            self._claimed.add((effect.setting, effect.optimizer or "", effect.group))
-        return groups
-
-    def _has_own_schedule(self, effect: SetRate, name: str, index: int) -> bool:
-        """Whether a narrower schedule than this one drives the group."""
-        narrowest_first = [(name, index), ("", index), (name, None), ("", None)]
-        narrower = narrowest_first[: narrowest_first.index((effect.optimizer or "", effect.group))]
-        return any((effect.setting, *target) in self._claimed for target in narrower)
-
 
 def built_with(group: dict[str, Any], setting: str) -> Any:
     """The value that a group began with, which it keeps from the first time that this is asked."""
-    if _INITIAL + setting not in group:
+    if INITIAL + setting not in group:
         if not _has(group, setting):
             names = [k for k, v in group.items() if type(v) is int or isinstance(v, float)]
             raise EffectError(
                 f"a policy sets {setting!r}, which this optimizer does not have. "
                 + checks.alternatives(setting, [*names, *(_BETAS if "betas" in group else ())])
             )
-        group[_INITIAL + setting] = float(_get(group, setting))
-    return group[_INITIAL + setting]
-
-
-def ratio(built: Sequence[Any], index: int, setting: str, error: type[Exception]) -> float:
-    """What a group was built with, over what the first was. A schedule keeps that ratio."""
-    if built[index] == built[0]:
-        return 1.0
-    if not built[0]:
-        raise error(
-            "a parameter group has no ratio to the first, whose "
-            f"{'rate' if setting == 'lr' else setting} is 0: {list(map(float, built))}. Build the "
-            "optimizer with the peak values, or give each group a schedule of its own."
-        )
-    return float(built[index] / built[0])
-
-
-def _moved(group: Mapping[str, Any], built: Mapping[str, Any], *, with_rate: bool) -> list[str]:
-    """The settings that a schedule has changed, less any that a torch scheduler now has."""
-    marked = {key.removeprefix(_INITIAL) for key in group if key.startswith(_INITIAL)} - {"lr"}
-    return [
-        setting
-        for setting in (marked | {"lr"} if with_rate else marked)
-        if _INITIAL + setting not in built and _has(built, setting) and _has(group, setting)
-        if float(_get(group, setting)) != float(_get(built, setting))
-    ]
-
-
-def _warn_of_changes(
-    name: str, group: Mapping[str, Any], then: Mapping[str, str], now: Mapping[str, str]
-) -> None:
-    """A checkpoint's settings override the program's, as in torch, unless a schedule sets them."""
-    for key, value in now.items():
-        is_overridden = _INITIAL + key not in group and repr(group.get(key)) != value
-        if then.get(key, value) != value and is_overridden:
-            warnings.warn(
-                f"{name!r} is now built with {key}={value}, but resumes with the checkpoint's "
-                f"{group.get(key)}. To change it, use follow_schedule.",
-                stacklevel=2,
-            )
+        group[INITIAL + setting] = float(_get(group, setting))
+    return group[INITIAL + setting]
 
 
 def _copy(value: Any) -> Any:

@@ -8,6 +8,7 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data._utils.pin_memory import pin_memory as pin_memory
 
 # Keys of a module's `__dict__`. The public iterators skip tied tensors and repeated children.
@@ -77,3 +78,12 @@ def divisor_of(node: Any) -> float | None:
 def averaged_by(ddp: Any) -> int:
     """How many parameters DDP averages the gradients of."""
     return int(ddp._get_ddp_logging_data()["num_parameter_tensors"])
+
+
+#: The bases of all dropout layers and of all BatchNorms.
+TRAINS_DIFFERENTLY = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm)
+
+
+def has_scheduler(optimizer: object) -> bool:
+    """Whether any of torch's schedulers but `ReduceLROnPlateau` was built on it."""
+    return hasattr(getattr(optimizer, "step", None), "_wrapped_by_lr_sched")

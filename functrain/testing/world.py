@@ -13,7 +13,7 @@ from functrain.core.events import Evaluated, Event, Interrupted, Measured, StepE
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
 from functrain.core.values import flatten
-from functrain.core.world import best_to_restore
+from functrain.core.world import Unperformed, best_to_restore
 from functrain.errors import CheckpointError
 
 
@@ -77,10 +77,8 @@ class MemoryRun:
                     own = self._optimizers.setdefault(effect.optimizer, {})
                     own[effect.group is not None] = effect.value
                 self._rates[effect.group is not None, effect.optimizer is not None] = effect.value
-            case EnterStage() if self._rates:
-                # The last stage's narrow schedules are gone. A rate stays until another is set.
-                self._rates = {(False, False): self._rates[max(self._rates)]}
-                self._optimizers = {}
+            case EnterStage():  # the last stage's schedules are gone
+                self._rates, self._optimizers = {}, {}
             case Restore(checkpoint=name):
                 if name not in self.disk.manifests:
                     raise CheckpointError(
@@ -93,6 +91,12 @@ class MemoryRun:
     def restore_best(self, monitor: str, state: TrainState) -> None:
         name = str(best_to_restore(state, monitor).checkpoint)
         self.perform(Restore(name, weights_only=True), state)
+
+    def diverged(self, state: TrainState) -> None:
+        """There are no weights."""
+
+    def absorbs(self, error: Exception, cause: Unperformed | None, state: TrainState) -> bool:
+        return False
 
     def can_restore(self, effect: Restore) -> bool:
         return True

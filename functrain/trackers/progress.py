@@ -6,9 +6,9 @@ from time import monotonic
 from typing import Any, TextIO
 
 from functrain.core import checks
+from functrain.core.printing import printable
 from functrain.core.state import TrainState
 from functrain.trackers.protocol import RunInfo, Tracker
-from functrain.trackers.values import printable
 
 
 def is_in_a_notebook() -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
+from functrain.core.printing import printable
 from functrain.core.state import TrainState
 from functrain.trackers.protocol import Tracker
-from functrain.trackers.values import printable
 
 
 def summary(state: TrainState, locate: Callable[[str], str], resumable: str | None) -> str:

@@ -78,8 +78,3 @@ def flat_config(config: Mapping[str, Any]) -> dict[str, bool | int | float | str
     """A plain config as hyperparameters: slashes for nesting, and text for lists and None."""
     flat = leaves(config, "/")
     return {key: each if isinstance(each, int | float) else str(each) for key, each in flat.items()}
-
-
-def printable(text: str) -> str:
-    """Text that cannot move a terminal's cursor or change its colours. Line ends are kept."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

@@ -133,6 +133,9 @@ class WeightAverage(Overlay):
             for name, each in live.items():
                 each.copy_(own[name])
 
+    def _settings(self) -> dict[str, Any]:
+        return {"decay": self._decay}
+
     def _replace_live_weights(self) -> None:
         for name, parameter in self._live().items():
             if name in self._averages:

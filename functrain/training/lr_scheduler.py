@@ -8,8 +8,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from functrain.core import checks
+from functrain.core.rates import Group, group_values
 from functrain.errors import CheckpointError, ConfigError
-from functrain.tensors.param_groups import built_with, ratio, set_value
+from functrain.tensors.param_groups import built_with, set_value
 from functrain.tensors.torch_private import LAST_RATES
 
 __all__ = ["as_lr_scheduler"]
@@ -28,8 +29,11 @@ class ScheduledRates(LRScheduler):
         groups = self.optimizer.param_groups
         if not isinstance(self.schedule, tuple):
             value = self._value(self.schedule)
-            built = [float(built_with(group, "lr")) for group in groups]
-            return [value * ratio(built, index, "lr", ConfigError) for index in range(len(built))]
+            bases = [
+                Group("", number, float(built_with(group, "lr")), group.get("lr_scale"))
+                for number, group in enumerate(groups)
+            ]
+            return [each or 0.0 for each in group_values(bases, {(None, None): value})]
         if len(self.schedule) != len(groups):
             raise ConfigError(
                 f"there are {len(self.schedule)} schedules for {len(groups)} parameter groups. "

@@ -70,7 +70,7 @@ def find_lr(
         raise ConfigError(
             f"objects must hold the model and the optimizer, to put them back. Got {list(objects)}"
         )
-    optimizers, ranks = Optimizers(objects, sweeping=True), Ranks.of(group)
+    optimizers, ranks = Optimizers(objects), Ranks.of(group)
     rates: list[float] = []
     losses: list[float] = []
     with ExitStack() as stack:

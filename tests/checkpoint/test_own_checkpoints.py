@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from math import nan
 
 import attrs
@@ -193,8 +194,12 @@ def test_a_saved_best_goes_only_when_a_better_one_is_saved(tmp_path):
 @pytest.mark.parametrize("steps", [0, 1])
 def test_a_script_with_fewer_objects_destroys_nothing(tmp_path, steps):
     Toy(tmp_path, LATEST).run(2, finish=False)
-    with pytest.warns(UserWarning, match="not in objects|which the run no longer saves"):
-        Toy(tmp_path, LATEST, objects={"model": nn.Linear(1, 1, bias=False)}).run(steps)
+    options = {
+        "objects": {"model": nn.Linear(1, 1, bias=False)},
+        "accept": ["objects.*", "unsaved"],
+    }
+    with warnings.catch_warnings(action="ignore"):
+        Toy(tmp_path, LATEST, **options).run(steps)
     assert (at(tmp_path, 2) / "optimizer.safetensors").exists()
     if not steps:
         with pytest.warns(UserWarning, match="moved a later checkpoint"):

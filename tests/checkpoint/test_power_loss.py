@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import attrs
@@ -32,8 +33,10 @@ POLICY = ft.chain(
 )
 
 
-def train(folder, promise, promised, *, pause=None, tells=False, **options):
+def train(folder, promise, promised, *, pause=None, crash=None, tells=False, **options):
     """Raises if the run begins before a step whose save was among those `promised`."""
+    if any(type(each) is int for each in promised):
+        assert command(["verify", str(options.get("storage", folder))]) == 0
     torch.manual_seed(0)
     model = nn.Linear(2, 1)
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.5)
@@ -49,6 +52,8 @@ def train(folder, promise, promised, *, pause=None, tells=False, **options):
                     ft.tell(folder, "scale-rate", 0.5, wait=0)
                 promise("told")
             state = runner.step(state, step(torch.randn(3, 2)))
+            if state.step == crash:
+                raise job.Crash
             if state.step == pause:
                 state = runner.dispatch(state, ft.Interrupted())
             if state.saves or state.stopped:
@@ -65,9 +70,10 @@ def train(folder, promise, promised, *, pause=None, tells=False, **options):
     }
 
 
-def told_and_paused(root, promise, promised, is_first):
+def told_and_crashed(root, promise, promised, is_first):
     if is_first:
-        train(root / "runs/a", promise, promised, tells=True, pause=5)
+        with suppress(job.Crash):
+            train(root / "runs/a", promise, promised, tells=True, crash=5)
     return train(root / "runs/a", promise, promised, tells=True)
 
 
@@ -123,7 +129,7 @@ def hosted_and_removed(root, promise, promised, is_first):
     return "complete"
 
 
-PROGRAMS = [told_and_paused, moving_machines, forked_and_exported, hosted_and_removed]
+PROGRAMS = [told_and_crashed, moving_machines, forked_and_exported, hosted_and_removed]
 
 
 class Trial:

@@ -7,9 +7,9 @@ import functrain as ft
 from functrain import policies
 from functrain.checkpoint.facts import Tail
 from functrain.checkpoint.lineage import Lineage
-from functrain.checkpoint.program import Program
+from functrain.checkpoint.program import Consent, Program
 from functrain.checkpoint.record import Ledger, Record
-from functrain.checkpoint.resume_plan import Host, plan_resume
+from functrain.checkpoint.resume_plan import Host, Place, check_program, plan_resume
 from functrain.core.serialize import to_plain
 from functrain.journal.parent import Parent
 from tests.checkpoint.tables import TORN, folder, name, saved, steps
@@ -64,11 +64,10 @@ def test_a_start_loads_the_newest_sound_checkpoint_of_its_own(facts, loads, sets
         (folder(saved(3, "weights"), tail={"latest": name(3), **ENDED}), "kept weights only"),
         (folder(saved(2), last=2, is_foreign=True), "belongs to another run"),
         (folder(saved(2), last=2, tail=ENDED), "would train again"),
-        (folder(saved(2, bookmarks={"config": {"depth": 1}}), last=2), "depth"),
     ],
 )
 def test_a_start_that_would_hide_or_repeat_a_run_is_refused(facts, says):
-    program = Program(policies.stop_after(steps=9), ["model"], {"depth": 2}, "error")
+    program = Program(policies.stop_after(steps=9), ["model"])
     with pytest.raises(ft.FunctrainError, match=says):
         plan(facts, program)
 
@@ -104,8 +103,9 @@ def test_a_run_whose_checkpoints_were_removed_is_refused_once_that_is_complete()
 def test_a_forks_first_start_may_differ_and_knows_what_it_never_had():
     origin = saved(2, holds=[0, 1], bookmarks={"config": {"depth": 1}})
     facts = folder(origin, last=2, recorded=Lineage({"a": 2, "fork": None}), parent=FORK)
-    found = plan(facts, Program(objects=["model"], config={"depth": 2}, on_change="error"))
-    assert (found.forked.lacks, found.changes) == ((name(1),), ())
+    found = plan(facts, program := Program(objects=["model"], config={"depth": 2}))
+    assert found.forked.lacks == (name(1),)
+    assert check_program(found, program, Consent(), Place("a")) == [("config.depth", "1 -> 2")]
 
 
 def loaded(manifest, **changes):

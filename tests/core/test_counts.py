@@ -98,9 +98,11 @@ def test_a_unit_that_no_step_reports_fails_at_the_first_step(policy):
         simulate(policy, losses=STEPS[:1])
 
 
-def test_a_count_that_stands_still_after_a_resume_draws_a_warning():
+def test_a_count_that_stands_still_after_a_resume_is_refused():
     resumed = ft.TrainState(step=3, counts={"tokens": 5})
-    with pytest.warns(UserWarning, match="'tokens', which has stood still for the 1000 steps"):
+    with pytest.raises(
+        ft.errors.MetricError, match="'tokens', which has stood still for the 1000 steps"
+    ):
         simulate(policies.stop_after(tokens=9), steps=1000, steps_per_epoch=999, resume=resumed)
 
 

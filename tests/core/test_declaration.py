@@ -77,7 +77,7 @@ def test_a_loop_that_turns_the_clock_back_misses_no_trigger(tmp_path):
     with ft.Runner(spy, tmp_path, trackers=[]) as runner:
         state = runner.step(attrs.evolve(runner.start(), elapsed=2000.0))
         runner.step(attrs.evolve(runner.step(state), elapsed=0.0))
-    assert spy.calls == [("StepEnded", 3)]
+        assert spy.calls == [("StepEnded", 3)]
 
 
 def test_combinators_pass_a_declaration_on():
@@ -123,11 +123,10 @@ def test_users_rivals_are_refused_as_built_ins_are():
         ft.chain(Spy(memory=["mine"]), Spy(memory=["mine"]))
 
 
-def test_a_wrapped_rival_that_shares_a_memory_is_warned_of_once():
-    with pytest.warns(UserWarning, match="share the memory 'early_stop/val/loss'") as warned:
-        wrapped = policies.when(always, policies.early_stop(LOSS, patience=9))
+def test_a_wrapped_rival_that_shares_a_memory_is_refused():
+    wrapped = policies.when(always, policies.early_stop(LOSS, patience=9))
+    with pytest.raises(ConfigError, match="memory 'early_stop/val/loss'"):
         simulate(ft.chain(policies.early_stop(LOSS, patience=4), wrapped), [1, 2])
-    assert len(warned) == 1
 
 
 @pytest.mark.filterwarnings("error")

@@ -35,6 +35,12 @@ class Diary:
     def evaluate(self, request, state):
         return self.answer
 
+    def diverged(self, state):
+        return None
+
+    def absorbs(self, error, cause, state):
+        return False
+
     def can_restore(self, effect):
         return True
 

@@ -3,7 +3,7 @@ import pytest
 import functrain as ft
 from functrain import chain
 from functrain import policies as p
-from functrain.core.hearing import unheard_monitors
+from functrain.core.foresight import unheard_monitors
 
 TICK = ft.every(steps=1)
 VAL, BENCH, ALL = (p.evaluate(TICK, name=name) for name in ("val", "bench", None))

@@ -85,7 +85,7 @@ def test_the_saved_weights_load_strictly_into_the_plain_module(tmp_path, name):
 
 def test_the_schedule_sets_the_rate_and_members_keep_their_ratio(tmp_path):
     holder = hold(scalar_model(), mean_output, members=2, lr=[0.5, 5.0])
-    chain = policies.follow_schedule(lambda step: step + 1), policies.stop_after(steps=2)
+    chain = policies.follow_schedule(lambda step: min(step + 1, 2)), policies.stop_after(steps=2)
     fit(holder, tmp_path, *chain, data=[column(-1)])
     assert holder.carry.params["weight"].flatten().tolist() == [3, 30]
     metrics = {name: value.item() for name, value in holder.step(column(1)).items()}
@@ -198,17 +198,17 @@ def _two_holders():
 
 
 def _train(folder, objects, step):
-    with ft.Runner(policies.stop_after(steps=4), folder, objects=objects, trackers=[]) as runner:
+    policy = ft.chain(policies.keep_latest(ft.every(steps=9)), policies.stop_after(steps=4))
+    with ft.Runner(policy, folder, objects=objects, trackers=[]) as runner:
         ft.fit(runner, ft.Feed([column(1)]), step)
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_a_holder_that_unpacking_drops_is_told_of_once(tmp_path, order):
+def test_a_holder_that_unpacking_drops_is_refused(tmp_path, order):
     first, second = _two_holders()
     one, other = (first, second)[::order]
-    with pytest.warns(UserWarning, match="the other is never saved") as caught:
+    with pytest.raises(ft.errors.ConfigError, match="an unsaved Holder makes updates"):
         _train(tmp_path, {**one.objects, **other.objects}, lambda x: first.step(x) | second.step(x))
-    assert len(caught) == 1
 
 
 @pytest.mark.filterwarnings("error")
@@ -221,7 +221,7 @@ def test_holders_of_one_name_may_train_one_after_another_or_with_no_runner(tmp_p
     assert [each.module().weight.item() for each in (first, *unsaved)] == [-1, 0, 0, 0]
 
 
-def test_a_holder_whose_schedule_is_dropped_says_so(tmp_path):
+def test_a_holder_whose_schedule_is_dropped_is_refused(tmp_path):
     def train(holder, *chain):
         policy = ft.chain(policies.keep_latest(ft.every(steps=1)), *chain)
         with ft.Runner(policy, tmp_path, objects=holder.objects, trackers=[]) as runner:
@@ -229,7 +229,7 @@ def test_a_holder_whose_schedule_is_dropped_says_so(tmp_path):
 
     first, second = _two_holders()
     train(first, policies.follow_schedule(lambda step: 0.0))
-    with pytest.warns(UserWarning, match="no schedule sets the lr of 'optimizer' now"):
+    with pytest.raises(ft.errors.ProgramChanged, match="schedule   is dropped"):
         train(second)
 
 

@@ -92,7 +92,7 @@ def test_a_step_of_your_own_gets_the_hyperparameters_that_the_holder_was_given()
 
 def test_a_clone_takes_its_originals_ratio_to_the_schedule(tmp_path):
     holder = hold(lr=[1.0, 2.0, 4.0], members=3)
-    rate = policies.follow_schedule(lambda step: step + 1.0)
+    rate = policies.follow_schedule(lambda step: min(step + 1.0, 3))
     fit(holder, tmp_path, 2, rate, at(1, Select((2, 2), (1, 0.25))), batch=-1)
     assert weights(holder.carry) == [1 + 4 + 8, 1 + 4 + 2]
     assert holder.hyper == {"lr": [12, 3]}

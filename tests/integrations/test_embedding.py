@@ -160,6 +160,7 @@ for host in {hosts}:
 def test_an_extra_objects_weights_never_pass_for_the_hosts_model(tmp_path):
     job, spare = Job(SCORES), torch.nn.Linear(1, 1)
     job.options["objects"] = {"average": ft.WeightAverage(spare)}
+    job.options["accept"] = ["average"]
     in_fabric(POLICY, tmp_path, job)
     with pytest.raises(errors.CheckpointError, match=r"host framework's own format.*'average'"):
         ft.load_weights(tmp_path, spare, "latest")

@@ -101,10 +101,9 @@ def test_a_diverged_model_is_neither_evaluated_nor_saved(name, tmp_path):
 
 @each_host
 def test_weights_that_a_finite_loss_turned_to_nan_are_not_saved(name, tmp_path):
-    with pytest.raises(
-        errors.CheckpointError, match=r"weight' of 'model' holds NaN or infinity at step 3"
-    ):
-        HOSTS[name](up_to(9, EVERY_STEP), tmp_path, Job(nan_gradient_at=3))
+    HOSTS[name](policy := up_to(9, EVERY_STEP), tmp_path, Job(nan_gradient_at=3))
+    stopped = ft.history.replay(policy, tmp_path).state.stopped
+    assert stopped.message.endswith("weight' of 'model' held NaN or infinity at step 3")
     assert on_disk(tmp_path) == ["step-00000002"]
 
 

@@ -160,7 +160,9 @@ def train(folder, layout, until=STEPS, killed_at=None, seed=0, **options):
         watch,
     )
     objects = {"model": model, "optimizer": optimizer, "average": average}
-    with ft.Runner(policy, folder, objects=objects, trackers=[], **options) as runner:
+    with ft.Runner(
+        policy, folder, objects=objects, trackers=[], accept="seed", **options
+    ) as runner:
         state = ft.fit(runner, feed, step)
     with average.applied():
         averaged = {f"average.{key}": each for key, each in weights(model).items()}

@@ -11,6 +11,7 @@ import functrain as ft
 from functrain import chain, every
 from functrain import policies as p
 from functrain.core import RestoreBest, hold_best, observe
+from functrain.core.foresight import dropped_schedules
 from functrain.errors import ConfigError
 from functrain.testing import check_laws, simulate
 
@@ -165,13 +166,10 @@ def test_a_stages_last_steps_are_scored_before_its_best_is_restored(steps):
     check_laws(policy, steps=25)
 
 
-def test_a_stage_without_a_schedule_and_a_first_stage_in_mid_run_get_a_warning():
+def test_a_stage_that_drops_a_schedule_is_known_beforehand():
     decay, momentum = (p.follow_schedule(float, setting=each) for each in ("decay", "momentum"))
-    with pytest.warns(match="'b' has no schedule for decay, lr, which stays"):
-        simulate(chain(momentum, p.stages({"a": lasting(2, decay), "b": p.stop_after(steps=1)})))
-    first = simulate(lasting(6, p.keep_latest(every(steps=50))))
-    with pytest.warns(match="the first, 'a', begins at step 6"):
-        simulate(p.stages({"a": lasting(6)}), resume=first)
+    policy = chain(momentum, p.stages({"a": lasting(2, decay), "b": p.stop_after(steps=1)}))
+    assert dropped_schedules(policy) == [("b", "decay"), ("b", "lr")]
 
 
 def keep_best(state, event):
@@ -212,7 +210,7 @@ def test_those_steps_are_scored_whoever_restores(restore):
     [
         (KeepBest(LOSS), 0.9),
         (ft.declare(keep_best, ft.Declaration(events=[ft.Evaluated], monitors=[LOSS])), nan),
-        (p.when(always, p.restore_best(LOSS)), nan),
+        (p.when(always, p.restore_best(LOSS)), 0.9),
         (p.when(lambda state, event: state.step > 0, p.keep_top_k(LOSS)), nan),
     ],
 )

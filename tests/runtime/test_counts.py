@@ -172,12 +172,13 @@ def test_a_unit_that_the_first_step_lacks_fails_there_with_the_names_that_exist(
         report(tmp_path, [{"token": Count(1)}], policies.stop_after(tokens=9))
 
 
-def test_a_run_that_had_no_counts_resumes_with_one_warning_and_still_replays(tmp_path):
+def test_a_run_that_had_no_counts_resumes_once_accepted_and_still_replays(tmp_path):
     report(tmp_path, [{"loss": 1.0}] * 2)
     limit = policies.stop_after(tokens=10)
-    with pytest.warns(UserWarning, match="first 2 steps without counting 'tokens'") as caught:
-        state = report(tmp_path, [{"tokens": Count(4)}] * 2, limit)
-    assert (state.step, state.counts, len(caught)) == (4, {"tokens": 8}, 1)
+    with pytest.raises(ft.errors.ProgramChanged, match=r"counts.tokens .* is 0 at step 2"):
+        report(tmp_path, [], limit)
+    state = report(tmp_path, [{"tokens": Count(4)}] * 2, limit, accept=["counts.tokens"])
+    assert (state.step, state.counts) == (4, {"tokens": 8})
     with warnings.catch_warnings(action="error"):
         state = report(tmp_path, [{}, {"tokens": Count(4)}], limit)
     assert (state.step, state.counts, state.stopped.reason) == (6, {"tokens": 12}, "finished")

@@ -99,7 +99,7 @@ def test_a_request_that_an_interruption_rules_out_is_named(effect):
 
 def test_a_second_evaluation_of_one_event_is_named():
     again = policies.request(on(ft.Evaluated), ft.Evaluate())
-    with pytest.warns(UserWarning, match="gets no second evaluation"):
+    with pytest.warns(UserWarning, match="gets no second one"):
         run = simulate(ft.chain(policies.evaluate(EACH), again), [{"a": 1}])
     assert run.state.evaluations == 1
 
@@ -117,21 +117,22 @@ def play(folder, until, *, before_step):
     def count(state, event):
         return state.with_slot("n", state.slot("n", 0) + isinstance(event, Episode)), ()
 
-    with Toy(folder, count, policies.keep_latest(ft.every(steps=5))).runner as runner:
+    toy = Toy(folder, count, policies.keep_latest(ft.every(steps=5)))
+    with toy.runner as runner:
         state = runner.start()
         while state.step < until:
             if before_step:
                 state = runner.step(runner.dispatch(state, Episode()))
             else:
                 state = runner.dispatch(runner.step(state), Episode())
+        toy.interrupt_an_update()
     return state.slot("n")
 
 
-def test_an_event_that_followed_the_checkpoint_and_does_not_come_again_is_named(tmp_path):
+def test_an_event_that_followed_the_checkpoint_is_dispatched_again(tmp_path):
     play(tmp_path, 7, before_step=False)
     for _ in range(2):  # also when the resumed run breaks off before it saves
-        with pytest.warns(UserWarning, match="Episode came after the checkpoint of step 5"):
-            play(tmp_path, 8, before_step=False)
+        assert play(tmp_path, 8, before_step=False) == 8
 
 
 @pytest.mark.filterwarnings("error")

@@ -92,16 +92,16 @@ ONLY_VAL, LIMIT = p.evaluate(every(steps=2), name="val"), p.stop_after(steps=2)
 @pytest.mark.parametrize(
     ("policy", "message"),
     [
-        (chain(ONLY_VAL, p.keep_top_k(BENCH)), "has 'bench/score', so"),
-        (chain(p.stages({"a": ONLY_VAL}), p.keep_top_k(BENCH)), "has 'bench/score', so"),
+        (chain(ONLY_VAL, p.keep_top_k(BENCH)), "has 'bench/score'. Add"),
+        (chain(p.stages({"a": ONLY_VAL}), p.keep_top_k(BENCH)), "has 'bench/score'. Add"),
         (
             p.stages({"a": chain(ONLY_VAL, LIMIT), "b": p.early_stop(VAL, patience=1)}),
             "has 'val/loss' in the stage 'b'",
         ),
     ],
 )
-def test_a_monitor_that_nothing_evaluates_for_is_a_warning_at_the_start(tmp_path, policy, message):
-    with pytest.warns(UserWarning, match=message):
+def test_a_monitor_that_nothing_evaluates_for_is_refused_at_the_start(tmp_path, policy, message):
+    with pytest.raises(ft.errors.ConfigError, match=message):
         toy(tmp_path, policy)[0].run(1)
 
 

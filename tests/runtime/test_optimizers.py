@@ -4,7 +4,6 @@ from torch import nn
 
 import functrain as ft
 from functrain import policies
-from functrain.errors import EffectError
 
 EACH = ft.every(steps=1)
 
@@ -17,8 +16,8 @@ def rates_of(*optimizers):
     return [float(group["lr"]) for each in optimizers for group in each.param_groups]
 
 
-def run(folder, objects, *chain, steps=1):
-    with ft.Runner(ft.chain(*chain), folder, objects=objects, trackers=[]) as runner:
+def run(folder, objects, *chain, steps=1, **options):
+    with ft.Runner(ft.chain(*chain), folder, objects=objects, trackers=[], **options) as runner:
         state = runner.start()
         for _ in range(steps):
             state = runner.step(state)
@@ -26,7 +25,12 @@ def run(folder, objects, *chain, steps=1):
 
 def test_groups_and_optimizers_keep_their_ratio_through_a_rate_of_zero(tmp_path):
     first, second = optimizer(0.4, 0.1), optimizer(0.8)
-    run(tmp_path, {"a": first, "b": second}, policies.follow_schedule(float), steps=2)
+    run(
+        tmp_path,
+        {"a": first, "b": second},
+        policies.follow_schedule(lambda step: min(step, 2)),
+        steps=2,
+    )
     assert rates_of(first, second) == [2, 0.5, 4]
 
 
@@ -34,7 +38,9 @@ def test_ratios_come_from_the_program_and_never_from_the_checkpoint(tmp_path):
     save = policies.keep_latest(EACH)
     run(tmp_path, {"optimizer": optimizer(1, 2)}, save, policies.follow_schedule(lambda step: 0))
     changed = optimizer(1, 3)
-    run(tmp_path, {"optimizer": changed}, save, policies.follow_schedule(lambda step: 5))
+    run(
+        tmp_path, {"optimizer": changed}, save, policies.follow_schedule(lambda step: 5), accept="*"
+    )
     assert rates_of(changed) == [5, 15]
 
 
@@ -86,7 +92,7 @@ def test_a_tensor_rate_is_set_in_place_also_after_a_resume(tmp_path):
     ],
 )
 def test_a_schedule_with_nothing_to_drive_says_so(tmp_path, rates, target, message):
-    with pytest.raises(EffectError, match=message):
+    with pytest.raises(ft.FunctrainError, match=message):
         run(tmp_path, {"optimizer": optimizer(*rates)}, policies.follow_schedule(float, **target))
 
 
@@ -132,23 +138,27 @@ def test_torchs_plateau_scheduler_gets_the_monitored_score(tmp_path):
     assert rates_of(sgd) == [0.1]
 
 
-def test_a_changed_setting_that_the_checkpoint_overrides_is_a_warning(tmp_path):
+def test_a_changed_setting_is_refused_and_wins_once_it_is_accepted(tmp_path):
     run(tmp_path, {"optimizer": optimizer(0.1)}, policies.keep_latest(EACH))
-    with pytest.warns(
-        UserWarning, match=r"built with lr=0.5, but resumes with the checkpoint's 0.1"
-    ):
+    with pytest.raises(ft.errors.ProgramChanged, match=r"optimizer.lr   0.1 -> 0.5"):
         run(tmp_path, {"optimizer": optimizer(0.5)})
+    run(tmp_path, {"optimizer": (changed := optimizer(0.5))}, accept=["optimizer.lr"])
+    assert rates_of(changed) == [0.5]
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 @pytest.mark.parametrize("options", [{}, {"group": 1}, {"setting": "momentum"}])
-def test_a_setting_whose_schedule_is_dropped_is_one_warning(tmp_path, options, rate):
+def test_a_setting_whose_schedule_is_dropped_goes_back_to_the_programs(tmp_path, options, rate):
     schedule = policies.follow_schedule(lambda step: 0.75, **options)
     run(tmp_path, {"optimizer": optimizer(0.1, 0.1)}, schedule, policies.keep_latest(EACH))
-    with pytest.warns(UserWarning) as caught:
+    with pytest.raises(ft.errors.ProgramChanged, match=r"schedule +is dropped: it gave .* = 0.75"):
         run(tmp_path, {"optimizer": optimizer(rate, rate)})
-    told = [str(each.message) for each in caught if "no schedule sets" in str(each.message)]
-    assert len(told) == 1 and options.get("setting", "lr") in told[0] and "at 0.75," in told[0]
+    run(
+        tmp_path,
+        {"optimizer": (built := optimizer(rate, rate))},
+        accept=["schedule", "optimizer.lr"],
+    )
+    assert [(group["lr"], group["momentum"]) for group in built.param_groups] == [(rate, 0)] * 2
 
 
 @pytest.mark.filterwarnings("error")

@@ -48,15 +48,15 @@ def test_a_loop_follows_a_schedule_and_a_plateau_through_the_state_across_a_resu
     assert [each.lr for each in measured] == [1, 1 / 2, 1 / 4, 1 / 32]
 
 
-def test_an_optimizer_that_was_left_out_is_refused_before_it_moves_a_weight(tmp_path):
+def test_an_optimizer_that_was_left_out_is_refused_at_the_first_step(tmp_path):
     weight = torch.zeros(1, requires_grad=True)
     weight.grad, optimizer = torch.ones(1), torch.optim.SGD([weight], lr=3)
     with (
         pytest.raises(errors.EffectError, match=r"no optimizer, so this SGD would not follow"),
         ft.Runner(HALVING, tmp_path, trackers=[]) as runner,
     ):
-        runner.start()
+        state = runner.start()
         optimizer.step()
-    assert weight.item() == 0
+        runner.step(state)
     optimizer.step()
-    assert weight.item() == -3
+    assert weight.item() == -6

@@ -46,22 +46,6 @@ def test_ddp_resumes_exactly_with_each_ranks_own_random_streams(tmp_path, backgr
     assert first["next draws"] != second["next draws"]
 
 
-def warnings_of_a_run(folder, steps, *others):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        Toy(folder, policies.keep_latest(EACH), *others).run(steps)
-    return [str(each.message) for each in caught if each.category is UserWarning]
-
-
-def test_going_on_mid_epoch_with_another_number_of_ranks_warns_once(tmp_path):
-    assert warnings_of_a_run(tmp_path, 2) == []
-    (message,), on_rank_one = run_ranks(warnings_of_a_run, 2, tmp_path, 1)
-    assert "saved on 1 rank, 2 steps into an epoch, and goes on with 2" in message
-    assert on_rank_one == []
-    assert run_ranks(warnings_of_a_run, 2, tmp_path, 1) == [[], []]
-    assert warnings_of_a_run(tmp_path, 1, policies.stop_after(steps=4)) == []
-
-
 def end_an_epoch(folder):
     with Toy(folder, policies.keep_latest(ft.every(epochs=1))).runner as runner:
         runner.finish(runner.dispatch(runner.step(runner.start()), ft.EpochEnded()))
@@ -69,7 +53,8 @@ def end_an_epoch(folder):
 
 def test_the_number_of_ranks_may_change_between_epochs_without_a_warning(tmp_path):
     run_ranks(end_an_epoch, 2, tmp_path)
-    assert warnings_of_a_run(tmp_path, 1) == []
+    with warnings.catch_warnings(action="error"):
+        Toy(tmp_path, policies.keep_latest(EACH)).run(1)
     assert steps_on_disk(tmp_path) == [2]
 
 
@@ -297,25 +282,28 @@ def resume_own_state(folder):
 def test_what_differs_between_ranks_resumes_as_each_ranks_own(tmp_path):
     expected = [(100, [[100]], 100, 100), (101, [[101, 101]], 101, 101)]
     assert run_ranks(resume_own_state, 2, tmp_path) == expected
-    with pytest.warns(UserWarning, match="'cursor' differed between 2 ranks|not in objects"):
-        Toy(tmp_path, objects={"cursor": (alone := Cursor())}).run(0)
+    with pytest.warns(UserWarning, match="'cursor' differed between 2 ranks"):
+        Toy(tmp_path, objects={"cursor": (alone := Cursor())}, accept="*").run(0)
     assert alone["at"] == 100
 
 
 def save_to_own_folders(root):
     from torch.distributed.fsdp import fully_shard
 
-    objects = {"model": fully_shard(nn.Linear(2, 2))}
-    with (
-        warnings.catch_warnings(record=True) as warned,
-        pytest.raises(CheckpointError, match="shared file"),
-    ):
-        Toy(root / str(dist.get_rank()), policies.keep_latest(EACH), objects=objects).run(1)
-    return any("is not the main rank's" in str(each.message) for each in warned)
+    def run(**options):
+        objects = {"model": fully_shard(nn.Linear(2, 2))}
+        Toy(
+            root / str(dist.get_rank()), policies.keep_latest(EACH), objects=objects, **options
+        ).run(1)
+
+    with pytest.raises(ft.errors.ConfigError, match="not all ranks see"):
+        run()
+    with pytest.raises(CheckpointError, match="shared file"):
+        run(accept="*")
 
 
 def test_shards_that_the_main_rank_cannot_see_are_not_published(tmp_path):
-    assert run_ranks(save_to_own_folders, 2, tmp_path) == [False, True]
+    run_ranks(save_to_own_folders, 2, tmp_path)
     assert job.kept(tmp_path / "0") == []
 
 

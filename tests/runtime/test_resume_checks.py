@@ -1,4 +1,4 @@
-"""A resume that is not exact says so: live against the journal, and in `check_resume`."""
+"""A resume that is not exact is found out: live against the journal, and in `check_resume`."""
 
 import itertools
 import shutil
@@ -32,7 +32,8 @@ def train(folder, mistake=None, *extra, crash=None, steps=12, **options):
     optimizer = torch.optim.Adam(model.parameters(), 0.1)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 4)
     objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
-    objects.pop(mistake, None)
+    if objects.pop(mistake, None):
+        options = {"accept": ["unsaved"], **options}
     counter, generator = itertools.count(), torch.Generator().manual_seed(1)
 
     def loss_fn(model, batch):
@@ -53,8 +54,10 @@ def train(folder, mistake=None, *extra, crash=None, steps=12, **options):
             metrics = step(next(batches) if mistake == "loader" else batch)
             scheduler.step()
             state = runner.step(state, metrics)
-        if state.stopped:
-            runner.finish(state)
+        if not state.stopped:
+            step(loader.dataset[:4])  # and the crash comes in the middle of a step
+            return
+        runner.finish(state)
 
 
 # For each mistake, what the live check says after a crash at step 9, and what `check_resume` says.
@@ -63,7 +66,7 @@ MISTAKES = {
         "at step 8 the rate was 0.001 before.* is 0.01 now",
         "step 4.*\n  the rate is 0.1",
     ),
-    "optimizer": ("at step 7 'loss' was", "step 2.*\n  the tensor '0.weight' of 'model'"),
+    "optimizer": (None, "step 2.*\n  the tensor '0.weight' of 'model'"),
     "counter": ("at step 6 'loss' was", "step 2.*from step 1:\n  the metric 'loss'"),
     "generator": ("at step 6 'loss' was", "step 2.*\n  the metric 'loss'"),
     "loader": ("at step 6 'loss' was", "step 2.*\n  the metric 'loss'"),
@@ -71,12 +74,15 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("mistake", MISTAKES)
-def test_the_live_check_names_the_step_once(tmp_path, mistake):
+@pytest.mark.parametrize("mistake", [each for each in MISTAKES if MISTAKES[each][0]])
+def test_the_live_check_refuses_until_it_is_accepted(tmp_path, mistake):
     train(tmp_path, mistake, crash=9)
-    with pytest.warns(ResumeWarning, match=MISTAKES[mistake][0]) as caught:
-        train(tmp_path, mistake)
-    assert len(caught) == 1
+    for _ in range(2):
+        with pytest.raises(InexactResume, match=MISTAKES[mistake][0]):
+            train(tmp_path, mistake)
+    assert job.kept(tmp_path) == ["step-00000005"]
+    train(tmp_path, mistake, accept=["inexact", "unsaved"])
+    assert job.kept(tmp_path) == ["step-00000012"]
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
@@ -96,24 +102,22 @@ def test_both_are_quiet_on_a_job_with_no_mistake(tmp_path, sync_every):
 
 def test_a_raised_limit_excuses_nothing_and_a_changed_schedule_or_config_does(tmp_path):
     train(tmp_path / "limit", "scheduler", crash=9)
-    with pytest.warns(ResumeWarning, match="the rate was"):
+    with pytest.raises(InexactResume, match="the rate was"):
         train(tmp_path / "limit", "scheduler", steps=20)
 
     for value, crash in ((0.5, 9), (0.25, None)):
         decay = policies.follow_schedule(schedules.constant(value=value), setting="beta1")
-        train(tmp_path / "schedule", None, decay, crash=crash)
+        train(tmp_path / "schedule", None, decay, crash=crash, accept=["schedule"])
 
     train(tmp_path / "config", "counter", crash=9, config={"data": "old"})
-    with pytest.warns(ResumeWarning, match="'data' was 'old' and is 'new'") as caught:
-        train(tmp_path / "config", "counter", config={"data": "new"})
+    with pytest.warns(ResumeWarning, match=r"config.data   'old' -> 'new'") as caught:
+        train(tmp_path / "config", "counter", config={"data": "new"}, on_change="warn")
     assert len(caught) == 1
 
 
 def test_check_resume_tells_a_job_that_never_repeats_from_one_that_resumes_badly():
-    seeds = itertools.count()
-
     def unrepeatable(folder):
-        torch.manual_seed(next(seeds))
+        torch.seed()
         train(folder, "no seed")
 
     with pytest.raises(InexactResume, match="differ at step 1, before either was resumed"):
@@ -166,7 +170,7 @@ def test_only_stable_values_of_a_config_are_compared(tmp_path):
     assert list({0, 8}) != list({8, 0})
     run({0, 8}, lr=1, deep={"width": 2})
     run({8, 0}, lr=1.0, deep={"width": 2})
-    told = "'lr' was 1.0 and is absent; 'deep.width' was 2 and is 3.*on_change='warn'"
+    told = r"config.lr +1.0 -> absent\n  config.deep.width   2 -> 3"
     journal = (tmp_path / "journal.jsonl").read_text()
     with pytest.raises(ConfigError, match=told):
         run({0, 8}, deep={"width": 3})
@@ -178,7 +182,7 @@ def test_the_config_of_format_1_is_found_in_its_journal(tmp_path):
     folder = shutil.copytree(runs.HERE / "format-1/plain", tmp_path / "run")
     journal = folder / "journal.jsonl"
     journal.write_text(journal.read_text().replace('"config":{}', '"config":{"seed":0}'))
-    with warnings.catch_warnings(), pytest.raises(ConfigError, match="'seed' was 0 and is 1"):
+    with warnings.catch_warnings(), pytest.raises(ConfigError, match=r"config.seed +0 -> 1"):
         warnings.simplefilter("ignore")
         Toy(folder, objects={}, config={"seed": 1}, on_change="error").run(0)
 

@@ -5,7 +5,7 @@ import pytest
 
 import functrain as ft
 from functrain import policies
-from functrain.errors import CheckpointError, EffectError, RunFolderError
+from functrain.errors import EffectError, RunFolderError
 from tests.job import kept
 from tests.toy import Toy, steps_on_disk
 
@@ -214,10 +214,8 @@ def test_weights_ruined_behind_a_finite_loss_never_replace_a_checkpoint(tmp_path
         if state.step == 3:
             toy.model.weight.data.fill_(ruin)
 
-    with pytest.raises(
-        CheckpointError, match="'weight' of 'model' holds NaN or infinity at step 4"
-    ):
-        toy.run(9, after_step=after_step)
+    stopped = toy.run(9, after_step=after_step).stopped
+    assert stopped.message == "'weight' of 'model' held NaN or infinity at step 4"
     assert steps_on_disk(tmp_path) == [2]
 
 
@@ -242,7 +240,7 @@ def test_a_dump_from_a_failed_evaluation_outlives_the_resumed_run(tmp_path):
     chain = EVALUATE, policies.keep_latest(EACH), policies.save_on_error()
     with pytest.raises(StopIteration):
         Toy(tmp_path, *chain, scores=[1]).run(2)
-    Toy(tmp_path, *chain, scores=[1, 1]).run(2, finish=False)
+    Toy(tmp_path, *chain, scores=[1, 1]).run(1, finish=False)
     assert kept(tmp_path) == ["step-00000002-failed", "step-00000003"]
 
 

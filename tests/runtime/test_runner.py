@@ -137,7 +137,9 @@ def test_an_effect_that_cannot_be_done_says_what_is_missing(tmp_path, policy, me
 
 def test_a_wrong_monitor_fails_before_training_when_checked(tmp_path):
     keep = policies.keep_top_k(ft.Monitor("scor", mode="max"))
-    toy = Toy(tmp_path, policies.check_monitors(), keep, scores=[1])
+    toy = Toy(
+        tmp_path, policies.check_monitors(), policies.evaluate(ft.every(steps=9)), keep, scores=[1]
+    )
     with pytest.raises(MonitorError, match="Did you mean 'score'"):
         toy.run(5)
     assert (toy.weight, kept(tmp_path)) == (0, [])
@@ -278,11 +280,11 @@ def test_breaking_out_of_a_plain_loop_on_an_interruption_does_not_complete_the_e
     assert (ft.read_state(tmp_path).epoch, ft.read_state(tmp_path).batch) == (0, 1)
 
 
-def test_an_evaluator_that_no_policy_asks_for_is_a_warning_at_the_start(tmp_path):
-    with pytest.warns(UserWarning, match=r"Add policies.evaluate"):
+def test_an_evaluator_that_no_policy_asks_for_is_refused_at_the_start(tmp_path):
+    with pytest.raises(ConfigError, match=r"Add policies.evaluate"):
         Toy(tmp_path, policies.keep_top_k(ft.Monitor("score", mode="max"))).run(0)
 
 
-def test_an_average_that_was_never_updated_is_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="'average' was never updated"):
+def test_an_average_that_was_never_updated_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="nothing updates 'average'"):
         Toy(tmp_path, objects={"average": ft.WeightAverage(nn.Linear(1, 1))}).run(1)

@@ -145,7 +145,7 @@ def test_a_checkpoint_that_does_not_fit_leaves_the_model_unchanged(tmp_path, las
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda m: torch.optim.Adam(m.parameters()), "state of Adam, found that of SGD"),
+        (lambda m: torch.optim.Adam(m.parameters()), "optimizer.class   SGD -> Adam"),
         (lambda m: torch.optim.SGD([m.weight]), r"groups of \[1\] parameters"),
         (
             lambda m: torch.optim.SGD([m.weight, nn.Parameter(torch.ones(1))]),
@@ -162,12 +162,9 @@ def test_an_optimizer_that_does_not_fit_leaves_the_model_unchanged(tmp_path, bui
     assert model.weight.tolist() == before
 
 
-def test_a_renamed_model_is_an_error_and_a_new_helper_is_a_warning(tmp_path):
-    model = nn.Linear(1, 1)
-    save(tmp_path, model=model)
-    with pytest.warns(UserWarning, match="'average', which starts anew"):
-        resume(tmp_path, model=model, average=ft.WeightAverage(model))
-    with pytest.raises(CheckpointError, match="has no 'net'"):
+def test_a_renamed_model_is_refused(tmp_path):
+    save(tmp_path, model=(model := nn.Linear(1, 1)))
+    with pytest.raises(CheckpointError, match=r"objects.model +is gone\n +objects.net +is new"):
         resume(tmp_path, net=model)
 
 

@@ -141,7 +141,7 @@ def test_a_group_added_during_the_run_resumes_exactly(tmp_path, has_group):
 def test_a_missing_group_that_is_frozen_is_refused(tmp_path):
     train(tmp_path, growing, 4)
     with pytest.raises(CheckpointError, match="Unfreeze and add group 1"):
-        train(tmp_path, lambda: growing(frozen=True), 6)
+        train(tmp_path, lambda: growing(frozen=True), 6, accept=["model.requires_grad"])
 
 
 def test_a_rollback_to_before_a_group_was_added_empties_its_state(tmp_path):
@@ -164,13 +164,18 @@ def test_a_holder_keeps_a_rate_that_was_set_once_unless_built_with_another(tmp_p
 
     drop = policies.request(ft.every(steps=3).until(steps=3), ft.SetRate(0.125))
     train(tmp_path, lambda: build(1.0), 5, drop)
-    assert train(tmp_path, lambda: build(lr), 7, drop)["model"].state_dict()["weight"] == expected
+    assert (
+        train(tmp_path, lambda: build(lr), 7, drop, accept=["optimizer.lr"])["model"].state_dict()[
+            "weight"
+        ]
+        == expected
+    )
 
 
 @pytest.mark.parametrize(
     ("rates", "expected"), [([1e-5, 1e-3], 1), ([1e-3, 1e-5], 0), ([1e-3, 1e-1], 0), ([1e-6], 0)]
 )
-def test_a_group_driven_far_above_its_built_rate_is_mentioned_once(tmp_path, rates, expected):
+def test_a_group_driven_far_above_its_built_rate_is_refused(tmp_path, rates, expected):
     def build():
         model = nn.Sequential(*(nn.Linear(2, 2) for _ in rates))
         pairs = zip(model, rates, strict=True)
@@ -178,12 +183,15 @@ def test_a_group_driven_far_above_its_built_rate_is_mentioned_once(tmp_path, rat
             model, torch.optim.SGD({"params": m.parameters(), "lr": r} for m, r in pairs), 2
         )
 
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        train(tmp_path, build, 3, policies.follow_schedule(schedules.constant(value=1e-3)))
-        objects, batches, step = build()
-        ft.find_lr(ft.Feed(batches), step, objects, steps=3)
-    message = "group 1 of 'optimizer' was built with lr=0.001, and the schedule takes it to 0.1."
-    assert [message in str(each.message) for each in caught] == [True] * expected
+    objects, batches, step = build()
+    ft.find_lr(ft.Feed(batches), step, objects, steps=3)
+    rate = policies.follow_schedule(schedules.constant(value=1e-3))
+    if expected:
+        with pytest.raises(ft.FunctrainError, match=r"group 1 .* lr=0.001, .* takes it to 0.1,"):
+            train(tmp_path, build, 3, rate)
+        assert not (tmp_path / "journal.jsonl").exists()
+    trained = train(tmp_path, build, 3, rate, accept=["group_rates"] * expected)
+    assert trained["optimizer"].param_groups[-1]["lr"] == pytest.approx(1e-3 * rates[-1] / rates[0])
 
 
 def test_state_that_cannot_be_saved_is_refused_after_the_first_step(tmp_path):

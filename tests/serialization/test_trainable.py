@@ -143,7 +143,7 @@ def test_statistics_are_of_what_trains_and_find_lr_leaves_no_trace(tmp_path):
     ft.find_lr(ft.Feed(batches), step, objects, start=0.01, end=0.1, steps=4)
     assert_same(objects["model"], network())
     with ft.Runner(
-        policies.log_statistics(EACH), tmp_path, objects=objects, trackers=[names]
+        policies.log_statistics(EACH), tmp_path, objects=objects, trackers=[names], accept="average"
     ) as run:
         run.step(run.start())
     assert names == HEAD

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import functrain as ft
-from functrain import functional, policies
+from functrain import functional, history, policies
 from functrain.core.serialize import DEEPEST
 from functrain.errors import CheckpointError
 from tests.checkpoint.programs import EACH, Box, resume, train
@@ -23,6 +23,11 @@ def run(folder, objects, change, *chain, **options):
 
     job = objects, [torch.tensor(number) for number in (1, 2, 3)], step
     train(folder, lambda: job, 3, *chain, period=1, **options)
+    return history.replay(ft.chain(), folder).state.stopped
+
+
+def assert_diverged(stopped, message):
+    assert stopped.reason == "diverged" and message in stopped.message
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, ft.trainable], ids=["whole", "trainable"])
@@ -39,26 +44,28 @@ def run(folder, objects, change, *chain, **options):
 def test_a_weight_or_buffer_that_has_gone_bad_is_not_saved(tmp_path, wrap, key, value):
     model = nn.BatchNorm1d(2)
     model.bias.requires_grad_(False)
-    with pytest.raises(
-        CheckpointError, match=f"'{key}' of 'model' holds NaN or infinity at step 3"
-    ):
-        run(tmp_path, {"model": wrap(model)}, lambda: getattr(model, key).data[0].fill_(value))
+    stopped = run(
+        tmp_path, {"model": wrap(model)}, lambda: getattr(model, key).data[0].fill_(value)
+    )
+    assert_diverged(stopped, f"'{key}' of 'model' held NaN or infinity at step 3")
     assert kept(tmp_path) == ["step-00000002"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e5m2, torch.complex64])
 def test_nan_is_seen_in_any_dtype_and_a_large_sum_is_not_taken_for_it(tmp_path, dtype):
     box = Box({"weight": torch.full((4,), 40000.0).to(dtype)})
-    with pytest.raises(CheckpointError, match="at step 3"):
-        run(tmp_path, {"model": box}, lambda: box.content["weight"].copy_(torch.tensor(math.nan)))
+    stopped = run(
+        tmp_path, {"model": box}, lambda: box.content["weight"].copy_(torch.tensor(math.nan))
+    )
+    assert_diverged(stopped, "at step 3")
 
 
 def test_a_holders_nan_weights_are_not_saved(tmp_path):
     model, optimizer = nn.Linear(2, 1), functional.sgd()
     step = functional.train_step(model, lambda model, x: model(x).square().mean(), optimizer)
     holder = functional.Holder(model, functional.init(model, optimizer, seed=0), step, lr=0.1)
-    with pytest.raises(CheckpointError, match="'weight' of 'model' holds NaN"):
-        run(tmp_path, holder.objects, lambda: holder.step(torch.full((1, 2), math.nan)))
+    stopped = run(tmp_path, holder.objects, lambda: holder.step(torch.full((1, 2), math.nan)))
+    assert_diverged(stopped, "'weight' of 'model' held NaN")
     assert kept(tmp_path) == ["step-00000002"]
 
 
@@ -70,8 +77,10 @@ def test_an_average_that_met_nan_is_not_saved_though_the_model_is_well_again(tmp
             nn.init.constant_(model.bias, value)
             average.step()
 
-    with pytest.raises(CheckpointError, match="'bias' of 'average' holds NaN"):
-        run(tmp_path, {"model": model, "average": average}, spoil, policies.average_weights(EACH))
+    stopped = run(
+        tmp_path, {"model": model, "average": average}, spoil, policies.average_weights(EACH)
+    )
+    assert_diverged(stopped, "'bias' of 'average' held NaN")
 
 
 def test_masks_observers_and_caches_may_be_infinite(tmp_path):

@@ -40,7 +40,9 @@ def build():
 
 def train(folder, interrupt_at=None):
     """Returns the final state, and the next number that torch draws."""
-    torch.manual_seed(0 if interrupt_at else 1)
+    torch.manual_seed(0)
+    if not interrupt_at:
+        torch.rand(3)  # so that only a resume of the streams gives the number
     model = build()
     if dist.is_initialized():
         from torch.distributed.fsdp import fully_shard

@@ -62,6 +62,7 @@ def train(folder, uri, until, *, shift=0, config=CONFIG, then=None, quick=False)
         policies.evaluate(ft.every(steps=20)),
         policies.keep_top_k(SCORE, k=1),
         policies.stop_after(steps=until + bool(then)),
+        accept=["config.depth"],
         evaluate=lambda: {"acc@1": 0.75 if toy.weight == 20 else 0.5},
         trackers=[WandB("tests", settings=settings), MLflow("tests", tracking_uri=uri)],
         config=config,

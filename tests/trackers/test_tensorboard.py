@@ -32,7 +32,9 @@ def crash_and_resume(folder):
     toy = Toy(folder, *chain, trackers=None, config={"depth": 2})
     with pytest.raises(job.Crash):
         toy.run(9, after_step=crash)
-    Toy(folder, *chain, trackers=None, config={"depth": 2}).run(3, losses={4: 2.0, 5: 2.0, 6: 2.0})
+    Toy(folder, *chain, trackers=None, config={"depth": 2}, accept="inexact").run(
+        3, losses={4: 2.0, 5: 2.0, 6: 2.0}
+    )
 
 
 @contextmanager

@@ -110,3 +110,18 @@ def test_a_loader_that_accelerate_has_split_and_padded_is_refused():
 def test_samples_of_different_shapes_are_refused_by_name():
     with pytest.raises(MetricError, match=r"'x' has shape \(2,\) in one batch and \(3,\)"):
         ft.gather_samples(nn.Identity(), [torch.ones(1, 2), torch.ones(1, 3)], itself)
+
+
+def test_a_validation_sets_random_draws_are_those_that_stored_scores_had():
+    class Noise(torch.utils.data.Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return torch.rand(())
+
+    loader = torch.utils.data.DataLoader(Noise(), 2)
+    for seed in (5, 6):
+        torch.manual_seed(seed)
+        means = ft.mean_metrics(torch.nn.Identity(), loader, lambda model, x: {"noise": x})
+        assert means == {"noise": pytest.approx(0.533520370721817)}

@@ -138,7 +138,7 @@ def test_groups_that_all_have_a_rate_of_zero_share_the_value():
         (sgd(1.0), RISE_AND_FALL, "a schedule and then a torch optimizer"),
         (0.1, sgd(1.0), "schedule must be .* got 0.1"),
         ([RISE_AND_FALL], sgd(1.0, 1.0), "1 schedules for 2 parameter groups"),
-        (RISE_AND_FALL, sgd(0.0, 1.0), r"whose rate is 0: \[0.0, 1.0\]"),
+        (RISE_AND_FALL, sgd(0.0, 1.0), "has no ratio to the first"),
         (lambda step: -1, sgd(1.0), "the rate at step 0 .* got -1.0"),
     ],
 )

@@ -1,0 +1,125 @@
+"""The program behind a live run: what a checkpoint records of it, and how a start compares."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from attrs import evolve
+
+from functrain.checkpoint.program import Change, Consent, Program, targets_in
+from functrain.checkpoint.resume_plan import Place, ResumePlan, check_program
+from functrain.checkpoint.schedule_record import ScheduleRecord, Schedules
+from functrain.core.reducer import Policy
+from functrain.core.state import TrainState
+from functrain.core.toolkit import parse_target
+from functrain.distributed.ranks import Ranks
+from functrain.runtime.settings import BuiltSettings
+from functrain.serialization.objects import cursors
+from functrain.tensors.param_groups import Optimizers
+
+# A process that nothing has seeded has a larger one.
+_SEEDS = 1 << 32
+_FORESEEN_STEPS = 1 << 20
+
+
+class Provenance:
+    """Make it on every rank, before anything is loaded. The config and the seed are the main one's.
+
+    `own` are the objects that functrain saves. After `check`, `changes` are those accepted.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        own: Mapping[str, Any],
+        config: Mapping[str, Any],
+        settings: BuiltSettings,
+        ranks: Ranks,
+    ) -> None:
+        config, seed = ranks.on_main(lambda: (config, _seed()))
+        self.program = Program(policy, list(own), config, seed)
+        self._saved = [name for name in own if name not in cursors(own)]
+        self._settings, self._ranks = settings, ranks
+        self._of_other_ranks: dict[str, Any] = {}
+        self.changes: list[Change] = []
+
+    def _as_this_rank_saw(self, plan: ResumePlan) -> dict[str, Any]:
+        then = dict(plan.bookmarks)
+        if own := then.get("rank_settings", {}).get(f"{self._ranks.rank}/{self._ranks.size}"):
+            then["settings"] = own
+        return then
+
+    def check(self, plan: ResumePlan, consent: Consent, place: Place) -> None:
+        """Refuse a program that has changed. The stages' handlers have shaped the objects."""
+        if plan.origin is None:
+            return
+        now = evolve(self.program, objects=self._saved, settings=self._settings.as_built())
+        mine = evolve(plan, origin=evolve(plan.origin, bookmarks=self._as_this_rank_saw(plan)))
+        found = self._ranks.on_each(lambda: check_program(mine, now, consent, place))
+        self.changes = list(dict.fromkeys(each for theirs in found for each in theirs))
+
+    def has_changed(self, name: str) -> bool:
+        return any(each.name == name for each in self.changes)
+
+    def begun_anew(self) -> list[str]:
+        """An optimizer or scheduler of another class is never given the saved one's state."""
+        return [name for name in self._saved if self.has_changed(f"{name}.class")]
+
+    @contextmanager
+    def loading(self, plan: ResumePlan, optimizers: Optimizers) -> Iterator[None]:
+        """Around the load. Afterwards the program has won wherever it differs."""
+        then, anew = self._as_this_rank_saw(plan).get("settings", {}), self.begun_anew()
+        with self._settings.loading(
+            {name: each for name, each in then.items() if name not in anew}
+        ):
+            yield
+        if self.has_changed("schedule"):
+            optimizers.to_bases(targets_in(plan.bookmarks, plan.state))
+        self.schedule = ScheduleRecord(
+            self.program.policy, plan.bookmarks.get("schedule"), plan.state
+        )
+        seed, earlier = self.program.seed, plan.bookmarks.get("seeds")
+        self._first_seed = earlier[0] if earlier and not self.has_changed("seed") else seed
+
+    def look_ahead(self, state: TrainState, optimizers: Optimizers) -> None:
+        """Show the optimizers the highest rates that this stage is to give them."""
+        if optimizers.group_count() < 2:
+            return
+        peaks: dict[str, float] = {}
+        for rates in Schedules(self.program.policy).ahead(
+            self.schedule.spans(state), _FORESEEN_STEPS
+        ):
+            peaks |= {key: max(rate, peaks.get(key, rate)) for key, rate in rates.items()}
+        targets = {parse_target(key): rate for key, rate in peaks.items()}
+        optimizers.look_ahead(
+            {
+                (name, group): rate
+                for (setting, group, name), rate in targets.items()
+                if setting == "lr"
+            }
+        )
+
+    def gather(self) -> None:
+        """On every rank, before a save. A pipeline's stages each have settings of their own."""
+        if (size := self._ranks.size) > 1 and (
+            found := self._ranks.gather_on_main(self._settings.recorded())
+        ):
+            self._of_other_ranks = {f"{n}/{size}": e for n, e in enumerate(found) if e != found[0]}
+
+    def summary(self) -> dict[str, Any]:
+        return {"config": dict(self.program.config), "policy": self.program.described}
+
+    def bookmarks(self, state: TrainState) -> dict[str, Any]:
+        seeds = [] if self._first_seed is None else [self._first_seed, torch.initial_seed()]
+        return {
+            **self.summary(),
+            "seeds": list(dict.fromkeys(seeds)),
+            "schedule": self.schedule.spans(state),
+            "settings": self._settings.recorded(),
+            **({"rank_settings": self._of_other_ranks} if self._of_other_ranks else {}),
+        }
+
+
+def _seed() -> int | None:
+    return seed if (seed := torch.initial_seed()) < _SEEDS else None

@@ -1,0 +1,416 @@
+"""The `World` of a real run: its folder, objects, logs and ranks.
+
+It decides nothing, and hands each effect to the layer that carries it out.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from attrs import evolve
+
+from functrain.checkpoint.catalog import Catalog
+from functrain.checkpoint.checkpointer import Checkpointer, Payload
+from functrain.checkpoint.lookup import scored_weights
+from functrain.checkpoint.ownership import Ownership
+from functrain.checkpoint.program import Change, Consent, accepting, explain
+from functrain.checkpoint.record import Record
+from functrain.checkpoint.resume_plan import Place, ResumePlan
+from functrain.core.config import plain_config
+from functrain.core.declaration import allows_late_metrics, declaration_of
+from functrain.core.description import shown
+from functrain.core.effects import (
+    BUILT_IN,
+    Effect,
+    EnterStage,
+    Evaluate,
+    Restore,
+    SetRate,
+)
+from functrain.core.events import (
+    Diverged,
+    Event,
+    Interrupted,
+    Measured,
+    StageEnded,
+    StepEnded,
+)
+from functrain.core.foresight import may_save
+from functrain.core.reducer import Policy
+from functrain.core.state import Kind, TrainState
+from functrain.core.values import EMPTY
+from functrain.core.world import Unperformed, best_to_restore
+from functrain.distributed import progress
+from functrain.distributed.ranks import Ranks
+from functrain.errors import CheckpointError, InexactResume, ResumeWarning
+from functrain.journal.repetition import Repetition
+from functrain.runtime.divergence import Divergence, is_guarded
+from functrain.runtime.effects import Effects
+from functrain.runtime.evaluation import check_evaluators, evaluate_on_ranks, modes_kept
+from functrain.runtime.layouts import find_layout
+from functrain.runtime.live_check import LiveCheck, repetition_of
+from functrain.runtime.logs import Logs
+from functrain.runtime.options import Options
+from functrain.runtime.provenance import Provenance
+from functrain.runtime.rescue import Rescue
+from functrain.runtime.settings import BuiltSettings
+from functrain.runtime.setup import Setup
+from functrain.runtime.signals import Signals
+from functrain.runtime.sync import Sync
+from functrain.serialization.objects import Average, check_objects, cursors
+from functrain.serialization.scored import Scored
+from functrain.serialization.validation import Validation
+from functrain.storage import lock
+from functrain.tensors import rng
+from functrain.tensors.param_groups import Optimizers
+
+_ANOTHER_STAGES = (
+    "These may be an earlier stage's weights, since the best is the run's. If a handler has "
+    "replaced a layer, give the later stage's metric another name, or drop its restore_best."
+)
+
+
+class Hosting(NamedTuple):
+    """What a host adds: its `payload`, the `objects` that this saves, and a listener that hears of
+    each effect once it is performed. `call` is what a user writes to make the run.
+    """
+
+    call: str = "Runner"
+    payload: Payload | None = None
+    objects: Mapping[str, Any] = EMPTY
+    on_effect: Callable[[Effect], object] | None = None
+
+
+class RealWorld:
+    """`own` are the objects that functrain saves, and `objects` has the host's too."""
+
+    def __init__(
+        self, policy: Policy, folder: Path, options: Options, host: Hosting, signals: Signals
+    ) -> None:
+        self.folder, self.ranks = folder, Ranks.of(options.group)
+        self._policy, self._options, self._config = policy, options, plain_config(options.config)
+        self._host, self._on_effect, self._signals = host, host.on_effect, signals
+        self.evaluators = check_evaluators(options.evaluate, policy)
+        self.own = dict(options.objects)
+        self.objects = check_objects({**host.objects, **self.own})
+        saves_more = options.export is not None or host.payload is not None
+        self.validation = Validation(self.own, host.objects, saves_more=saves_more)
+        self.logs = Logs(options.trackers, is_main=self.ranks.is_main)
+        self.setup = Setup(
+            policy, self.objects, options.consent, host.call, self.logs.note_accepted
+        )
+        self.rescue = Rescue(policy, self.objects, self.ranks)
+        self.divergence = None if is_guarded(policy) else Divergence(policy)
+        self.optimizers = Optimizers(self.objects, self.setup.note_high_rate)
+        self.effects = Effects(
+            self.objects, self.optimizers, options.handlers, self.logs, self.ranks
+        )
+        self.scored = Scored(self.objects)
+        self._ownership: Ownership | None = None
+        #: Tells one run from another in a host's checkpoints.
+        self.identity = ""
+
+    def take_folder(self) -> None:
+        options, storage = self._options, self._options.storage
+        if options.fresh:
+            old = self.folder
+            self.folder = self.ranks.on_main(lambda: lock.make_fresh(old))
+            storage = storage and lock.stamp_like(storage, old, self.folder)
+        self.root = self.folder.absolute()
+        catalog = Catalog(storage or self.folder, options.storage_options, self.root)
+        ownership = Ownership(catalog.storage, self.root)
+        self.checkpointer = Checkpointer(
+            catalog,
+            ownership,
+            self.own,
+            self.ranks,
+            payload=self._host.payload,
+            export=options.export,
+            background=options.background,
+            io_ranks=options.io_ranks,
+            on_commit=self.logs.note_commit,
+        )
+        self.ranks.on_main(lambda: ownership.lock(self.folder))
+        self._ownership = ownership
+
+    def close(self) -> None:
+        # A loader's workers take seconds to end if they are left to the garbage collector.
+        self.objects.clear()
+        self.own.clear()
+        self._options, self._host = (
+            evolve(self._options, objects=None),
+            self._host._replace(objects=EMPTY),
+        )
+        for each in (self.scored, self.setup, self.rescue, self.logs):
+            each.close()
+        if self._ownership is not None and self.ranks.is_main:
+            # The folder stays locked for as long as an abandoned background save still writes.
+            self.checkpointer.background.when_idle(self._ownership.close)
+
+    # Starting: refuse first, then load, and change the folder last.
+
+    def resume(self, loaded: Record | None, built: BuiltSettings | None) -> ResumePlan:
+        """A host gives what was in the checkpoint that it has `loaded`, and what was `built`."""
+        ranks, checkpointer = self.ranks, self.checkpointer
+        ranks.all_do(self.validation.check_savable)
+        self.effects.settings = built = built or BuiltSettings(self.own)
+        provenance = self._provenance = Provenance(
+            self._policy, self.own, self._config, built, ranks
+        )
+        plan = checkpointer.plan_start(provenance.program, loaded, self._check_program)
+        self._check_folder_is_shared(plan.state)
+        self.identity = loaded.run if loaded else str(plan.lineage.latest)
+        ranks.on_main(lambda: self._prepare_logs(plan))
+
+        with provenance.loading(plan, self.optimizers):
+            checkpointer.load(
+                plan, provenance.begun_anew(), streams=not provenance.has_changed("seed")
+            )
+        ranks.all_do(self.validation.note_start)
+        provenance.look_ahead(plan.state, self.optimizers)
+        ranks.all_do(self.setup.refuse_noted)
+
+        checkpointer.take_over(plan)
+        expected = ranks.on_main(lambda: self._open_logs(plan))
+        self.live_check = LiveCheck(expected, self._object_as_inexact)
+        self.scored.names |= plan.bookmarks.get("scored", {})
+        self.rescue.owed = plan.bookmarks.get("owed")
+        self._connect(plan.state)
+        return plan
+
+    def _check_program(self, plan: ResumePlan) -> None:
+        self.effects.enter_stages_again(self._policy, plan.state)
+        options, folder = self._options, str(self.folder)
+        consent = Consent(("*",)) if options.on_change == "warn" else options.consent
+        self._provenance.check(plan, consent, Place(folder, self._host.call, self._storage_apart()))
+
+    def _check_folder_is_shared(self, state: TrainState) -> None:
+        ranks, ownership = self.ranks, self._ownership
+        if ownership and not all(ranks.on_each(lambda: ranks.is_main or ownership.is_visible())):
+            text = (
+                f"not all ranks see the main rank's {self.checkpointer.catalog.describe()}, so "
+                "they could not resume. Give a path on a shared file system, or a storage= URL."
+            )
+            self.setup.refuse([Change("folder", text)] * may_save(self._policy, state))
+
+    def _storage_apart(self) -> str | None:
+        storage = self.checkpointer.catalog.storage
+        return None if storage.is_at(self.root) else storage.describe("")
+
+    def _prepare_logs(self, plan: ResumePlan) -> None:
+        apart = self._storage_apart()
+        details = {"ranks": self.ranks.size, "storage": apart, **self._provenance.summary()}
+        self.logs.prepare(str(plan.lineage.latest), plan, details)
+
+    def _open_logs(self, plan: ResumePlan) -> Repetition:
+        changes, program = self._provenance.changes, self._provenance.program
+        unasked = [each for each in changes if not self._options.consent.allows(each.name)]
+        if unasked and not plan.forked:
+            heading = f"{self.folder} goes on from step {plan.state.step} with these changes:"
+            warnings.warn(explain(unasked, heading), ResumeWarning, stacklevel=2)
+        has_changed = bool(changes) or any(e._has_changed for e in cursors(self.own).values())
+        has_changed |= plan.load is not None and plan.load.ranks != self.ranks.size
+        expected = repetition_of(
+            self.root, plan, program, has_changed=has_changed, is_hosted=bool(self._host.payload)
+        )
+        self.logs.note_accepted(changes)
+        self.logs.open(self.folder, plan, program)
+        return expected
+
+    def _object_as_inexact(self, text: str) -> None:
+        change, options = Change("inexact", text), self._options
+        if not options.consent.allows(change.name):
+            if options.on_change == "error":
+                raise InexactResume(
+                    f"{self.folder} does not go on as it did: {text} Its checkpoints are intact.\n"
+                    f"To go on all the same:   {accepting([change], self._host.call)}"
+                )
+            if self.ranks.is_main:
+                warnings.warn(f"this resume is not exact: {text}", ResumeWarning, stacklevel=2)
+        self.logs.note_accepted([change])
+
+    def _connect(self, state: TrainState) -> None:
+        ranks, checkpointer = self.ranks, self.checkpointer
+        has_stages = ranks.any(any(checkpointer.elsewhere.values()))
+        layout = find_layout({**self.objects, **self.own}, ranks, has_stages=has_stages)
+        self._is_pipeline = layout.is_pipeline
+        self.sync = sync = Sync(
+            state,
+            ranks,
+            layout.data,
+            self._signals,
+            checkpointer.background,
+            self._options.sync_every,
+            allows_late_metrics(declaration_of(self._policy)),
+            self.logs.mailbox,
+        )
+        self.ready, self.fetch = sync.ready, sync.fetch
+
+    def bookmarks(self, state: TrainState) -> dict[str, Any]:
+        """For a checkpoint: how far the logs have come, and what run and program this is."""
+        return {
+            **self.logs.bookmarks(),
+            **self._provenance.bookmarks(state),
+            **({"owed": self.rescue.owed} if self.rescue.owed else {}),
+            "scored": dict(self.scored.names),
+            "lineage": dict(self.checkpointer.lineage.cuts),
+            **({"run": self.identity} if self._host.payload else {}),
+        }
+
+    # What a driver calls. `ready` and `fetch` are set as the run starts.
+
+    def record(self, event: Event, state: TrainState, effects: Sequence[Effect]) -> None:
+        self.logs.record(event, state)
+        if type(event) is Measured:
+            if event.step <= self.live_check.last_step:
+                self.live_check.see(event)
+            if self.divergence is not None:
+                self.divergence.see(event)
+        elif type(event) is not StepEnded:
+            self.live_check.see(event)
+            if type(event) is StageEnded:  # at a start, its successor's handler may draw
+                self.checkpointer.restore_streams(finally_=True)
+            self._ahead = effects
+            if EnterStage not in map(type, effects):
+                self.optimizers.expect(effects)
+
+    @property
+    def interruption(self) -> Interrupted | None:
+        return self.sync.interruption
+
+    def perform(self, effect: Effect, state: TrainState) -> None:
+        if type(effect) is SetRate:
+            self.optimizers.apply(effect)
+        elif self.effects.alone:
+            # One failing handler must not cost the others, or the dump, their turn.
+            with as_warning(f"could not carry out {shown(effect):.80}"):
+                self._perform(effect, state)
+        else:
+            self._perform(effect, state)
+        if self._on_effect is not None:
+            self._on_effect(effect)
+
+    def _perform(self, effect: Effect, state: TrainState) -> None:
+        if type(effect) in BUILT_IN and type(effect) is not EnterStage:
+            self.effects.perform(effect, state)
+        else:
+            with self.rescue.handling():
+                self.effects.perform(effect, state)
+        if type(effect) is EnterStage:
+            self.optimizers.expect(self._ahead)
+            self._provenance.schedule.enter(state)
+            self._provenance.look_ahead(state, self.optimizers)
+        if isinstance(effect, Restore):
+            with self._restoring(effect, state):
+                self.checkpointer.restore(effect)
+
+    def restore_best(self, monitor: str, state: TrainState) -> None:
+        best = best_to_restore(state, monitor)
+        with self._restoring(Restore(str(best.checkpoint), weights_only=True), state):
+            manifest = self.checkpointer.restore_best(monitor, best)
+            if isinstance(
+                average := self.objects.get(scored_weights(manifest, monitor) or ""), Average
+            ):
+                average._replace_live_weights()
+
+    @contextmanager
+    def _restoring(self, effect: Restore, state: TrainState) -> Iterator[None]:
+        if effect.weights_only:
+            self.ranks.all_do(self.validation.check_has_weights)
+        settings = self.optimizers.settings()
+        self.rescue.touch()
+        try:
+            with self._aside():
+                yield
+        except CheckpointError as error:
+            if len(state.stages) < 2:
+                raise
+            raise CheckpointError(f"{error} {_ANOTHER_STAGES}") from error
+        if effect.weights_only:
+            self.optimizers.after_new_weights()
+        else:
+            self.optimizers.put_back(settings)
+        self.rescue.settle()
+        self.logs.note("restored", checkpoint=effect.checkpoint, weights_only=effect.weights_only)
+
+    def can_restore(self, effect: Restore) -> bool:
+        if self.effects.alone:
+            return True  # finding out takes a collective
+        with self._aside():
+            return self.checkpointer.can_restore(effect)
+
+    def evaluate(self, request: Evaluate, state: TrainState) -> Event:
+        if self.interruption:
+            return self.interruption
+        if (answer := self.rescue.earlier_answer(request, state)) is not None:
+            return answer
+        with self._aside(), self.rescue.evaluating(), modes_kept(self.objects.values()):
+            result = evaluate_on_ranks(
+                self.evaluators,
+                request,
+                self.scored,
+                self.ranks,
+                lambda: bool(self._signals.received),
+                self._is_pipeline,
+            )
+        if result is None:
+            self.sync.sync()
+        return result or self.interruption
+
+    def save(self, state: TrainState, name: str, kind: Kind) -> None:
+        with self._aside():
+            if kind == "dump":
+                self.checkpointer.dump(state, name, self.objects)
+            else:
+                if kind == "weights":
+                    self.ranks.all_do(self.validation.check_has_weights)
+                self._provenance.gather()
+                self.checkpointer.save(state, name, kind, lambda: self.bookmarks(state))
+        if kind == "resumable":
+            self.rescue.saved_step = state.step
+
+    def diverged(self, state: TrainState) -> Diverged | None:
+        if self.effects.alone:
+            return None
+        found = self.ranks.on_each(lambda: self.validation.ruin(state.step))
+        return next((Diverged(each) for each in found if each), None)
+
+    def absorbs(self, error: Exception, cause: Unperformed | None, state: TrainState) -> bool:
+        return not self.effects.alone and self.rescue.absorbs(error, cause, state)
+
+    def remove(self, keep: frozenset[str]) -> None:
+        self.checkpointer.remove_all_but(
+            keep, lambda names: self.logs.note("removed", checkpoints=names, durable=True)
+        )
+
+    def is_cut_off(self) -> bool:
+        return False
+
+    def warn(self, message: str) -> None:
+        warnings.warn(message, stacklevel=2)
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Work that is not training: it moves neither the random streams nor the throughput."""
+        started = perf_counter()
+        progress.tick()
+        was_aside, self.setup.is_aside = self.setup.is_aside, True
+        try:
+            with rng.shielded():
+                yield
+        finally:
+            self.setup.is_aside = was_aside
+        progress.tick()
+        self.logs.throughput.exclude(perf_counter() - started)
+
+
+@contextmanager
+def as_warning(what: str) -> Iterator[None]:
+    """On the way out, a second failure must not hide the first."""
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(f"{what}: {error}", stacklevel=3)
