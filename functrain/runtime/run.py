@@ -189,6 +189,7 @@ class Run:
 
     def _after_first_step(self, state: TrainState) -> None:
         world, self._has_stepped = self.world, True
+        world.buckets.close()
         facts = {
             "has_own_rate": world.optimizers.own_rate is not None,
             "is_hosted": self._is_hosted,

@@ -11,6 +11,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from attrs import evolve
+from torch import nn
 
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.checkpointer import Checkpointer, Payload
@@ -60,12 +61,20 @@ from functrain.runtime.settings import BuiltSettings
 from functrain.runtime.setup import Setup
 from functrain.runtime.signals import Signals
 from functrain.runtime.sync import Sync
-from functrain.serialization.objects import Average, check_objects, cursors
+from functrain.serialization.objects import (
+    Average,
+    check_objects,
+    cursors,
+    module_of,
+    named_parameters,
+    note_loaded,
+)
 from functrain.serialization.scored import Scored
 from functrain.serialization.validation import Validation
 from functrain.storage import lock
 from functrain.tensors import rng
 from functrain.tensors.param_groups import Optimizers
+from functrain.tensors.replicas import Buckets, first_ranks_buffers
 
 _ANOTHER_STAGES = (
     "These may be an earlier stage's weights, since the best is the run's. If a handler has "
@@ -109,6 +118,7 @@ class RealWorld:
             self.objects, self.optimizers, options.handlers, self.logs, self.ranks
         )
         self.scored = Scored(self.objects)
+        self.buckets = Buckets(lambda: named_parameters(self.objects), self.ranks)
         self._ownership: Ownership | None = None
         #: Tells one run from another in a host's checkpoints.
         self.identity = ""
@@ -144,7 +154,7 @@ class RealWorld:
             evolve(self._options, objects=None),
             self._host._replace(objects=EMPTY),
         )
-        for each in (self.scored, self.setup, self.rescue, self.logs):
+        for each in (self.scored, self.buckets, self.setup, self.rescue, self.logs):
             each.close()
         if self._ownership is not None and self.ranks.is_main:
             # The folder stays locked for as long as an abandoned background save still writes.
@@ -165,11 +175,13 @@ class RealWorld:
         self.identity = loaded.run if loaded else str(plan.lineage.latest)
         ranks.on_main(lambda: self._prepare_logs(plan))
 
+        self.buckets.prepare(plan.bookmarks.get("buckets", {}) if plan.state.step else {})
         with provenance.loading(plan, self.optimizers):
             checkpointer.load(
                 plan, provenance.begun_anew(), streams=not provenance.has_changed("seed")
             )
         ranks.all_do(self.validation.note_start)
+        note_loaded(self.objects)
         provenance.look_ahead(plan.state, self.optimizers)
         ranks.all_do(self.setup.refuse_noted)
 
@@ -255,6 +267,7 @@ class RealWorld:
             **self.logs.bookmarks(),
             **self._provenance.bookmarks(state),
             **({"owed": self.rescue.owed} if self.rescue.owed else {}),
+            **({"buckets": orders} if (orders := self.buckets.orders()) else {}),
             "scored": dict(self.scored.names),
             "lineage": dict(self.checkpointer.lineage.cuts),
             **({"run": self.identity} if self._host.payload else {}),
@@ -333,6 +346,7 @@ class RealWorld:
             self.optimizers.after_new_weights()
         else:
             self.optimizers.put_back(settings)
+        note_loaded(self.objects)
         self.rescue.settle()
         self.logs.note("restored", checkpoint=effect.checkpoint, weights_only=effect.weights_only)
 
@@ -347,7 +361,14 @@ class RealWorld:
             return self.interruption
         if (answer := self.rescue.earlier_answer(request, state)) is not None:
             return answer
-        with self._aside(), self.rescue.evaluating(), modes_kept(self.objects.values()):
+        replicas = () if self._is_pipeline else map(module_of, self.objects.values())
+        modules = (each for each in replicas if each is not None)
+        with (
+            self._aside(),
+            self.rescue.evaluating(),
+            modes_kept(self.objects.values()),
+            first_ranks_buffers(nn.ModuleList(modules), self.ranks),
+        ):
             result = evaluate_on_ranks(
                 self.evaluators,
                 request,

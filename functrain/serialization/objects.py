@@ -93,6 +93,12 @@ class Cursor(ABC):
         """Called on every rank, so it may make a collective."""
 
 
+def note_loaded(objects: Mapping[str, Any]) -> None:
+    for each in objects.values():
+        if isinstance(each, Overlay):
+            each._note_loaded()
+
+
 def cursors(objects: Mapping[str, Any]) -> dict[str, Cursor]:
     return {name: value for name, value in objects.items() if isinstance(value, Cursor)}
 
@@ -121,6 +127,10 @@ class Overlay(Average):
     @abstractmethod
     def _settings(self) -> dict[str, Any]:
         """What it was built with, as JSON values."""
+
+    @abstractmethod
+    def _note_loaded(self) -> None:
+        """The model is as training will find it."""
 
     @abstractmethod
     def _make_room(self, saved: Mapping[str, Any]) -> Mapping[str, torch.Tensor]:

@@ -87,3 +87,12 @@ TRAINS_DIFFERENTLY = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._Batch
 def has_scheduler(optimizer: object) -> bool:
     """Whether any of torch's schedulers but `ReduceLROnPlateau` was built on it."""
     return hasattr(getattr(optimizer, "step", None), "_wrapped_by_lr_sched")
+
+
+gradient_hooks_of = attrgetter("_post_accumulate_grad_hooks")
+
+
+def as_forward_of(ddp: Any, compute: Any) -> Any:
+    """What `compute` returns, with DDP waiting for its backward pass as for its module's."""
+    ddp._pre_forward(None)
+    return ddp._post_forward(compute())

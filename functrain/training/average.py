@@ -1,6 +1,5 @@
 """A running average of a model's weights."""
 
-import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,14 +16,19 @@ from functrain.serialization.objects import Overlay
 from functrain.serialization.scored import note_read
 from functrain.tensors.modules import (
     on_gradient,
+    plain_buffers,
     plain_name,
     plain_parameters,
     plain_state_dict,
     reshard,
 )
-from functrain.tensors.torch_private import version_of
+from functrain.tensors.torch_private import parameters_of, version_of
 
-_UPDATES = "functrain.updates"
+_UPDATES, _SINCE, _OWN_BUFFERS = "functrain.updates", "functrain.since", "functrain.buffers"
+
+
+# A weak reference to its module, its name there, and its shape.
+_Home = tuple[Any, str, tuple[int, ...]]
 
 
 class WeightAverage(Overlay):
@@ -33,8 +37,8 @@ class WeightAverage(Overlay):
     Put it in the runner's objects, and let `policies.average_weights` step it. It is kept in at
     least float32, where half precision would round every update away. The first update copies the
     weights, and until then the live ones stand in. Buffers, such as BatchNorm's statistics, are
-    not averaged: the live ones are used and saved. A frozen parameter is its own average, and is
-    copied only when it gets its first gradient.
+    not averaged: the live ones are used, unless `applied` has fitted others. A frozen parameter is
+    its own average, and is copied only once it changes. A new layer's average begins anew.
 
     Args:
         model: The module whose parameters are averaged.
@@ -58,33 +62,57 @@ class WeightAverage(Overlay):
         self._averages: dict[str, torch.Tensor] = {}
         self._has_infinity: dict[str, bool] = {}
         self._watched: set[str] = set()
-        self._versions: dict[str, int] | None = {}  # None once a change has been warned of
+        self._versions: dict[str, int] = {}
+        self._buffers: dict[str, torch.Tensor] = {}
+        # Where each parameter is, and for a late one how many updates its average has missed.
+        self._homes: dict[str, _Home] = {}
+        self._since: dict[str, int] = {}
         self.updates = 0
 
     def _live(self) -> dict[str, torch.Tensor]:
+        """The parameters as they are now, with each average under its parameter's present name."""
         reshard(self._model)
-        return {
-            plain_name(self._model, name): parameter
-            for name, parameter in self._model.named_parameters()
-            if parameter.is_floating_point() or parameter.is_complex()
-        }
+        live, homes, seen = {}, {}, set()
+        for path, module in self._model.named_modules():
+            for key, each in parameters_of(module).items():
+                if each is None or id(each) in seen or nn.parameter.is_lazy(each):
+                    continue
+                seen.add(id(each))
+                if each.is_floating_point() or each.is_complex():
+                    name = plain_name(self._model, f"{path}.{key}" if path else key)
+                    live[name], homes[name] = each, (weakref.ref(module), key, tuple(each.shape))
+        if homes != self._homes:
+            self._follow(homes)
+        return live
+
+    def _follow(self, homes: dict[str, _Home]) -> None:
+        """Layers were replaced, added or wrapped."""
+        known = {home: name for name, home in self._homes.items() if home[0]() is not None}
+        old = {name: known.get(home, "") for name, home in homes.items()}
+        self._averages = {n: self._averages[was] for n, was in old.items() if was in self._averages}
+        since = {n: self._since.get(was, 0) if was else self.updates for n, was in old.items()}
+        self._since = {name: missed for name, missed in since.items() if missed}
+        self._versions = {n: self._versions[was] for n, was in old.items() if was in self._versions}
+        self._watched = {name for name in self._watched if old.get(name) == name}
+        self._homes, self._has_infinity, self._buffers = homes, {}, {}
 
     def step(self) -> None:
         """Fold the live weights into the average."""
         if self._applied:
             raise ConfigError("the average cannot be updated inside `with average.applied():`")
-        self.updates += 1
-        weight = 1 / self.updates if self._decay is None else 1 - self._decay
         live = self._live()
-        frozen = self._frozen(live)
+        frozen, self._buffers = self._frozen(live), {}
+        self.updates += 1
         for name, parameter in live.items():
             if name in self._averages:
+                count = self.updates - self._since.get(name, 0)
+                weight = 1 / count if self._decay is None else 1 - self._decay
                 self._fold(name, local(parameter.detach()), weight)
-            elif name in frozen:
+            elif name in frozen and not self._was_written(name, parameter):
                 self._watch(name, parameter)
-                self._warn_if_changed(name, parameter)
             else:
                 self._averages[name] = _widened(parameter)
+                self._since |= {name: self.updates - 1} if self.updates > 1 else {}
 
     def _frozen(self, live: Mapping[str, torch.Tensor]) -> set[str]:
         # If nothing needs a gradient, the model is trained by other means.
@@ -105,33 +133,48 @@ class WeightAverage(Overlay):
             self._watched.add(name)
             on_gradient(parameter, partial(_begin, weakref.ref(self), name))
 
-    def _warn_if_changed(self, name: str, parameter: torch.Tensor) -> None:
-        if self._versions is None or parameter.is_inference():
-            return
-        if self._versions.setdefault(name, version_of(parameter)) != version_of(parameter):
-            self._versions = None
-            warnings.warn(
-                f"{name!r} is frozen and yet was written to. The average uses its live value. To "
-                "have it averaged, let it require a gradient.",
-                stacklevel=3,
-            )
+    def _was_written(self, name: str, parameter: torch.Tensor) -> bool:
+        version = 0 if parameter.is_inference() else version_of(parameter)
+        return self._versions.setdefault(name, version) != version
+
+    def _note_loaded(self) -> None:
+        self._versions = {}
+        for name, parameter in self._live().items():
+            self._was_written(name, parameter)
 
     @contextmanager
     def applied(self) -> Iterator[nn.Module]:
-        """Within the block the model has the averaged weights, and afterwards its own again."""
+        """Within the block the model has the averaged weights, and afterwards its own again.
+
+        Buffers that the block changes, as torch's `update_bn` does, are the average's own until its
+        next update.
+        """
         note_read(self)
         live = {n: each.detach() for n, each in self._live().items() if n in self._averages}
         own = {name: each.clone() for name, each in live.items()}
+        buffers = {name: each.clone() for name, each in self._live_buffers().items()}
         was_applied, self._applied = self._applied, True
         try:
-            for name, each in live.items():
-                each.copy_(self._averages[name])
+            self._replace_live_weights()
             yield self._model
         finally:
             self._applied = was_applied
             reshard(self._model)
             for name, each in live.items():
                 each.copy_(own[name])
+            self._take_buffers(buffers)
+
+    def _live_buffers(self) -> dict[str, torch.Tensor]:
+        found = plain_buffers(self._model).items()
+        return {name: each.detach() for name, each in found if not nn.parameter.is_lazy(each)}
+
+    def _take_buffers(self, before: Mapping[str, torch.Tensor]) -> None:
+        self._buffers = {}
+        for name, each in self._live_buffers().items():
+            was = before.get(name, each)
+            if was.shape == each.shape and not local(each).equal(local(was)):
+                self._buffers[name] = each.clone()
+                each.copy_(was)
 
     def _settings(self) -> dict[str, Any]:
         return {"decay": self._decay}
@@ -140,6 +183,9 @@ class WeightAverage(Overlay):
         for name, parameter in self._live().items():
             if name in self._averages:
                 parameter.detach().copy_(self._averages[name])
+        for name, buffer in self._live_buffers().items() if self._buffers else ():
+            if name in self._buffers:
+                buffer.copy_(self._buffers[name])
 
     def state_dict(self) -> dict[str, Any]:
         """The model's state dict with averaged parameters, so it loads into the plain model."""
@@ -154,34 +200,43 @@ class WeightAverage(Overlay):
                 weights[key] = self._averages[tied_to]
             elif tied_to is None or tied_to in left_out:
                 frozen.append(key)
-        return weights | {_UPDATES: self.updates} | ({self.FROZEN: frozen} if frozen else {})
+        notes = {self.FROZEN: frozen, _SINCE: dict(self._since), _OWN_BUFFERS: list(self._buffers)}
+        return (
+            weights
+            | self._buffers
+            | {_UPDATES: self.updates}
+            | {k: v for k, v in notes.items() if v}
+        )
 
     def _make_room(self, saved: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         frozen = set(saved.get(self.FROZEN, ()))
         live = self._live() if saved[_UPDATES] else {}
-        old, self._averages = self._averages, {}
+        old, self._averages, self._since = self._averages, {}, dict(saved.get(_SINCE, {}))
         for name, parameter in live.items():
             if name in frozen:
-                self._watch(name, parameter)
+                if self._since.get(name) != saved[_UPDATES]:  # or it awaits its first update
+                    self._watch(name, parameter)
             elif name in old and old[name].shape == parameter.shape:
                 self._averages[name] = old[name]
             else:
                 self._averages[name] = _widened(parameter)
-        return self._averages
+        buffers = self._live_buffers()
+        self._buffers = {name: buffers[name].clone() for name in saved.get(_OWN_BUFFERS, ())}
+        return self._averages | self._buffers
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`, which `state_dict` gave."""
         for name, average in self._make_room(state).items():
             average.copy_(state[name])
-        self.updates, self._has_infinity = state[_UPDATES], {}
-        if self._versions:
-            self._versions = {}  # the model is being loaded too
+        # The model is being loaded too, which is no change of its frozen weights.
+        self.updates, self._has_infinity, self._versions = state[_UPDATES], {}, {}
 
 
 def _begin(owner: "weakref.ref[WeightAverage]", name: str, parameter: torch.Tensor) -> None:
     """A parameter has been unfrozen. It has had this value at every update so far."""
     average = owner()
-    if average is not None and average.updates and name not in average._averages:
+    is_known = average is not None and name in average._watched
+    if average and is_known and average.updates and name not in average._averages:
         average._averages[name] = _widened(parameter)
 
 

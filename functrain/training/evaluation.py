@@ -28,6 +28,7 @@ from functrain.tensors.batches import Device, autocast_dtype, to_device
 from functrain.tensors.meter import to_host, widest_float
 from functrain.tensors.modules import modes_restored, reshard
 from functrain.tensors.parallelism import Division
+from functrain.tensors.replicas import first_ranks_buffers
 
 PerSample = Callable[[Any, Any], Mapping[str, Any]]
 Values = dict[str, torch.Tensor]
@@ -148,7 +149,7 @@ def _visit(
     listeners = [Ranks.of()] if group is None else [ranks, *division.peers]
     may_stop = group is None or groups_may_stop_apart()
     seen = 0
-    with modes_restored(model), torch.no_grad():
+    with modes_restored(model), torch.no_grad(), first_ranks_buffers(model, ranks):
         model.eval()
         for batch, is_filler in _batches(loader, sharded, ranks):
             if reduce(lambda flag, each: each.any(flag), listeners, signalled_here() and may_stop):

@@ -132,10 +132,9 @@ def test_a_group_added_during_the_run_resumes_exactly(tmp_path, has_group):
     rate = policies.follow_schedule(lambda step: 0.1 / (step + 1))
     whole = train(tmp_path / "whole", growing, 6, rate)
     train(tmp_path / "cut", growing, 4, rate)
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(action="error"):
         resumed = train(tmp_path / "cut", lambda: growing(has_group=has_group), 6, rate)
     assert_same(resumed["model"], whole["model"])
-    assert ["has been added" in str(each.message) for each in caught] == [True] * (not has_group)
 
 
 def test_a_missing_group_that_is_frozen_is_refused(tmp_path):
@@ -146,8 +145,7 @@ def test_a_missing_group_that_is_frozen_is_refused(tmp_path):
 
 def test_a_rollback_to_before_a_group_was_added_empties_its_state(tmp_path):
     back = policies.request(ft.every(steps=3), ft.Restore("step-00000002"))
-    with pytest.warns(UserWarning, match=r"before it had the parameter groups \[1\]"):
-        objects = train(tmp_path / "back", growing, 3, back, period=2)
+    objects = train(tmp_path / "back", growing, 3, back, period=2)
     assert_same(objects["model"], train(tmp_path / "two", growing, 2)["model"])
     assert [group["lr"] for group in objects["optimizer"].param_groups] == [0.1, 0.01]
     assert set(objects["optimizer"].state) == set(objects["model"][1].parameters())

@@ -119,7 +119,29 @@ def divisors():
     assert [private.divisor_of(each.grad_fn) for each in (*means, x.sum())] == [8, 5, 3, 2, None]
 
 
+def layer_bases():
+    layers = nn.Dropout2d(), nn.SyncBatchNorm(1), nn.InstanceNorm1d(1), nn.LayerNorm(1)
+    assert [isinstance(each, private.TRAINS_DIFFERENTLY) for each in layers] == [1, 1, 0, 0]
+
+
+def scheduler_mark():
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    assert not private.has_scheduler(optimizer)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert private.has_scheduler(optimizer)
+
+
+def gradient_hooks():
+    weight = nn.Parameter(torch.ones(1))
+    assert not private.gradient_hooks_of(weight)
+    weight.register_post_accumulate_grad_hook(print)
+    assert private.gradient_hooks_of(weight)
+
+
 CHECKS = {
+    "_DropoutNd or _BatchNorm": layer_bases,
+    "step._wrapped_by_lr_sched": scheduler_mark,
+    "Tensor._post_accumulate_grad_hooks": gradient_hooks,
     "what the nodes of a mean have saved": divisors,
     "Module._parameters, _buffers or _modules": module_tables,
     "Module._forward_pre_hooks or _forward_hooks": hooks,

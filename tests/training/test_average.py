@@ -121,12 +121,50 @@ def test_a_stored_average_of_weights_that_are_frozen_goes_on():
     assert average.state_dict()["0.weight"] == 2
 
 
-def test_weights_that_change_without_gradients_are_averaged_or_mentioned():
+def test_weights_that_change_without_gradients_are_averaged(tmp_path):
     alone, mixed = nn.Linear(1, 1).requires_grad_(False), half_frozen()
-    averages = ft.WeightAverage(alone), ft.WeightAverage(mixed)
-    with pytest.warns(UserWarning, match="'0.weight' is frozen and yet") as caught:
+    objects = {"a": ft.WeightAverage(alone), "b": ft.WeightAverage(mixed)}
+    chain = ft.chain(*(policies.average_weights(EACH, name=name) for name in objects))
+    with ft.Runner(chain, tmp_path, objects=objects, trackers=[]) as runner:
+        state = runner.start()
         for value in (1, 2, 6):
-            for weight, average in zip((alone.weight, mixed[0].weight), averages, strict=True):
+            for weight in (alone.weight, mixed[0].weight):
                 nn.init.constant_(weight, value)
-                average.step()
-    assert (averages[0].state_dict()["weight"], len(caught)) == (3, 1)
+            state = runner.step(state)
+    assert (objects["a"].state_dict()["weight"], objects["b"].state_dict()["0.weight"]) == (3, 3)
+
+
+def test_a_replaced_layers_mean_begins_anew_and_a_wrapped_ones_goes_on():
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
+    average = ft.WeightAverage(model)
+    for value in (1, 2, 3, 6):
+        if value == 3:
+            model[0], model[1] = nn.Sequential(model[0]), nn.Linear(1, 1, bias=False)
+        for weight in model.parameters():
+            nn.init.constant_(weight, value)
+        average.step()
+        (saved, average) = average.state_dict(), ft.WeightAverage(model) if value == 3 else average
+        average.load_state_dict(saved)
+    assert (saved["0.0.weight"], saved["1.weight"]) == (3, 4.5)
+
+
+def test_statistics_fitted_for_the_average_are_its_own_until_its_next_update(tmp_path):
+    def build():
+        model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.BatchNorm1d(1, momentum=1.0))
+        return model, ft.WeightAverage(model)
+
+    (model, average), inputs = build(), torch.tensor([[1.0], [3.0]])
+    for weight in (1.0, 3.0):
+        nn.init.constant_(model[0].weight, weight)
+        model(inputs)
+        average.step()
+    with average.applied():
+        torch.optim.swa_utils.update_bn([inputs], model)
+    save(tmp_path, model=model, average=average)
+    model, average = build()
+    resume(tmp_path, model=model, average=average)
+    with average.applied():
+        assert model[1].running_mean == 4
+    assert model[1].running_mean == 6
+    average.step()
+    assert average.state_dict()["1.running_mean"] == 6

@@ -1,6 +1,5 @@
 """Optimizers: matching the saved state to the parameters by name, and reading it into place."""
 
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -16,6 +15,7 @@ from functrain.serialization.reshard import has_torchs_form, optimizer_state_for
 from functrain.serialization.stored import Stored, StoredTensor, resolve
 from functrain.tensors import schedule_free
 from functrain.tensors.optimizer_loading import load_exactly, parameters_of
+from functrain.tensors.param_groups import bare
 
 # A schedule-free optimizer's weights as it trains them. The model's file has those it evaluates.
 TRAINING_WEIGHTS = "functrain.training_weights"
@@ -64,9 +64,12 @@ class OptimizerHandler(ObjectHandler):
     def _kind_problems(self) -> list[str]:
         if "shapes" not in self._layout:
             return ["it was not saved from an optimizer"]
-        ours, theirs = self._kind(), self._layout.get("optimizer")
-        differ = ours and theirs and ours != theirs
-        return [f"expected the state of {ours}, found that of {theirs}"] if differ else []
+        # Only torch's own classes are named here. A newer checkpoint's program has any other.
+        ours, theirs = type(bare(self.value)), self._layout.get("optimizer")
+        kinds = [ours] if self._kind() else ours.__mro__
+        if theirs is None or theirs in (each.__name__ for each in kinds):
+            return []
+        return [f"expected the state of {ours.__name__}, found that of {theirs}"]
 
     def _pair(self, named: Mapping[str, Tensor]) -> list[str]:
         shapes, live = self._layout["shapes"], self._live
@@ -141,17 +144,6 @@ class OptimizerHandler(ObjectHandler):
     def _adjust_groups(self) -> None:
         for number in self._added:
             self.value.add_param_group({"params": self._pairs[number][1]})
-            warnings.warn(
-                f"{self.name!r} had a parameter group {number} when it was saved, so that has "
-                "been added. To silence this, add it before the run starts.",
-                stacklevel=2,
-            )
-        if new := sorted(set(range(len(self._live))) - {home for home, _ in self._pairs}):
-            warnings.warn(
-                f"{self.name!r} was saved before it had the parameter groups {new}, so their "
-                "state starts anew.",
-                stacklevel=2,
-            )
 
     def _retyped(self) -> set[int]:
         """The parameters whose state torch may cast, as their dtype is new or was not recorded."""

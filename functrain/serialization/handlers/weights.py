@@ -57,7 +57,8 @@ class OverlayHandler(WeightsHandler):
         if not isinstance(saved, Mapping):
             return []
         frozen = [FROZEN, *saved.get(FROZEN, ())]
-        return list(differences(_without(self.read(), frozen), _without(saved, frozen)).values())
+        ours = {key: each for key, each in self.read().items() if is_tensor(each) or key in saved}
+        return list(differences(_without(ours, frozen), _without(saved, frozen)).values())
 
     def load(self) -> None:
         room = self.value._make_room(self._saved)
