@@ -5,16 +5,17 @@ open ─▶ start ─▶ step, dispatch, log ─▶ finish ─▶ close
 
 import os
 import sys
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+from functrain.checkpoint.program import Change
 from functrain.checkpoint.record import Record
 from functrain.checkpoint.resume_plan import nothing_to_train
 from functrain.core.counts import Count
+from functrain.core.declaration import is_declared
 from functrain.core.driver import Driver
 from functrain.core.events import (
     Diverged,
@@ -29,7 +30,7 @@ from functrain.core.events import (
 )
 from functrain.core.foresight import may_save
 from functrain.core.printing import printable
-from functrain.core.reducer import Policy, check_policy
+from functrain.core.reducer import Policy, check_policy, members
 from functrain.core.serialize import to_plain
 from functrain.core.state import TrainState, step_name
 from functrain.data.observer import OBSERVER
@@ -204,7 +205,8 @@ class Run:
         except CheckpointError as error:
             if may_save(self._policy, state):
                 raise
-            warnings.warn(f"any save will fail: {error}", stacklevel=4)
+            if not all(map(is_declared, members(self._policy))):  # one of which may save
+                world.setup.refuse([Change("unsaved", str(error))])
 
     def _follow_up(self, driver: Driver) -> TrainState:
         """Deal with what came up in the middle of an event, now that it is settled."""

@@ -66,10 +66,9 @@ class Validation:
                 state, is_built = handler.read(), not handler.loads_in_place
                 _check_limits(name, tree.split(state, repr(name), rebuildable=is_built)[0])
             elif self._has_started:
-                warnings.warn(
+                raise CheckpointError(
                     f"{name!r} still has lazy parameters after a step, and cannot be saved until "
-                    "they have values. Run one batch through all its layers.",
-                    stacklevel=2,
+                    "they have values. Run one batch through all its layers."
                 )
         # An observer may be reset to how it was built, and the first batch may build a mask.
         if self._has_started:

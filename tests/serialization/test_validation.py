@@ -135,10 +135,13 @@ def test_a_state_too_deep_for_a_manifest_is_refused_at_the_start(tmp_path):
         resume(tmp_path, box=Box(state))
 
 
-def test_a_layer_that_is_still_lazy_after_a_step_is_mentioned(tmp_path):
-    with ft.Runner(
-        ft.chain(), tmp_path, objects={"model": nn.LazyLinear(1)}, trackers=[]
-    ) as runner:
-        state = runner.start()
-        with pytest.warns(UserWarning, match="still has lazy parameters"):
-            runner.step(state)
+def test_a_layer_that_is_still_lazy_after_a_step_is_refused_if_the_run_may_save(tmp_path):
+    def step(policy, folder):
+        objects = {"model": nn.LazyLinear(1)}
+        with ft.Runner(policy, tmp_path / folder, objects=objects, trackers=[]) as runner:
+            return runner.step(runner.start()).step
+
+    assert step(policies.stop_after(steps=3), "never saves") == 1
+    for name, policy in {"saves": policies.keep_latest(EACH), "may": lambda s, e: (s, ())}.items():
+        with pytest.raises(ft.FunctrainError, match="still has lazy parameters"):
+            step(policy, name)
