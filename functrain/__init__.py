@@ -54,6 +54,7 @@ _LAZY = {
     "load_weights": "checkpoint.weights",
     "mean_metrics": "training.evaluation",
     "on_main_rank": "runtime.effects",
+    "plan": "training.planning",
     "plot_schedule": "training.plots",
     "read_state": "checkpoint.catalog",
     "tell": "journal.commands",
@@ -79,6 +80,7 @@ if TYPE_CHECKING:
     from functrain.training.evaluation import gather_samples, mean_metrics
     from functrain.training.fit import fit
     from functrain.training.lr_scheduler import as_lr_scheduler
+    from functrain.training.planning import plan
     from functrain.training.plots import plot_schedule
     from functrain.training.rate_finder import find_lr
     from functrain.training.resume_check import check_resume
@@ -146,6 +148,7 @@ __all__ = [
     "load_weights",
     "mean_metrics",
     "on_main_rank",
+    "plan",
     "plot_schedule",
     "read_state",
     "reduce",

@@ -13,6 +13,7 @@ from functrain.cli.arguments import NewCommand
 from functrain.cli.plot import check_plot
 from functrain.cli.terminal import complain, say, table
 from functrain.core import checks
+from functrain.core.printing import duration
 from functrain.core.serialize import encode
 from functrain.errors import ConfigError
 from functrain.history import RunSummary, compare
@@ -66,7 +67,15 @@ def _plain(run: RunSummary) -> dict[str, Any]:
         name: {"value": each.value, "step": each.step, "checkpoint": each.checkpoint}
         for name, each in run.best.items()
     }
-    return {**asdict(run, recurse=False), "best": best}
+    return {**asdict(run, recurse=False), "best": best, "time": run.time and dict(run.time)}
+
+
+def _time(run: RunSummary) -> str:
+    """All of it, and the largest share that was not training."""
+    if not run.time or (total := sum(run.time.values())) < 1:
+        return ""
+    seconds, name = max((each, name) for name, each in run.time.items() if name != "steps")
+    return f"{duration(total)}, {seconds / total:.0%} {name}"
 
 
 def _print_table(runs: Sequence[RunSummary], monitors: Sequence[str]) -> None:
@@ -85,6 +94,7 @@ def _print_table(runs: Sequence[RunSummary], monitors: Sequence[str]) -> None:
         ("step", [str(run.step) for run in runs]),
         ("stage", [run.stage or "" for run in runs]),
         *((f"best {name}", [best(run, name) for run in runs]) for name in monitors),
+        ("time", [_time(run) for run in runs]),
         ("parent", [f"{run.parent} at {run.forked_at}" if run.parent else "" for run in runs]),
         *((key, [setting(run, key) for run in runs]) for key in keys),
     ]

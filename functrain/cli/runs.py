@@ -12,12 +12,23 @@ from functrain.checkpoint.lineage import Lineage
 from functrain.checkpoint.lookup import last_steps
 from functrain.checkpoint.manifest import Damaged, Manifest
 from functrain.cli.arguments import Command, NewCommand, step_or_name
-from functrain.cli.terminal import say, size, table
+from functrain.cli.terminal import say, table
 from functrain.core.checks import counted, whole
+from functrain.core.printing import duration, size
 from functrain.core.state import TrainState
-from functrain.errors import CheckpointError, ConfigError, DamagedCheckpointError, RunFolderError
+from functrain.errors import (
+    CheckpointError,
+    ConfigError,
+    DamagedCheckpointError,
+    HistoryError,
+    RunFolderError,
+)
+from functrain.history.incidents import incidents_in
+from functrain.history.readers.journal import JournalRecording
 from functrain.history.status import Status, read_status
 from functrain.journal.format import FILE_NAME as JOURNAL
+
+_MOST_LISTED = 8
 
 
 def add_commands(new_command: NewCommand) -> None:
@@ -79,7 +90,12 @@ def _show(options: argparse.Namespace) -> int:
             is_there = any(each.name == score.checkpoint for each in manifests)
             where = f"step {score.step}" + (f", in {score.checkpoint}" if is_there else "")
             rows.append((f"Best {name}", f"{score.value:.6g} at {where}"))
-    table(rows + [("Accepted", each) for each in (now.accepted if now else ())])
+    if now and now.time:
+        rows.append(
+            ("Time", ", ".join(f"{k} {duration(v)}" for k, v in now.time.items() if v >= 0.05))
+        )
+    rows += [("Accepted", each) for each in (now.accepted if now else ())]
+    table(rows + (_incidents(options.run) if is_folder else []))
     say()
     if manifests:
         header = ("checkpoint", "kind", "size", "saved", "kept as")
@@ -90,6 +106,29 @@ def _show(options: argparse.Namespace) -> int:
     if facts.elsewhere:
         say(f"The run keeps its checkpoints in storage={facts.elsewhere!r}. Give that path or URL.")
     return 0
+
+
+def _incidents(run: str) -> list[tuple[str, str]]:
+    try:
+        found = incidents_in(JournalRecording(Path(run).expanduser() / JOURNAL))
+    except HistoryError as error:  # all else can be shown without it
+        return [("Journal", str(error))]
+    rollbacks = [f"{step} to {name}" for step, name in found.rollbacks]
+    spikes = [
+        f"{step} ({name} {value:.4g}, after {usual:.4g})"
+        for step, name, value, usual in found.spikes
+    ]
+    rows: dict[str, Sequence[object]] = {
+        "Rollbacks": rollbacks,
+        "Skipped updates": found.skipped,
+        "Largest spikes": spikes,
+    }
+    return [(title, _at_steps(each)) for title, each in rows.items() if each]
+
+
+def _at_steps(items: Sequence[object]) -> str:
+    more = f", and {len(items) - _MOST_LISTED} more" * (len(items) > _MOST_LISTED)
+    return f"at step {', '.join(map(str, items[:_MOST_LISTED]))}{more}"
 
 
 def _status(state: TrainState | None, now: Status | None) -> str:

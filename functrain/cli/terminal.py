@@ -30,18 +30,3 @@ def table(rows: Sequence[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         say("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def size(count: float) -> str:
-    """A number of bytes, in powers of 1,000.
-
-    >>> size(512), size(1_234_567), size(999_990)
-    ('512 B', '1.2 MB', '1.0 MB')
-    """
-    if count < 1000:
-        return f"{count:.0f} B"
-    for unit in ("kB", "MB", "GB", "TB"):
-        count /= 1000
-        if count < 999.95 or unit == "TB":
-            break
-    return f"{count:.1f} {unit}"

@@ -34,3 +34,29 @@ def steady(text: str) -> str:
 def printable(text: str) -> str:
     """Text that cannot move a terminal's cursor or change its colours. Line ends are kept."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def size(count: float) -> str:
+    """A number of bytes, in powers of 1,000.
+
+    >>> size(512), size(1_234_567), size(999_990)
+    ('512 B', '1.2 MB', '1.0 MB')
+    """
+    if count < 1000:
+        return f"{count:.0f} B"
+    for unit in ("kB", "MB", "GB", "TB"):
+        count /= 1000
+        if count < 999.95 or unit == "TB":
+            break
+    return f"{count:.1f} {unit}"
+
+
+def duration(seconds: float) -> str:
+    """In the largest unit of which there are two.
+
+    >>> duration(0.25), duration(119), duration(9000), duration(1e6)
+    ('0.2 s', '119 s', '2.5 h', '11.6 days')
+    """
+    units = {"days": 86400, "h": 3600, "min": 60}
+    unit = next((name for name, length in units.items() if seconds >= 2 * length), "s")
+    return f"{seconds / units.get(unit, 1):,.1f}".removesuffix(".0") + f" {unit}"

@@ -126,6 +126,7 @@ def _summaries(found: Mapping[str, Status]) -> Iterator[RunSummary]:
             status=each.status,
             step=each.step,
             stage=each.state.stage,
+            time=each.time,
             best=each.state.best,
             parent=None if parent is None else names.get(parent, parent),
             forked_at=each.parent.step if each.parent else None,

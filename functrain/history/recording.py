@@ -9,6 +9,7 @@ from attrs import frozen
 
 from functrain.core.events import Event
 from functrain.core.state import TrainState
+from functrain.journal.times import Times
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -29,7 +30,8 @@ class Recording(ABC):
     for each thing that was left out or taken in a certain way, and grows as the events are read.
     `unit` is "step", or "epoch" for a file that has no steps. `final_state` is the state that the
     run ended in, or None if it was killed, is live, or is another tool's. `config` is the one that
-    the runner was last given, and is empty for another tool's log.
+    the runner was last given, and is empty for another tool's log. `time` has the seconds spent on
+    `data`, `steps`, `evaluation`, `saving`, `repeated` steps and `down` between starts, if known.
     """
 
     def __init__(self, path: Path, unit: str = "step") -> None:
@@ -39,6 +41,7 @@ class Recording(ABC):
         self.final_state: TrainState | None = None
         self.notes: list[str] = []
         self.config: dict[str, Any] = {}
+        self.time: Times | None = None
 
     @abstractmethod
     def events(self, monitors: Sequence[str] = ()) -> Iterator[Event]:

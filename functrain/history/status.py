@@ -19,6 +19,7 @@ from functrain.journal.format import FILE_NAME as JOURNAL
 from functrain.journal.outline import read_outline, this_machine
 from functrain.journal.parent import Parent
 from functrain.journal.reader import Backwards
+from functrain.journal.times import Times, parsed, time_of
 from functrain.storage.lock import is_locked
 from functrain.storage.log_mirror import read_parent
 
@@ -41,6 +42,7 @@ class Status:
     accepted: tuple[str, ...]
     parent: Parent | None
     idle: float | None = None
+    time: Times | None = None
 
 
 def read_status(catalog: Catalog) -> Status:
@@ -55,7 +57,15 @@ def read_status(catalog: Catalog) -> Status:
         )
     state = newest.state
     status = state.stopped.reason if state.stopped else "unknown"
-    return Status(status, state.step, state, *_program(newest.bookmarks), parent)
+    return Status(
+        status,
+        state.step,
+        state,
+        *_program(newest.bookmarks),
+        parent,
+        None,
+        parsed(newest.bookmarks.get("spent")),
+    )
 
 
 def _at_folder(folder: Path, parent: Parent | None) -> Status:
@@ -69,7 +79,7 @@ def _at_folder(folder: Path, parent: Parent | None) -> Status:
     idle = max(0.0, time.time() - written)
     if state is not None:
         status = state.stopped.reason if state.stopped else "ended"
-        return Status(status, state.step, state, *_program(outline), parent, idle)
+        return Status(status, state.step, state, *_program(outline), parent, idle, time_of(journal))
     is_elsewhere = is_alive is None or outline.get("machine", this_machine()) != this_machine()
     if is_alive or (is_elsewhere and idle < _RECENT_SECONDS):
         status = "running"
@@ -80,7 +90,9 @@ def _at_folder(folder: Path, parent: Parent | None) -> Status:
     state = TrainState()
     with suppress(StateError):
         state = from_plain(outline.get("state"))
-    return Status(status, journal.last_step(), state, *_program(outline), parent, idle)
+    return Status(
+        status, journal.last_step(), state, *_program(outline), parent, idle, time_of(journal)
+    )
 
 
 def _program(

@@ -7,6 +7,7 @@ from typing import Any
 from attrs import frozen
 
 from functrain.core.state import Score
+from functrain.journal.times import Times
 
 
 @frozen
@@ -17,7 +18,8 @@ class RunSummary:
     "forked" if it has yet to start, "silent" if it may be alive on another machine, or "unknown"
     without a journal. `step` and `stage` say how far it is, and `best` has each monitor's best.
     A fork has the name or location of its `parent`, and the step `forked_at`. `settings` and
-    `policies` have what the runs do not all share, of its config and of its chain.
+    `policies` have what the runs do not all share, of its config and of its chain. `time` is as a
+    `Recording`'s.
     """
 
     name: str
@@ -30,6 +32,7 @@ class RunSummary:
     forked_at: int | None
     settings: Mapping[str, Any]
     policies: tuple[str, ...]
+    time: Times | None = None
 
     def _rank(self, monitor: str) -> float:
         best = self.best.get(monitor)

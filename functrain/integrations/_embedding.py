@@ -7,6 +7,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
@@ -62,7 +63,7 @@ class Embedding(ABC):
             policy's requests go to it, and by default to the host's own way to evaluate.
         trackers: Where logs go. The default is TensorBoard and a closing summary.
         handlers, config, fresh, sync_every, export: As in `Runner`.
-        signals, on_signal, on_change, accept, stall_seconds: As in `Runner`.
+        signals, on_signal, on_change, accept, stall_seconds, deadline: As in `Runner`.
 
     >>> import tempfile
     >>> from functrain import policies
@@ -103,6 +104,7 @@ class Embedding(ABC):
         on_change: Literal["warn", "error"] = "error",
         accept: Iterable[str] = (),
         stall_seconds: float | None = None,
+        deadline: float | datetime | None = None,
     ) -> None:
         check_policy("policy", policy)
         check_evaluators(evaluate, policy)

@@ -8,6 +8,7 @@ A line is an event, `{"event": name, ...its fields}`, or a *note*, `{"record": k
     restored  tensors were loaded, by a rollback or for the best weights.
     removed   `remove_checkpoints` is about to act, on the `checkpoints` named since format 2.
     accepted  changes of the program, or set-ups, that would otherwise have been refused.
+    time      where the time has gone, as in each start and end, at the Unix time `at`.
     end       the runner closed. It has the final state.
 
 A position is a segment and a count of its events. A segment that resumes from a checkpoint has

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from attrs import define, frozen
+from attrs import Factory, define, frozen
 
 from functrain.core.serialize import from_plain
 from functrain.core.state import TrainState
@@ -41,7 +41,11 @@ class Backwards:
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Backwards":
-        return cls(partial(_blocks_backwards, folder / FILE_NAME), str(folder / FILE_NAME))
+        return cls.of_file(folder / FILE_NAME)
+
+    @classmethod
+    def of_file(cls, path: Path) -> "Backwards":
+        return cls(partial(_blocks_backwards, path), str(path))
 
     def notes(self, kind: str = "") -> Iterator[Note]:
         start = _NOTE + (f'"{kind}"'.encode() if kind else b"")
@@ -66,6 +70,18 @@ class Backwards:
                 return step + later
             later += fields.get("event") == "StepEnded"
         return later
+
+    def time_spent(self) -> tuple[Mapping[str, Any], float]:
+        """The last note that accounts for the run's time, and the seconds of the steps after it."""
+        later = 0.0
+        for fields in map(self._parse, self._lines()):
+            if isinstance(fields.get("spent"), dict):
+                return fields, later
+            if fields.get("record") == "start":  # of an older format
+                break
+            is_step = fields.get("event") == "StepEnded"
+            later += fields["seconds"] if is_step and type(fields.get("seconds")) is float else 0
+        return {}, 0.0
 
     def events_after(self, position: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         """The events that followed a position in its own segment, as their lines have them."""
@@ -141,7 +157,7 @@ class BadLine(ValueError):
 class Segment:
     """One start of the runner: its first line, and how many events belong to the history.
 
-    `rollback` has the segment's counts of events and of steps at its first one. `damage` is its
+    `rollbacks` have the segment's counts of events and steps, and the checkpoint. `damage` is its
     first bad line, at which the counts end. It `is_synced_past` that line if a save or an end
     follows, so that no power cut can be the cause.
     """
@@ -151,7 +167,7 @@ class Segment:
     events: int = 0
     steps: int = 0
     end: tuple[int, Mapping[str, Any]] | None = None
-    rollback: tuple[int, int] | None = None
+    rollbacks: list[tuple[int, int, str]] = Factory(list)
     damage: BadLine | None = None
     is_synced_past: bool = False
 
@@ -165,7 +181,7 @@ class Segment:
         elif kind == "mark" and (written := fields["position"]["events"]) != self.events:
             self.damage = _miscounted(number, written, self.events, "events")
         elif kind == "restored" and fields.get("weights_only") is False:
-            self.rollback = self.rollback or (self.events, self.steps)
+            self.rollbacks.append((self.events, self.steps, str(fields.get("checkpoint"))))
         elif kind == "end":
             first, last = (_step_in(each) for each in (self.note, fields))
             if first is not None and last is not None and last - first != self.steps:

@@ -8,6 +8,9 @@ from functrain.core.driver import Driver
 from functrain.core.events import Told
 from functrain.journal.commands import Command, Mailbox
 
+#: The run's own command, for a save that tells it how long before its deadline it must stop.
+TIMED_SAVE: Command = ("", "time a save")
+
 
 def obey(
     commands: deque[Command],
@@ -15,6 +18,7 @@ def obey(
     mailbox: Mailbox | None,
     objection: Callable[[Told], str | None],
     wait_for_save: Callable[[], None],
+    save_unasked: Callable[[], None],
     log: Callable[[dict[str, str]], None],
 ) -> None:
     """After a step, on every rank. Those that an interruption cuts off wait for the resume.
@@ -23,6 +27,9 @@ def obey(
     """
     while commands and driver.catch_up().healthy:
         identity, told = commands.popleft()
+        if (identity, told) == TIMED_SAVE:
+            save_unasked()
+            continue
         step, scored = driver.state.step, driver.state.evaluations
         reason = told if isinstance(told, str) else refusal(driver.state, told) or objection(told)
         if isinstance(told, Told) and reason is None:
@@ -40,4 +47,5 @@ def obey(
 def refuse_the_rest(commands: deque[Command], mailbox: Mailbox, step: int) -> None:
     """At a normal end, so that no command lies in wait for someone who extends the run."""
     for identity, _ in [*commands, *mailbox.take()]:
-        mailbox.answer(identity, {"refused": f"it ended at step {step}"})
+        if identity:
+            mailbox.answer(identity, {"refused": f"it ended at step {step}"})

@@ -3,6 +3,7 @@
 import os
 import signal
 from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
 from typing import Any
 
 from attrs import field, fields_dict, frozen
@@ -49,6 +50,7 @@ class Options:
     on_change: str = "error"
     accept: Iterable[str] = field(default=(), converter=_patterns)
     stall_seconds: float | None = None
+    deadline: float | datetime | None = None
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "Options":

@@ -177,13 +177,23 @@ class Run:
             state = self._follow_up(driver)
         if latest is not None and (state.stopped or sync.clock >= self._next_progress):
             self._next_progress = perf_counter() + _PROGRESS_SECONDS
+            if sync.clock >= world.timesheet.next_note:
+                world.logs.note("time", **world.timesheet.note())
             world.logs.show_progress(state, latest)
             if self.ranks.size == 1 and not world.checkpointer.background.busy:
                 world.checkpointer.background.wait()
         if sync.commands:
             wait, mailbox = world.checkpointer.background.wait, world.logs.mailbox
-            commands.obey(sync.commands, driver, mailbox, self._objection_to, wait, self.log)
-            state = driver.state
+            commands.obey(
+                sync.commands,
+                driver,
+                mailbox,
+                self._objection_to,
+                wait,
+                self._time_a_save,
+                self.log,
+            )
+            state = self._follow_up(driver)
         if self._observer and self._observer.see_step(state, world.objects, metrics or {}, rate):
             return driver.dispatch(Interrupted("check_resume"))
         return state
@@ -222,7 +232,16 @@ class Run:
             self.ranks.all_do(world.setup.check_saved)
         with self._saving_if_refused(driver):
             world.setup.refuse_noted()
-        return driver.state
+        if has_saved:
+            world.heed_deadline()
+        return driver.heed() if has_saved else driver.state
+
+    def _time_a_save(self) -> None:
+        """Like an interruption's, its checkpoint is held by nobody, and leaves no mark."""
+        if self.driver and may_save(self._policy, state := self.driver.state, resumable=True):
+            self.driver.check_weights()
+            if self.driver.state is state and not state.stopped:
+                self.world.save(state, f"{step_name(state.step)}-timed", "resumable")
 
     @contextmanager
     def _saving_if_refused(self, driver: Driver) -> Iterator[None]:
@@ -329,7 +348,13 @@ class Run:
         state, resumable = driver.state, checkpointer.index.resumable
         with as_warning("could not complete the journal"):
             is_finished = self.phase == "finished"
-            self.world.logs.note("end", finished=is_finished, state=to_plain(state), durable=True)
+            self.world.logs.note(
+                "end",
+                finished=is_finished,
+                state=to_plain(state),
+                durable=True,
+                **self.world.timesheet.note(),
+            )
         report = summary(
             state, checkpointer.catalog.describe, resumable.name if resumable else None
         )

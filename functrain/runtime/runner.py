@@ -3,6 +3,7 @@
 import os
 import signal
 from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -50,6 +51,8 @@ class Runner:
             "continue", or call this function with the final state.
         stall_seconds: With no progress for this long, print every thread's stack and exit with a
             non-zero status. Steps are progress, and so are batches evaluated and bytes saved.
+        deadline: A Unix time or a datetime, by default the end of a SLURM job. The run is
+            interrupted early enough to have saved, as by SIGTERM. `math.inf` is none.
     """
 
     def __init__(
@@ -75,6 +78,7 @@ class Runner:
         on_change: Literal["warn", "error"] = "error",
         accept: Iterable[str] = (),
         stall_seconds: float | None = None,
+        deadline: float | datetime | None = None,
     ) -> None:
         self._run = Run(policy, folder, Options.among(locals()))
         self.folder: Path = self._run.folder

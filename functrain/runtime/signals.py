@@ -11,6 +11,13 @@ from functrain.data.workers import obey_only_the_parent, was_forked_by_a_loader
 from functrain.errors import ConfigError
 from functrain.trackers.progress import is_in_a_notebook
 
+#: Stands among the signals' numbers for the run's deadline.
+DEADLINE = -signal.SIGTERM
+
+
+def cause_of(number: int) -> str:
+    return "the deadline" if number == DEADLINE else signal.Signals(number).name
+
 
 class Signals:
     def __init__(self, numbers: Iterable[int]) -> None:
@@ -56,6 +63,9 @@ class Signals:
             self._interrupts += 1
             if self._interrupts > 1:
                 raise KeyboardInterrupt
+        self.receive(number)
+
+    def receive(self, number: int) -> None:
         self.received = self.received or number
         if self.listener is not None:
             self.listener(self.received)
@@ -76,4 +86,4 @@ def exit_for(number: int) -> NoReturn:
     """Leave with the status that a shell gives a process killed by this signal."""
     if is_in_a_notebook():
         raise KeyboardInterrupt  # stops the cell, where SystemExit would ask how to quit
-    raise SystemExit(128 + number)
+    raise SystemExit(128 + abs(number))

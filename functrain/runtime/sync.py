@@ -1,6 +1,5 @@
 """What the ranks agree on before it is an event: metrics, counts, time, signals and commands."""
 
-import signal
 from collections import deque
 from collections.abc import Callable, Mapping
 from time import perf_counter
@@ -23,7 +22,9 @@ from functrain.distributed.reductions import (
 )
 from functrain.errors import MetricError, RankError
 from functrain.journal.commands import Command, Mailbox
-from functrain.runtime.signals import Signals
+from functrain.runtime.commands import TIMED_SAVE
+from functrain.runtime.deadline import Deadline
+from functrain.runtime.signals import DEADLINE, Signals, cause_of
 from functrain.tensors.fillers import last_batch_was_filler
 from functrain.tensors.meter import Meter, Row
 
@@ -92,7 +93,9 @@ class Sync:
         sync_every: int | None,
         allows_late: bool,
         mailbox: Mailbox | None,
+        deadline: Deadline | None,
     ) -> None:
+        self._deadline = deadline
         self._ranks, self._signals, self._saving = ranks, signals, saving
         # Otherwise a save or a signal, which fetch at once, would change what a policy does.
         self._sync_every = sync_every or (None if allows_late else 1)
@@ -119,7 +122,7 @@ class Sync:
 
     def _accept(self, number: int | None) -> None:
         self.signal = self.signal or number
-        self.interruption = Interrupted(signal.Signals(self.signal).name) if self.signal else None
+        self.interruption = Interrupted(cause_of(self.signal)) if self.signal else None
 
     def measure(self, step: int, metrics: Mapping[str, Any], rate: Any) -> StepEnded:
         """Take in a step's metrics. Several ranks learn its duration only when they sync."""
@@ -182,7 +185,11 @@ class Sync:
         if self._mailbox is None or (now := perf_counter()) < self._next_look:
             return []
         self._next_look = now + _LOOK_SECONDS
-        return self._mailbox.take()
+        if (deadline := self._deadline) is None:
+            return self._mailbox.take()
+        if deadline.look():
+            self._signals.receive(DEADLINE)
+        return self._mailbox.take() + [TIMED_SAVE] * deadline.takes_a_trial()
 
     def fetch(self) -> None:
         if self._meter.waiting:
@@ -192,7 +199,8 @@ class Sync:
         """One transfer and one collective, for metrics, clock, signals and background failures."""
         since, save_failed = perf_counter() - self.clock, self._saving.error is not None
         rows = [(step, as_sums(metrics), rate) for step, metrics, rate in self._meter.take_rows()]
-        mine = _Window(rows, since, self._signals.received, save_failed, self.look())
+        commands = self.look()
+        mine = _Window(rows, since, self._signals.received, save_failed, commands)
         window: _Window = self._ranks.combine(mine, _merge_windows)
         if window.save_failed:
             self._saving.wait()
@@ -212,7 +220,8 @@ class Sync:
         last_step, last_time = self._last_poll
         self._last_poll = step, perf_counter()
         seconds = (self._last_poll[1] - last_time) / (step - last_step)
-        mine = seconds, self._signals.received, self.look()
+        commands = self.look()
+        mine = seconds, self._signals.received, commands
         pace, number, commands = self._ranks.combine(mine, _slowest_and_first)
         self.commands += commands
         self._accept(number)

@@ -3,6 +3,7 @@
 It decides nothing, and hands each effect to the layer that carries it out.
 """
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from torch import nn
 from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.checkpointer import Checkpointer, Payload
 from functrain.checkpoint.lookup import scored_weights
+from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.ownership import Ownership
 from functrain.checkpoint.program import Change, Consent, accepting, explain
 from functrain.checkpoint.record import Record
@@ -48,6 +50,7 @@ from functrain.distributed import progress
 from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError, InexactResume, ResumeWarning
 from functrain.journal.repetition import Repetition
+from functrain.runtime.deadline import Deadline, unix_time
 from functrain.runtime.divergence import Divergence, is_guarded
 from functrain.runtime.effects import Effects
 from functrain.runtime.evaluation import check_evaluators, evaluate_on_ranks, modes_kept
@@ -59,8 +62,9 @@ from functrain.runtime.provenance import Provenance
 from functrain.runtime.rescue import Rescue
 from functrain.runtime.settings import BuiltSettings
 from functrain.runtime.setup import Setup
-from functrain.runtime.signals import Signals
+from functrain.runtime.signals import DEADLINE, Signals
 from functrain.runtime.sync import Sync
+from functrain.runtime.timesheet import Timesheet
 from functrain.serialization.objects import (
     Average,
     check_objects,
@@ -118,6 +122,9 @@ class RealWorld:
             self.objects, self.optimizers, options.handlers, self.logs, self.ranks
         )
         self.scored = Scored(self.objects)
+        self.timesheet = Timesheet(lambda: sum(each._waited for each in cursors(self.own).values()))
+        self._end = unix_time(options.deadline)
+        self._deadline: Deadline | None = None
         self.buckets = Buckets(lambda: named_parameters(self.objects), self.ranks)
         self._ownership: Ownership | None = None
         #: Tells one run from another in a host's checkpoints.
@@ -141,10 +148,15 @@ class RealWorld:
             export=options.export,
             background=options.background,
             io_ranks=options.io_ranks,
-            on_commit=self.logs.note_commit,
+            on_commit=self._note_commit,
         )
         self.ranks.on_main(lambda: ownership.lock(self.folder))
         self._ownership = ownership
+
+    def _note_commit(self, manifest: Manifest) -> None:
+        self.logs.note_commit(manifest)
+        if self._deadline is not None:
+            self._deadline.end_save()
 
     def close(self) -> None:
         # A loader's workers take seconds to end if they are left to the garbage collector.
@@ -228,8 +240,10 @@ class RealWorld:
         expected = repetition_of(
             self.root, plan, program, has_changed=has_changed, is_hosted=bool(self._host.payload)
         )
+        self.timesheet.resume(self.root, plan)
         self.logs.note_accepted(changes)
         self.logs.open(self.folder, plan, program)
+        self.logs.note("time", **self.timesheet.note())
         return expected
 
     def _object_as_inexact(self, text: str) -> None:
@@ -249,6 +263,8 @@ class RealWorld:
         has_stages = ranks.any(any(checkpointer.elsewhere.values()))
         layout = find_layout({**self.objects, **self.own}, ranks, has_stages=has_stages)
         self._is_pipeline = layout.is_pipeline
+        if (end := ranks.on_main(lambda: self._end)) < math.inf:
+            self._deadline = Deadline(end, saves_in_background=self._options.background)
         self.sync = sync = Sync(
             state,
             ranks,
@@ -258,6 +274,7 @@ class RealWorld:
             self._options.sync_every,
             allows_late_metrics(declaration_of(self._policy)),
             self.logs.mailbox,
+            self._deadline,
         )
         self.ready, self.fetch = sync.ready, sync.fetch
 
@@ -268,6 +285,7 @@ class RealWorld:
             **self._provenance.bookmarks(state),
             **({"owed": self.rescue.owed} if self.rescue.owed else {}),
             **({"buckets": orders} if (orders := self.buckets.orders()) else {}),
+            "spent": self.timesheet.totals(),
             "scored": dict(self.scored.names),
             "lineage": dict(self.checkpointer.lineage.cuts),
             **({"run": self.identity} if self._host.payload else {}),
@@ -357,6 +375,7 @@ class RealWorld:
             return self.checkpointer.can_restore(effect)
 
     def evaluate(self, request: Evaluate, state: TrainState) -> Event:
+        self.heed_deadline(evaluating=True)
         if self.interruption:
             return self.interruption
         if (answer := self.rescue.earlier_answer(request, state)) is not None:
@@ -364,7 +383,7 @@ class RealWorld:
         replicas = () if self._is_pipeline else map(module_of, self.objects.values())
         modules = (each for each in replicas if each is not None)
         with (
-            self._aside(),
+            self._aside("evaluation"),
             self.rescue.evaluating(),
             modes_kept(self.objects.values()),
             first_ranks_buffers(nn.ModuleList(modules), self.ranks),
@@ -374,14 +393,33 @@ class RealWorld:
                 request,
                 self.scored,
                 self.ranks,
-                lambda: bool(self._signals.received),
+                self._is_signalled,
                 self._is_pipeline,
             )
         if result is None:
             self.sync.sync()
         return result or self.interruption
 
+    def heed_deadline(self, *, evaluating: bool = False) -> None:
+        """On every rank, at a point from which the way to the next look is long."""
+        if (deadline := self._deadline) is not None and not self.interruption:
+            is_near = deadline.rules_out_an_evaluation() if evaluating else deadline.is_near()
+            if self.ranks.any(is_near):
+                self._signals.receive(DEADLINE)
+                self.sync.sync()
+
+    def _is_signalled(self) -> bool:
+        if self._deadline is not None and self._deadline.is_near():
+            self._signals.receive(DEADLINE)
+        return bool(self._signals.received)
+
     def save(self, state: TrainState, name: str, kind: Kind) -> None:
+        is_saved = self.rescue.saved_step == state.step and name not in state.checkpoints
+        if is_saved and kind != "dump" and self.sync.signal == DEADLINE:
+            return  # there may be no time for another
+        if self._deadline is not None and kind == "resumable":
+            self.checkpointer.background.wait()
+            self._deadline.begin_save()
         with self._aside():
             if kind == "dump":
                 self.checkpointer.dump(state, name, self.objects)
@@ -414,7 +452,7 @@ class RealWorld:
         warnings.warn(message, stacklevel=2)
 
     @contextmanager
-    def _aside(self) -> Iterator[None]:
+    def _aside(self, name: str = "saving") -> Iterator[None]:
         """Work that is not training: it moves neither the random streams nor the throughput."""
         started = perf_counter()
         progress.tick()
@@ -425,7 +463,10 @@ class RealWorld:
         finally:
             self.setup.is_aside = was_aside
         progress.tick()
-        self.logs.throughput.exclude(perf_counter() - started)
+        self.logs.throughput.exclude(seconds := perf_counter() - started)
+        self.timesheet.add(name, seconds)
+        if self._deadline is not None:
+            self._deadline.note_aside(name, seconds)
 
 
 @contextmanager

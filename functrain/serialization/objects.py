@@ -79,6 +79,8 @@ class Cursor(ABC):
     #: The ranks that it serves, and among how many it is known to deal the batches out.
     _ranks: Ranks
     _width: int
+    #: The seconds for which it has kept the loop waiting.
+    _waited = 0.0
 
     @abstractmethod
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -31,7 +31,7 @@ class Snapshot:
 
 def take(objects: Mapping[str, Any], kind: Kind, ranks: Ranks) -> Snapshot:
     """Collect the objects' states. The tensors are the live ones, not copies."""
-    parts = _parts(objects, kind, ranks)
+    parts = parts_of(objects, kind, ranks)
     layouts, files = place(dict(sorted(parts.items())), ranks)
     random = None
     if kind != "weights" and (streams := ranks.gather_on_main(rng.capture())):
@@ -42,7 +42,7 @@ def take(objects: Mapping[str, Any], kind: Kind, ranks: Ranks) -> Snapshot:
     return Snapshot({name: layouts[name] for name in objects if name in layouts}, random, files)
 
 
-def _parts(objects: Mapping[str, Any], kind: Kind, ranks: Ranks) -> dict[str, Part]:
+def parts_of(objects: Mapping[str, Any], kind: Kind, ranks: Ranks) -> dict[str, Part]:
     handlers, parts = handlers_for(objects), dict[str, Part]()
     weights = [name for name, each in handlers.items() if each.holds_weights]
     candidates = {name for name, value in objects.items() if may_be_companion(name, value)}

@@ -2,14 +2,14 @@
 
 import warnings
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from attrs import frozen
 
 from functrain.checkpoint.retention import Disk
 from functrain.core import checks
-from functrain.core.anatomy import monitored_names, parts
+from functrain.core.anatomy import monitored_names
 from functrain.core.declaration import check_evaluations, declaration_of
 from functrain.core.effects import Effect, Evaluate, Log, RemoveCheckpoints
 from functrain.core.events import EpochEnded, Evaluated, Event, Failed, Measured, RunEnded
@@ -19,9 +19,10 @@ from functrain.core.state import Stop, TrainState, step_of
 from functrain.core.triggers import every
 from functrain.errors import ConfigError
 from functrain.policies import evaluate
-from functrain.testing.world import MemoryRun, Reduction
+from functrain.testing.world import MemoryRun, Reduction, asks_for_evaluations
 
-Values: TypeAlias = Iterable[float | Mapping[str, Any]]
+Value: TypeAlias = float | Mapping[str, Any]
+Values: TypeAlias = Iterable[Value] | Callable[[TrainState], Value]
 
 _MOST_STEPS = 100_000
 
@@ -101,7 +102,7 @@ def simulate(
     losses: Values | None = None,
     steps: int | None = None,
     steps_per_epoch: int = 1,
-    seconds_per_step: float = 1.0,
+    seconds_per_step: float | Callable[[TrainState], float] = 1.0,
     sync_every: int = 1,
     events: Mapping[int, Event] | None = None,
     resume: Simulation | TrainState | None = None,
@@ -110,14 +111,16 @@ def simulate(
     """Run `policy` as a `Runner` would, with these results in place of a model.
 
     It goes on until the policy stops it. If `steps` or `losses` run out first, or `scores` when
-    neither is given, it breaks off like a killed process, with no `RunEnded`.
+    neither is given, it breaks off like a killed process, with no `RunEnded`. Each of `scores`,
+    `losses` and `seconds_per_step` may be a function of the state before that evaluation or step,
+    so that the run responds to what the policy does.
 
     Args:
         policy: The policy to run.
         scores: One for each evaluation: a dict of metrics, or a number for the policy's one
             monitor. For evaluations with names, give a dict with such a list for each.
         losses: One for each step: a number, or a dict, which may hold a `Count`.
-        steps: The most steps to take, in place of `losses`.
+        steps: The most steps to take, unless `losses` is a list.
         steps_per_epoch: How many steps come before each `EpochEnded`.
         seconds_per_step: How far each step moves the clock.
         sync_every: The steps between fetching metrics, as for a runner.
@@ -139,19 +142,30 @@ def simulate(
             f"sync_every={sync_every} would do nothing, since metrics are also fetched as each "
             "epoch ends. Give steps_per_epoch= too."
         )
-    seconds = checks.number("seconds_per_step", seconds_per_step, minimum=0)
+    pace = seconds_per_step if callable(seconds_per_step) else lambda state: seconds_per_step
+    if not callable(seconds_per_step):
+        checks.number("seconds_per_step", seconds_per_step, minimum=0)
     answers = _Answers(scores, policy)
-    measured = _as_dicts("losses", losses, ["loss"])
-    if losses is not None and steps is not None:
-        raise ConfigError("give losses= or steps=, not both: each loss is one step")
-    limit = len(measured) if losses is not None else steps
+    measured = _Supply("losses", (lambda state: 1.0) if losses is None else losses, ["loss"])
+    if measured.listed is not None and steps is not None:
+        raise ConfigError("give a list of losses or steps=, not both: each loss is one step")
+    limit = steps if measured.listed is None else len(measured.listed)
     if limit is not None:
         checks.whole("steps", limit, minimum=0)
     extra = _extra_events(events)
-    if checks.flag("auto_evaluate", auto_evaluate) and answers.are_left and not _evaluates(policy):
+    if (
+        checks.flag("auto_evaluate", auto_evaluate)
+        and answers.are_left
+        and not asks_for_evaluations(policy)
+    ):
         policy = chain(policy, evaluate(every(epochs=1)))
 
-    run = MemoryRun(policy, answers.next, *_beginning(resume), sync_every)
+    run: MemoryRun = MemoryRun(
+        policy,
+        lambda request: answers.next(request, run.driver.state),
+        *_beginning(resume),
+        sync_every,
+    )
     driver, taken = run.driver, 0
     driver.start()
     while not (state := driver.state).stopped:
@@ -169,7 +183,7 @@ def simulate(
                 f"the policy has not stopped after {_MOST_STEPS:,} steps. Add "
                 "policies.stop_after(...) to it, or give simulate steps=."
             )
-        run.step(measured[taken] if measured else {"loss": 1.0}, seconds)
+        run.step(measured.take(state), checks.number("seconds_per_step", pace(state), minimum=0))
         taken += 1
     # An exception leaves the loop without reaching `finish`.
     if driver.state.stopped and not any(isinstance(each.event, Failed) for each in run.history):
@@ -179,6 +193,22 @@ def simulate(
     return Simulation(driver.state, run.history, run.restores, run.disk)
 
 
+class _Supply:
+    """Metrics from a function of the state, or those that are left of a list."""
+
+    def __init__(self, argument: str, values: Any, names: list[str]) -> None:
+        self._argument, self._values, self._names = argument, values, names
+        self.listed = None if callable(values) else deque(_as_dicts(argument, values, names))
+
+    def __bool__(self) -> bool:
+        return self.listed is None or bool(self.listed)
+
+    def take(self, state: TrainState, *, keep: bool = False) -> Mapping[str, Any]:
+        if self.listed is None:
+            return _as_dicts(self._argument, [self._values(state)], self._names)[0]
+        return self.listed[0] if keep else self.listed.popleft()
+
+
 class _Answers:
     """The scores to come, for each evaluation's name, or under None if they have no names."""
 
@@ -186,21 +216,21 @@ class _Answers:
         monitored, asked = monitored_names(policy), declaration_of(policy).evaluations
         if scores is not None and len(asked) == 1 and not isinstance(scores, Mapping):
             scores = {asked[0]: scores}
-        self._left: dict[str | None, deque[Mapping[str, Any]]] = {}
+        self._left: dict[str | None, _Supply] = {}
         if isinstance(scores, Mapping) and scores and all(map(_is_named_list, scores.items())):
             check_evaluations(policy, scores, "scores")
             for name, values in scores.items():
                 own = [each for each in monitored if each.startswith(f"{name}/")]
-                self._left[name] = deque(_as_dicts(f"scores[{name!r}]", values, own))
+                self._left[name] = _Supply(f"scores[{name!r}]", values, own)
         else:
             check_evaluations(policy, (), "scores")
-            self._left[None] = deque(_as_dicts("scores", scores, monitored))
+            self._left[None] = _Supply("scores", [] if scores is None else scores, monitored)
 
     @property
     def are_left(self) -> bool:
         return any(self._left.values())
 
-    def next(self, request: Evaluate) -> Mapping[str, Any]:
+    def next(self, request: Evaluate, state: TrainState) -> Mapping[str, Any]:
         found: dict[str, Any] = {}
         for name in self._left if request.name is None or None in self._left else [request.name]:
             if not (left := self._left.get(name)):
@@ -210,12 +240,14 @@ class _Answers:
                     "evaluation too, if steps followed the last one."
                 )
             # A trial ranks nothing, so it uses up nothing.
-            found |= Evaluated(left[0] if request.trial else left.popleft(), name=name).metrics
+            found |= Evaluated(left.take(state, keep=request.trial), name=name).metrics
         return found
 
 
 def _is_named_list(item: tuple[object, object]) -> bool:
-    return isinstance(item[0], str) and "/" not in item[0] and _is_list(item[1])
+    return (
+        isinstance(item[0], str) and "/" not in item[0] and (_is_list(item[1]) or callable(item[1]))
+    )
 
 
 def _is_list(values: object) -> bool:
@@ -223,9 +255,12 @@ def _is_list(values: object) -> bool:
 
 
 def _as_dicts(argument: str, values: Any, names: list[str]) -> list[Mapping[str, Any]]:
-    if values is not None and not _is_list(values):
-        raise ConfigError(f"{argument} must be a list of numbers or of dicts, got {values!r:.80}")
-    items = [] if values is None else list(values)
+    if not _is_list(values):
+        raise ConfigError(
+            f"{argument} must be a list of numbers or of dicts, or a function of the state, "
+            f"got {values!r:.80}"
+        )
+    items = list(values)
     if len(names) != 1 and not all(isinstance(item, Mapping) for item in items):
         found = f"watches {', '.join(names)}" if names else "has no Monitor with a metric's name"
         raise ConfigError(
@@ -241,12 +276,6 @@ def _extra_events(events: Mapping[int, Event] | None) -> dict[int, Event]:
             f"events must map steps to events, as in {{3: Interrupted()}}, got {events!r:.80}"
         )
     return {checks.whole("a step in events", n, minimum=0): e for n, e in (events or {}).items()}
-
-
-def _evaluates(policy: Policy) -> bool:
-    return any(
-        isinstance(part, Evaluate) or declaration_of(part).evaluates for part in parts(policy)
-    )
 
 
 def _beginning(resume: Simulation | TrainState | None) -> tuple[TrainState, Disk]:

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from functrain.checkpoint.lookup import check_restorable
 from functrain.checkpoint.retention import Disk
+from functrain.core.anatomy import parts
 from functrain.core.counts import amounts, split_counts
+from functrain.core.declaration import declaration_of
 from functrain.core.driver import Driver
 from functrain.core.effects import Effect, EnterStage, Evaluate, Restore, SetRate
 from functrain.core.events import Evaluated, Event, Interrupted, Measured, StepEnded, TrialEvaluated
@@ -23,6 +25,12 @@ class Reduction(NamedTuple):
     event: Event
     state: TrainState
     effects: tuple[Effect, ...]
+
+
+def asks_for_evaluations(policy: Policy) -> bool:
+    return any(
+        isinstance(part, Evaluate) or declaration_of(part).evaluates for part in parts(policy)
+    )
 
 
 class MemoryRun:
@@ -48,9 +56,13 @@ class MemoryRun:
         self._optimizers: dict[str, dict[bool, float]] = {}
         self._rates: dict[tuple[bool, bool], float] = {}
 
+    @property
+    def rate(self) -> float | None:
+        """The narrowest schedule that covers the first group decides it."""
+        return self._rates[max(self._rates)] if self._rates else None
+
     def step(self, metrics: Mapping[str, Any], seconds: float) -> None:
-        # The narrowest schedule that covers the first group decides its rate.
-        rate = self._rates[max(self._rates)] if self._rates else None
+        rate = self.rate
         if len(self._optimizers) > 1:
             rate = None  # only the runner's objects say which optimizer comes first
         # Beside a schedule for all, one for a single optimizer shows that there are several.

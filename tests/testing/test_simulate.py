@@ -98,7 +98,10 @@ def test_a_run_that_never_stops_is_an_error(monkeypatch):
     ("call", "message"),
     [
         ("simulate([TOP], [1])", "policy must be"),
-        ("simulate(TOP, 0.5)", "a list of numbers or of dicts, got 0.5"),
+        (
+            "simulate(TOP, 0.5)",
+            "a list of numbers or of dicts, or a function of the state, got 0.5",
+        ),
         ("simulate(TOP, {'val/loss': [1]})", "a list of numbers or of dicts"),
         ("simulate(ft.chain(), [1])", "has no Monitor"),
         ("simulate(ft.chain(TOP, policies.keep_top_k(OTHER)), [1])", "watches b, val/loss"),

@@ -33,7 +33,15 @@ from functrain.journal.format import (
     built_in_event,
     parse,
 )
-from functrain.journal.reader import BadLine, Segment, event_lines, read_segments, true_history
+from functrain.journal.reader import (
+    Backwards,
+    BadLine,
+    Segment,
+    event_lines,
+    read_segments,
+    true_history,
+)
+from functrain.journal.times import time_of
 
 _MALFORMED = (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError)
 _TRAINING = "train/"
@@ -59,6 +67,7 @@ class JournalRecording(Recording):
         self.start = self._state(first.line, first.note)
         self.final_state = self._state(*last.end) if last.end else None
         self.config = config if isinstance(config := last.note.get("config"), dict) else {}
+        self.time = time_of(Backwards.of_file(path))
         self._last_step = self._state(last.line, last.note).step + last.steps
         if self.start.step:
             self._note(f"The journal begins at step {self.start.step}, from the run's own state.")
@@ -67,13 +76,17 @@ class JournalRecording(Recording):
     def last_step(self) -> int:
         return self._last_step
 
+    def rollbacks(self) -> list[tuple[int, str]]:
+        """The step and the checkpoint of each that no crash has undone."""
+        return [
+            (self._state(segment.line, segment.note).step + steps, name)
+            for segment in self.segments
+            for events, steps, name in segment.rollbacks
+            if events <= segment.events
+        ]
+
     def first_rollback(self) -> int | None:
-        for segment in self.segments:
-            if segment.rollback:
-                events, steps = segment.rollback
-                if events <= segment.events:  # otherwise a crash undid it
-                    return self._state(segment.line, segment.note).step + steps
-        return None
+        return next((step for step, _ in self.rollbacks()), None)
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         return numbered_lines(self.path, LONGEST_LINE)

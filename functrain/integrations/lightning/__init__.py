@@ -40,7 +40,8 @@ class PolicyCallback(Embedding, Callback):
     The Trainer may be that of `lightning` or of `pytorch_lightning`.
 
     `objects`, `evaluate`, `handlers`, `trackers`, `config`, `fresh`, `sync_every`, `export`,
-    `signals`, `on_signal`, `on_change`, `accept` and `stall_seconds` are as in `Embedding`.
+    `signals`, `on_signal`, `on_change`, `accept`, `stall_seconds` and `deadline` are as in
+    `Embedding`.
 
     >>> from functrain import policies
     >>> callback = PolicyCallback(policies.stop_after(steps=100), "runs/none-yet")
