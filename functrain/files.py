@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,7 +19,17 @@ _BLOCK = 1 << 20
 
 def sync_file(file: IO[bytes]) -> None:
     file.flush()
-    os.fsync(file.fileno())
+    _sync(file.fileno())
+
+
+def _sync(descriptor: int) -> None:
+    if sys.platform == "darwin":  # whose fsync stops at the drive's cache
+        import fcntl
+
+        with suppress(OSError):  # network file systems have only fsync
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
 
 
 def sync_folder(folder: Path) -> None:
@@ -27,7 +38,7 @@ def sync_folder(folder: Path) -> None:
         return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _sync(descriptor)
     except OSError as error:
         # Some network and FUSE file systems cannot sync a folder.
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):
@@ -85,6 +96,14 @@ def read_up_to(stream: Any, size: int) -> bytes:
     while len(data) < size and (block := stream.read(_BLOCK)):
         data += block
     return bytes(data)
+
+
+def names_in(folder: Path) -> list[str]:
+    """As they are now. NFS remembers for a minute that a name was missing, but lists afresh."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        if folder.is_dir() or folder.name in os.listdir(folder.parent):  # noqa: PTH208
+            return os.listdir(folder)  # noqa: PTH208
+    return []
 
 
 def is_at(identity: os.stat_result, path: Path) -> bool:

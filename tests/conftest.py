@@ -11,6 +11,8 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+# No client of AWS asks a metadata service who it is.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 def pytest_runtest_setup(item):

@@ -46,7 +46,7 @@ class Mailbox:
     def take(self) -> list[Command]:
         """The commands that have come since the last call, oldest first."""
         try:
-            names = sorted(filter(_NAME.fullmatch, os.listdir(self._folder)))  # noqa: PTH208
+            names = sorted(filter(_NAME.fullmatch, files.names_in(self._folder)))
         except OSError:
             return []
         new = [name.removesuffix(".json") for name in names]
@@ -109,7 +109,7 @@ def tell(
     except OSError as error:
         raise RunFolderError(f"cannot leave a command in {folder}: {error}") from error
     reply = root / _FOLDER / _ANSWERS / name
-    while not reply.exists():
+    while name not in files.names_in(reply.parent):
         if time.monotonic() >= deadline:
             return None
         time.sleep(_POLL_SECONDS)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
+from functrain import jitter
 from functrain.core.redaction import redact_text, redact_url
 from functrain.distributed import progress
 from functrain.errors import ConfigError
@@ -18,6 +19,28 @@ from functrain.storage.base import RECORD, REMOVING, STAGING, Storage
 T = TypeVar("T")
 
 _WAITS = (0.0, 0.5, 2.0)
+# A download asks for this many ranges at once, of a size that takes about a second.
+_RANGES, _SHORTEST_RANGE, _LONGEST_RANGE = 8, 1 << 16, 1 << 25
+# s3fs copies more than this part by part, with no sign of progress, and no faster than an upload.
+_LARGEST_COPY = 128 << 20
+_COPY_SECONDS = 30.0
+
+
+class _Apart:
+    """A store's client, or one of its files, whose retries leave the random stream alone."""
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._target, name)
+        return jitter.apart()(found) if callable(found) else found
+
+    def __enter__(self) -> "_Apart":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 class RemoteStorage(Storage):
@@ -26,11 +49,13 @@ class RemoteStorage(Storage):
 
         shown = redact_url(url)
         try:
-            self._fs, root = fsspec.url_to_fs(url, **options)
+            with jitter.apart():
+                client, root = fsspec.url_to_fs(url, **options)
         except (ImportError, OSError, ValueError) as error:
             raise ConfigError(
                 f"cannot use the storage {shown}: {redact_text(str(error))}"
             ) from None
+        self._fs = _Apart(client)
         self._root, self._shown = root.rstrip("/"), shown.rstrip("/")
         self._copies: dict[str, Path] = {}
         weakref.finalize(self, _drop, self._copies)
@@ -84,8 +109,7 @@ class RemoteStorage(Storage):
         raise OSError(f"the store lists {self.describe(path)}, and yet does not find it")
 
     def open(self, path: str) -> IO[bytes]:
-        file: IO[bytes] = self._read(path, partial(self._fs.open, mode="rb"))
-        return file
+        return cast(IO[bytes], _Apart(self._read(path, partial(self._fs.open, mode="rb"))))
 
     @contextmanager
     def local_copy(self, path: str) -> Iterator[Path]:
@@ -93,11 +117,35 @@ class RemoteStorage(Storage):
             copy = self._copies[path] = Path(tempfile.mkdtemp(prefix="functrain-"), "file")
             try:
                 with progress.watching(copy.parent):
-                    self._read(path, lambda source: self._fs.get_file(source, str(copy)))
+                    self._read(path, partial(self._download, copy))
             except BaseException:
                 shutil.rmtree(self._copies.pop(path).parent, ignore_errors=True)
                 raise
         yield self._copies[path]
+
+    def _download(self, target: Path, source: str) -> None:
+        """It ticks as bytes come, since a client may give the file its full size first."""
+        from fsspec.callbacks import Callback
+
+        if not self._fs.async_impl:
+            ticking = Callback(hooks={"tick": lambda *_, **__: progress.tick()})
+            self._fs.get_file(source, str(target), callback=ticking)
+            return
+        # An object store's own `get_file` is silent for as much as 500 MiB.
+        size, length = self._fs.size(source), _SHORTEST_RANGE
+        with target.open("wb") as file:
+            while (done := file.tell()) < size:
+                began, starts = time.monotonic(), list(range(done, size, length)[:_RANGES])
+                ends = [min(each + length, size) for each in starts]
+                for part in self._fs.cat_ranges([source] * len(starts), starts, ends):
+                    if isinstance(part, BaseException):
+                        raise part
+                    file.write(part)
+                if file.tell() != ends[-1]:
+                    raise OSError("the store sent other bytes than it was asked for")
+                progress.tick()
+                factor = min(4.0, 1 / max(time.monotonic() - began, 1e-3))
+                length = min(max(int(length * factor), _SHORTEST_RANGE), _LONGEST_RANGE)
 
     def drop_copies(self) -> None:
         _drop(self._copies)
@@ -114,7 +162,7 @@ class RemoteStorage(Storage):
 
     @contextmanager
     def create(self, path: str) -> Iterator[IO[bytes]]:
-        with self._into(path, partial(self._fs.open, mode="wb")) as file:
+        with jitter.apart(), self._into(path, partial(self._fs.open, mode="wb")) as file:
             yield file
 
     def replace(self, path: str, content: bytes) -> None:
@@ -124,10 +172,20 @@ class RemoteStorage(Storage):
     def share(self, source: Storage, path: str, target: str) -> bool:
         """The store makes the copy. sftp, ftp and smb cannot."""
         with suppress(OSError, NotImplementedError):
-            if source is self:
+            if source is self and (size := self._fs.size(self._at(path))) <= _LARGEST_COPY:
                 self._into(target, partial(self._fs.cp_file, self._at(path)))
-                return True
+                return self._has_arrived(target, size)
         return False
+
+    def _has_arrived(self, copy: str, size: int) -> bool:
+        """Azure only begins a copy, and the file is empty until that is complete."""
+        deadline = time.monotonic() + _COPY_SECONDS
+        while self._fs.size(self._at(copy)) != size:
+            if time.monotonic() >= deadline:
+                self.delete(copy)
+                return False
+            time.sleep(_COPY_SECONDS / 100)
+        return True
 
     def move(self, source: str, target: str) -> None:
         """Copy a folder, then delete it."""
@@ -152,10 +210,20 @@ class RemoteStorage(Storage):
                 raise
 
     def delete_folder(self, path: str) -> None:
+        self._abort_uploads(path)
         # Markers begin with a dot, and must outlive the files that they explain.
         for name in sorted(self.files(path), key=lambda name: name.startswith(".")):
             self.delete(f"{path}/{name}")
         self.delete_if_empty(path)
+
+    def _abort_uploads(self, folder: str) -> None:
+        """S3 keeps, hides and bills the parts of an upload that a kill cut short."""
+        if hasattr(self._fs, "abort_mpu"):
+            bucket, _, prefix = self._at(f"{folder}/").partition("/")
+            with suppress(OSError):  # it takes permissions of its own, and costs only space
+                found = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
+                for each in found.get("Uploads", ()):
+                    self._fs.abort_mpu(bucket, each["Key"], each["UploadId"])
 
     def delete_if_empty(self, path: str) -> None:
         for name in self.folders(path):

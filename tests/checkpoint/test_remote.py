@@ -1,7 +1,6 @@
-"""Checkpoints at an fsspec URL: in memory, or on the S3 server that FUNCTRAIN_TEST_S3 names."""
+"""Checkpoints at an fsspec URL: in memory, or on an S3 server."""
 
 import itertools
-import os
 import uuid
 from contextlib import suppress
 
@@ -15,18 +14,21 @@ from functrain.checkpoint.catalog import Catalog, open_storage
 from functrain.cli import main
 from functrain.errors import CheckpointError, ConfigError, RunFolderError
 from functrain.storage.remote import RemoteStorage
-from tests import job
+from tests import job, servers
 from tests.toy import Toy
 
 EACH = ft.every(steps=1)
-ENDPOINT = os.environ.get("FUNCTRAIN_TEST_S3")
 
 
-@pytest.fixture(params=["memory", "s3"] if ENDPOINT else ["memory"])
+@pytest.fixture(scope="module")
+def s3():
+    with servers.s3() as server:
+        yield server
+
+
+@pytest.fixture(params=["memory", pytest.param("s3", marks=pytest.mark.long)])
 def remote(request):
-    options = {}
-    if request.param == "s3":
-        options = {"key": "dummy", "secret": "dummy-secret", "endpoint_url": ENDPOINT}
+    options = request.getfixturevalue("s3").options if request.param == "s3" else {}
     url = f"{request.param}://functrain-test/{uuid.uuid4().hex} [1]"
     return {"storage": url, "storage_options": options}
 
