@@ -37,6 +37,7 @@ from functrain.version import __version__ as __version__
 pytree.register()
 
 _LAZY = {
+    "Box": "serialization.box",
     "Feed": "data.feed",
     "Image": "trackers.image",
     "MicroBatches": "tensors.batches",
@@ -73,6 +74,7 @@ if TYPE_CHECKING:
     from functrain.journal.commands import tell
     from functrain.runtime.effects import on_main_rank
     from functrain.runtime.runner import Runner
+    from functrain.serialization.box import Box
     from functrain.serialization.trainable import trainable
     from functrain.tensors.batches import MicroBatches
     from functrain.trackers.image import Image
@@ -101,6 +103,7 @@ else:
 
 
 __all__ = [
+    "Box",
     "Count",
     "Declaration",
     "EnterStage",

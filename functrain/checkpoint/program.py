@@ -61,6 +61,7 @@ class Program:
         policy: What decides.
         objects: The names of the objects that it saves.
         config: As JSON values.
+        first_state: Where it begins if the folder has no run.
         seed: torch's, if the program has set one.
         settings: Those of its objects, or None if they cannot be seen.
         data: Why the data cannot go on as it was saved, if it cannot.
@@ -72,6 +73,7 @@ class Program:
     seed: int | None = None
     settings: Settings | None = None
     data: Sequence[str] = ()
+    first_state: TrainState = field(factory=TrainState)
 
     @cached_property
     def described(self) -> list[Description]:

@@ -58,6 +58,7 @@ class ResumePlan:
     Args:
         load: The checkpoint whose objects are loaded, if any.
         origin: Where the run goes on from: that, or a host's own checkpoint.
+        adopted: The state to begin in if there is none, for objects that were loaded by hand.
         forked: The event to begin with, if the origin is the parent's.
         lineage: The run's, once this start has saved.
         index: The checkpoints that it answers for.
@@ -69,6 +70,7 @@ class ResumePlan:
 
     load: Manifest | None = None
     origin: Manifest | Record | None = None
+    adopted: TrainState = field(factory=TrainState)
     forked: Forked | None = None
     lineage: Lineage = field(factory=Lineage)
     index: Index = field(factory=Index)
@@ -85,7 +87,7 @@ class ResumePlan:
 
     @property
     def state(self) -> TrainState:
-        return self.origin.state if self.origin else TrainState()
+        return self.origin.state if self.origin else self.adopted
 
     @property
     def bookmarks(self) -> Bookmarks:
@@ -114,13 +116,13 @@ def plan_resume(
         return _finish_removing(facts, facts.tail.removing)
     else:
         origin = load = newest_sound(facts, program.objects)
-        notes = [] if load else _start_over(facts)
+        notes = [] if load else _start_over(facts, program.first_state.step)
         if load and host:
             raise RunFolderError(
                 f"{facts.where} has a run at step {load.state.step}, and training is starting "
                 f"from the beginning. {host.advice} {_START_AFRESH}"
             )
-    plan = ResumePlan(load, origin)
+    plan = ResumePlan(load, origin, program.first_state)
     if origin:
         plan = evolve(plan, forked=facts.forked(origin.bookmarks, origin.state))
         notes += _check_not_finished(facts, plan, program)
@@ -188,7 +190,7 @@ def _finish_removing(facts: Facts, names: Collection[str]) -> ResumePlan:
     )
 
 
-def _start_over(facts: Facts) -> list[str]:
+def _start_over(facts: Facts, step: int) -> list[str]:
     tail = facts.tail
     if damaged := {**facts.unreadable(), **facts.damage}:
         raise DamagedCheckpointError(
@@ -209,9 +211,10 @@ def _start_over(facts: Facts) -> list[str]:
             f"the run in {facts.folder} is complete, and kept weights only, so it cannot go on. "
             f"keep_latest makes a run resumable. {_START_AFRESH}"
         )
-    if tail.has_begun and not (tail.final and tail.final.step == 0):
+    if tail.has_begun and not (tail.final and tail.final.step == step):
         return [
-            f"the run in {facts.folder} has no checkpoint to resume from, so it starts at step 0"
+            f"the run in {facts.folder} has no checkpoint to resume from, so it starts at step "
+            f"{step}"
         ]
     return []
 

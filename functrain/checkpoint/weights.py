@@ -69,7 +69,7 @@ def load_weights(
     `rank` must say whose to take.
     """
     catalog = Catalog(folder, storage_options)
-    check_objects({"model": model})
+    model = check_objects({"model": model})["model"]
     sources = _all_verified(catalog, which, monitor, name, rank, model)
     manifest, layout = sources[-1]
     if isinstance(model, nn.Module) and BASE in entries(layout):

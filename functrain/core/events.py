@@ -1,6 +1,6 @@
 """Events: facts about a run. Any object can be one; a policy ignores those it does not know."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 from attrs import field, frozen
@@ -200,3 +200,15 @@ class Forked:
 
 def class_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def loaded_classes(base: type, name: str) -> Iterator[type]:
+    """The subclasses with this `class_name`, the latest first, as after a notebook's cell is rerun.
+
+    So a name in a file finds only what the program has, and nothing is imported.
+    """
+    subclasses: list[type] = type.__subclasses__(base)
+    for kind in reversed(subclasses):
+        if kind.__qualname__ in name and class_name(kind) == name:
+            yield kind
+        yield from loaded_classes(kind, name)

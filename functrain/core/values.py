@@ -132,9 +132,9 @@ def flatten(metrics: Mapping[str, Any], prefix: str = "", level: int = 0) -> dic
 
 
 def as_float(name: str, value: Any) -> float:
-    """Return a Python number, NumPy scalar or 0-d tensor as a float, and refuse the rest."""
+    """A Python number, or an array or tensor of one element, as a float."""
     shape = getattr(value, "shape", None)
-    if shape is not None and len(shape):
+    if shape is not None and math.prod(shape) != 1:
         raise MetricError(
             f"metric {name!r} has shape {tuple(shape)}, and a metric is one number. "
             "Reduce it first, for example with .mean()."

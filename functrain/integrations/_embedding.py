@@ -305,15 +305,17 @@ class Embedding(ABC):
         resumed: bool = False,
         feed: Feed | None = None,
         scaler: Any = None,
+        at: TrainState | None = None,
     ) -> None:
         """Begin, once the host has loaded any checkpoint. `resumed` says that it has trained.
 
         `objects` are the host's models and optimizers, by the names that policies use. A `feed`
         is checkpointed as `fit` would. With the host's fp16 `scaler`, steps report `skipped`.
+        `at` takes over a job that has trained without functrain, as in `Runner.start`.
         """
         if self._hosted_run is None or self.is_running:
             self.fail(ConfigError("the host started again without finishing"))
-            if resumed and not self.will_resume:
+            if resumed and not self.will_resume and at is None:
                 raise CheckpointError(
                     "the host has trained already, and loaded no checkpoint with a TrainState "
                     f"inside, so the policy would start at step 0. {self.how_to_resume}"
@@ -322,7 +324,9 @@ class Embedding(ABC):
         with self.closing_on_error():
             loaded, self._loaded = self._loaded, None
             record = None if loaded is None else Record.from_plain(loaded)
-            state, ledger = (record.state, record.ledger) if record else (TrainState(), Ledger())
+            state, ledger = (
+                (record.state, record.ledger) if record else (at or TrainState(), Ledger())
+            )
             self._micro_batches, self._position = Pending(), Position(state, ledger)
             if self._stage_handler is not None:
                 self._stage_handler.head_for(state.stages, objects)
@@ -330,7 +334,7 @@ class Embedding(ABC):
             if feed is not None:
                 self._running().carry(feed)
             self._rate_watch.watch(scaler)
-            self._heed(self._running().start(record))
+            self._heed(self._running().start(record, at=at))
             if self._position.evaluation_was_due(self.state) and self._wants_hosts_score:
                 with rng.shielded():
                     scores = self.evaluate()

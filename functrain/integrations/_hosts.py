@@ -1,5 +1,6 @@
 """What every adapter needs: importing its host, changing it for a while, reading its metrics."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
@@ -42,7 +43,7 @@ def numbers_in(metrics: Any) -> Any:
     return {
         name: numbers_in(value)
         for name, value in metrics.items()
-        if isinstance(value, Real | Mapping) or getattr(value, "shape", None) == ()
+        if isinstance(value, Real | Mapping) or math.prod(getattr(value, "shape", (0,))) == 1
     }
 
 

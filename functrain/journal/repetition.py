@@ -2,14 +2,14 @@
 
 import ast
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import islice, takewhile
 from typing import Any, cast
 
 from attrs import field, frozen
 
-from functrain.core.events import Event, Measured, class_name
+from functrain.core.events import Event, Measured, loaded_classes
 from functrain.core.serialize import decode
 from functrain.core.slots import typed
 from functrain.core.values import freeze
@@ -100,14 +100,6 @@ def rebuilt(line: Line) -> Event | None:
             return built_in_event(name, fields)
         if name.startswith("builtins."):
             return cast(Event, ast.literal_eval(fields["repr"]))
-        # A class that is defined again, as in a notebook, comes after the one that it replaces.
-        *_, kind = (each for each in _classes(object) if class_name(each) == name)
+        kind, *_ = loaded_classes(object, name)
         return cast(Event, typed(freeze(fields["fields"], name), kind))
     return None
-
-
-def _classes(base: type) -> Iterator[type]:
-    subclasses: list[type] = type.__subclasses__(base)
-    for kind in subclasses:
-        yield kind
-        yield from _classes(kind)

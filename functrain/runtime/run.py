@@ -111,7 +111,12 @@ class Run:
         if self.phase == "entered" and all(each is not cursor for each in own.values()):
             own[Cursor.KEY] = cursor
 
-    def start(self, loaded: Record | None = None, built: BuiltSettings | None = None) -> TrainState:
+    def start(
+        self,
+        loaded: Record | None = None,
+        built: BuiltSettings | None = None,
+        at: TrainState | None = None,
+    ) -> TrainState:
         """A host gives what was in the checkpoint that it has `loaded`, and what was `built`."""
         self._require("entered", "call start() once, inside `with Runner(...) as runner:`")
         world = self.world
@@ -120,7 +125,7 @@ class Run:
             is_own_loop=self.is_own_loop,
             is_hosted=self._is_hosted,
         )
-        plan = world.resume(loaded, built)
+        plan = world.resume(loaded, built, _first_state(at))
         driver = self.driver = Driver(self._policy, plan.state, world)
         self.phase = "running"
         # Before, for anything that RunStarted saves, and after, as an unbroken run had no restart.
@@ -361,3 +366,12 @@ class Run:
         self.world.logs.trackers.close(state, report)
         if error is None:
             checkpointer.background.wait()
+
+
+def _first_state(at: TrainState | None) -> TrainState:
+    if at is not None and (not isinstance(at, TrainState) or at.checkpoints or at.stages):
+        raise ConfigError(
+            "at must be a TrainState with the job's counters, such as TrainState(step=500), and no "
+            f"checkpoints or stages. To go on from a functrain run, use fork. Got {at!r:.80}"
+        )
+    return at or TrainState()

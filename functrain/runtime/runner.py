@@ -27,7 +27,8 @@ class Runner:
     Args:
         policy: What decides, usually a `chain`.
         folder: Where the run keeps its checkpoints and logs. It is made if there is none.
-        objects: What to checkpoint, by name: anything with `state_dict` and `load_state_dict`.
+        objects: What to checkpoint, by name: anything with `state_dict` and `load_state_dict`, a
+            tensor, a random generator, or a `Box` with anything else.
         evaluate: Returns a dict of metrics, which may be nested, when a policy asks. It may also
             be a dict of such functions, whose metrics go under their names.
         handlers: For `EnterStage` and each effect class of your own, a function `(effect, state)`.
@@ -104,9 +105,13 @@ class Runner:
         self._run.carry(cursor)
         self._run.is_own_loop = False
 
-    def start(self) -> TrainState:
-        """Load the newest sound checkpoint, if any, dispatch `RunStarted`, and return the state."""
-        return self._run.start()
+    def start(self, *, at: TrainState | None = None) -> TrainState:
+        """Load the newest sound checkpoint, if any, dispatch `RunStarted`, and return the state.
+
+        To take over a job whose objects you have loaded by hand, give its counters as the state to
+        begin `at`. That is ignored once the folder has a checkpoint.
+        """
+        return self._run.start(at=at)
 
     def step(self, state: TrainState, metrics: Mapping[str, Any] | None = None) -> TrainState:
         """Report one optimizer update and its `metrics`, which may be tensors on any device.

@@ -36,6 +36,10 @@ class Timesheet:
         self._before = after_restart(saved, last, time.time() - then) if last else saved
         self._begin()
 
+    def end_loading(self) -> None:
+        self._before = evolve(self._before, down=self._before.down + perf_counter() - self._started)
+        self._begin()
+
     def add(self, name: str, seconds: float) -> None:
         self.aside[name] += seconds
         self.next_note = 0.0

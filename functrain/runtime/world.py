@@ -19,7 +19,7 @@ from functrain.checkpoint.checkpointer import Checkpointer, Payload
 from functrain.checkpoint.lookup import scored_weights
 from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.ownership import Ownership
-from functrain.checkpoint.program import Change, Consent, accepting, explain
+from functrain.checkpoint.program import Change, Consent, accepting, changes_since, explain
 from functrain.checkpoint.record import Record
 from functrain.checkpoint.resume_plan import Place, ResumePlan
 from functrain.core.config import plain_config
@@ -174,7 +174,9 @@ class RealWorld:
 
     # Starting: refuse first, then load, and change the folder last.
 
-    def resume(self, loaded: Record | None, built: BuiltSettings | None) -> ResumePlan:
+    def resume(
+        self, loaded: Record | None, built: BuiltSettings | None, at: TrainState
+    ) -> ResumePlan:
         """A host gives what was in the checkpoint that it has `loaded`, and what was `built`."""
         ranks, checkpointer = self.ranks, self.checkpointer
         ranks.all_do(self.validation.check_savable)
@@ -182,8 +184,12 @@ class RealWorld:
         provenance = self._provenance = Provenance(
             self._policy, self.own, self._config, built, ranks
         )
-        plan = checkpointer.plan_start(provenance.program, loaded, self._check_program)
+        plan = checkpointer.plan_start(
+            evolve(provenance.program, first_state=at), loaded, self._check_program
+        )
         self._check_folder_is_shared(plan.state)
+        if plan.origin is None:
+            self.setup.refuse(changes_since({}, None, at, provenance.program))
         self.identity = loaded.run if loaded else str(plan.lineage.latest)
         ranks.on_main(lambda: self._prepare_logs(plan))
 
@@ -227,7 +233,8 @@ class RealWorld:
     def _prepare_logs(self, plan: ResumePlan) -> None:
         apart = self._storage_apart()
         details = {"ranks": self.ranks.size, "storage": apart, **self._provenance.summary()}
-        self.logs.prepare(str(plan.lineage.latest), plan, details)
+        self.timesheet.resume(self.root, plan)
+        self.logs.prepare(str(plan.lineage.latest), plan, details | self.timesheet.note())
 
     def _open_logs(self, plan: ResumePlan) -> Repetition:
         changes, program = self._provenance.changes, self._provenance.program
@@ -240,10 +247,9 @@ class RealWorld:
         expected = repetition_of(
             self.root, plan, program, has_changed=has_changed, is_hosted=bool(self._host.payload)
         )
-        self.timesheet.resume(self.root, plan)
         self.logs.note_accepted(changes)
         self.logs.open(self.folder, plan, program)
-        self.logs.note("time", **self.timesheet.note())
+        self.timesheet.end_loading()
         return expected
 
     def _object_as_inexact(self, text: str) -> None:

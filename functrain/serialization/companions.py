@@ -5,7 +5,6 @@ return to the best must not wind back.
 """
 
 import inspect
-import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -19,9 +18,9 @@ from functrain.errors import CheckpointError
 from functrain.serialization import tree
 from functrain.serialization.layout import has_numbers
 from functrain.serialization.objects import Cursor, holds_weights, is_optimizer
+from functrain.serialization.plain_values import GENERATORS
 
 _DRIVERS = (torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler)
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _CONTAINERS = (Mapping, list, tuple, set, frozenset, deque)
 _NOT_DATA = (*_CONTAINERS, str, bytes, torch.Tensor, np.ndarray, torch.nn.Module)
 
@@ -56,7 +55,7 @@ def _drives_training(value: object) -> bool:
 def _is_a_source(value: object) -> bool:
     """Of data or of chance. Any iterable can serve as a loader or a sampler."""
     is_iterable = isinstance(value, Iterable) and not isinstance(value, _NOT_DATA)
-    return is_iterable or isinstance(value, (Cursor, Dataset, *_GENERATORS))
+    return is_iterable or isinstance(value, (Cursor, Dataset, *GENERATORS))
 
 
 def _held_by(value: object) -> Iterator[Any]:

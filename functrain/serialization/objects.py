@@ -12,6 +12,7 @@ from functrain.core.state import TrainState
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError
 from functrain.serialization.layout import FROZEN
+from functrain.serialization.plain_values import adapted
 from functrain.serialization.trainable import Trainable
 from functrain.tensors.modules import (
     plain_parameters,
@@ -19,9 +20,10 @@ from functrain.tensors.modules import (
 from functrain.tensors.param_groups import is_optimizer as is_optimizer
 
 
-def check_objects(objects: object) -> dict[str, Any]:
+def check_objects(objects: Any) -> dict[str, Any]:
     if not isinstance(objects, Mapping):
         raise ConfigError(f"objects must be a dict such as {{'model': model}}, got {objects!r:.80}")
+    objects = {name: adapted(value) for name, value in objects.items()}
     for name, value in objects.items():
         # The name becomes a file's name, also where file names ignore case.
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]{0,99}", name, re.ASCII):
@@ -31,7 +33,7 @@ def check_objects(objects: object) -> dict[str, Any]:
         if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
             raise ConfigError(
                 f"objects[{name!r}] is a {type(value).__name__}, which cannot be checkpointed. "
-                "It needs state_dict() and load_state_dict()."
+                "Put it into a functrain.Box, or give it state_dict() and load_state_dict()."
             )
     return dict(objects)
 

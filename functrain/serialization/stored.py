@@ -225,11 +225,15 @@ def resolve(
         return read(outline, live)
     if isinstance(outline, dict):
         peers = live if isinstance(live, Mapping) else {}
-        items = {resolve(k): resolve(item, peers.get(k), read) for k, item in outline.items()}
-        return type(outline)(items)
-    if type(outline) in (list, tuple):
+        pairs = {resolve(k): resolve(item, peers.get(k), read) for k, item in outline.items()}
+        return type(outline)(pairs)
+    if type(outline) in (list, tuple) or tree.is_named(outline):
         peers = dict(enumerate(live)) if isinstance(live, list | tuple) else {}
-        return type(outline)(resolve(item, peers.get(i), read) for i, item in enumerate(outline))
+        # The live one has the very class, and older checkpoints have plain tuples.
+        is_alike = tree.is_named(live) and isinstance(outline, tuple) and len(live) == len(outline)
+        is_alike = is_alike and getattr(outline, "_fields", live._fields) == live._fields
+        items = (resolve(item, peers.get(i), read) for i, item in enumerate(outline))
+        return tree.like(live if is_alike else outline, items)
     return outline
 
 

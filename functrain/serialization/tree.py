@@ -6,14 +6,15 @@ with a single key that names its type, such as `{"tensor": "state.0.exp_avg"}`.
 
 import base64
 import math
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, OrderedDict, deque, namedtuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
+from functrain.core.events import class_name, loaded_classes
 from functrain.distributed.dtensor import is_sharded, local, why_not_a_block
 from functrain.errors import CheckpointError
 from functrain.serialization.safetensors import DTYPE_CODES, RESERVED_KEY
@@ -64,6 +65,8 @@ class _Splitter:
             return self._items(value, path)
         if isinstance(value, deque):
             return {"deque": [self._items(value, path), value.maxlen]}
+        if is_named(value):
+            return {"named": [class_name(type(value)), [*value._fields], self._items(value, path)]}
         for tag, kind in _COLLECTIONS.items():
             if isinstance(value, kind):
                 return {tag: self._items(value, path)}
@@ -145,6 +148,31 @@ class _Splitter:
         )
 
 
+def is_named(value: object) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def like(sequence: Any, items: Iterable[Any]) -> Any:
+    """A list, deque or tuple of the same kind, with these items."""
+    if isinstance(sequence, deque):
+        return deque(items, sequence.maxlen)
+    if is_named(sequence):
+        return tuple.__new__(type(sequence), items)
+    return list(items) if isinstance(sequence, list) else tuple(items)
+
+
+def _named(body: list[Any]) -> Any:
+    """If the program has not loaded its class, a look-alike has the same fields."""
+    name, fields, items = body
+    kinds = (
+        each
+        for each in loaded_classes(tuple, name)
+        if getattr(each, "_fields", None) == tuple(fields)
+    )
+    kind = next(kinds, None) or namedtuple("Record", fields, rename=True)
+    return tuple.__new__(kind, items)
+
+
 def child_path(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
 
@@ -191,7 +219,7 @@ def join(
         return {key: join(item, tensor, defer) for key, item in body.items()}
     if tag not in _BUILDERS:
         raise CheckpointError(f"this checkpoint has a value of the unknown type {tag!r}")
-    is_plain = tag in ("items", "ordered", "tuple")
+    is_plain = tag in ("items", "ordered", "tuple", "named")
     return _BUILDERS[tag](join(body, tensor, defer if is_plain else None))
 
 
@@ -221,6 +249,7 @@ def wrapper(body: Mapping[str, Any]) -> torch.Tensor:
 _BUILDERS: dict[str, Callable[[Any], Any]] = {
     **_COLLECTIONS,
     "items": dict,
+    "named": _named,
     "ordered": OrderedDict,
     "counter": lambda pairs: Counter(dict(pairs)),
     "deque": lambda body: deque(*body),

@@ -32,6 +32,11 @@ class MicroBatches(tuple[Any, ...]):
         group.fillers = fillers
         return group
 
+    @property
+    def batches(self) -> tuple[Any, ...]:
+        """As a plain tuple."""
+        return tuple(self)
+
     def map(self, function: Callable[[Any], Any]) -> "MicroBatches":
         """The same group with `function` applied to each batch."""
         return MicroBatches(map(function, self), self.fillers)

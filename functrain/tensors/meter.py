@@ -45,6 +45,8 @@ class Meter:
 def _keep(name: str, value: Any) -> Any:
     if type(value) is float:
         return value
+    if isinstance(value, torch.Tensor) and value.ndim and value.numel() == 1:
+        value = value.reshape(())
     is_plain = type(value) is torch.Tensor and not value.ndim
     if is_plain and value.is_cpu and value.is_floating_point():
         return value.item()

@@ -18,7 +18,7 @@ def test_any_kind_of_single_number_is_stored_as_a_float(value):
         assert type(event.metrics["x"]) is float and event.metrics["x"] == 1
 
 
-@pytest.mark.parametrize("value", ["0.5", None, [0.5], 1j, np.ones(2), torch.ones(1)], ids=repr)
+@pytest.mark.parametrize("value", ["0.5", None, [0.5], 1j, np.ones(2), torch.ones(1, 2)], ids=repr)
 def test_a_string_or_a_vector_is_refused_by_name(value):
     with pytest.raises(MetricError, match="'val/loss'"):
         ft.Evaluated({"val": {"loss": value}})

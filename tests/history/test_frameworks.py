@@ -131,3 +131,39 @@ def test_replay_finds_the_stop_and_the_best_of_a_transformers_run(tmp_path, stra
         steps, values = history.read(path).curve(name)
         assert steps[0] > 0
         assert values[-1] == pytest.approx(last_score)
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({"max_epochs": 3}, [3, 7, 11]),
+        ({"max_steps": 10}, [3, 7]),
+        ({"max_epochs": 2, "val_check_interval": 2}, [1, 3, 5, 7]),
+    ],
+)
+def test_a_validation_after_lightnings_training_is_no_score(tmp_path, options, steps):
+    lightning = pytest.importorskip("lightning.pytorch")
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch):
+            self.log("loss", loss := self.weight * 1)
+            return loss
+
+        def validation_step(self, batch):
+            self.log("val_loss", batch.mean())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    model, loggers = Model(), lightning.loggers
+    model.weight = torch.nn.Parameter(torch.ones(()))
+    both = [loggers.CSVLogger(tmp_path / "csv"), loggers.TensorBoardLogger(tmp_path / "tb")]
+    quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "log_every_n_steps": 3}
+    trainer = lightning.Trainer(accelerator="cpu", logger=both, **quiet, **options)
+    trainer.fit(model, DataLoader(range(4)), DataLoader([1.0]))
+    before = list(history.read(tmp_path / "csv").curve("val_loss")[0])
+    trainer.validate(model, DataLoader([0.0]), verbose=False)
+    for name in ("csv", "tb"):
+        recording = history.read(tmp_path / name)
+        assert list(recording.curve("val_loss")[0]) == before == steps
+        assert "after training" in str(recording.notes)

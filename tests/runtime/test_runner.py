@@ -160,7 +160,7 @@ def test_flipping_a_monitors_mode_on_resume_is_an_error(tmp_path):
     [
         ({"objects": {"../x": nn.Identity()}}, "'../x'"),
         ({"objects": {"Net": nn.Identity(), "net": nn.Identity()}}, "apart from case"),
-        ({"objects": {"data": [1]}}, "needs state_dict"),
+        ({"objects": {"data": [1]}}, "into a functrain.Box"),
         ({"objects": nn.Identity()}, "must be a dict"),
         ({"evaluate": {"loss": 1}}, r"evaluate\[.loss.\] must be"),
         ({"sync_every": 0}, "got 0"),
@@ -288,3 +288,10 @@ def test_an_evaluator_that_no_policy_asks_for_is_refused_at_the_start(tmp_path):
 def test_an_average_that_was_never_updated_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="nothing updates 'average'"):
         Toy(tmp_path, objects={"average": ft.WeightAverage(nn.Linear(1, 1))}).run(1)
+
+
+@pytest.mark.parametrize("sync_every", [1, 2])
+def test_a_metric_with_one_element_is_one_number(tmp_path, sync_every):
+    toy = Toy(tmp_path, policies.log_metrics(ft.every(steps=2)), sync_every=sync_every)
+    toy.run(2, losses={1: torch.full((1,), 3.0), 2: torch.ones(1, 1)})
+    assert (2, "train/loss", 2.0) in toy.logged

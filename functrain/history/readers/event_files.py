@@ -15,9 +15,16 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, types_pb2
 
 from functrain.errors import HistoryError
-from functrain.history.readers.series import LARGEST_STEP, ForeignLog, Series, completed_epochs
+from functrain.history.readers.series import (
+    AFTER_TRAINING,
+    LARGEST_STEP,
+    ForeignLog,
+    Series,
+    completed_epochs,
+    drop_late_validation,
+)
 from functrain.history.readers.text import LONGEST_LINE, fault
-from functrain.history.readers.trainer_state import AFTER_TRAINING, BEFORE_TRAINING
+from functrain.history.readers.trainer_state import BEFORE_TRAINING
 
 _HEADER = struct.Struct("<QI")
 # A record may have numbers beside a picture, as all that one call logs.
@@ -134,15 +141,17 @@ def read_event_files(path: Path, files: Sequence[Path]) -> ForeignLog:
     root = Path(os.path.commonpath(list(runs)))
     notes: dict[str, None] = {}
     columns: dict[str, Series | HistoryError] = {}
-    epochs = None
+    epochs, is_progress = Series(), False
     for folder, run in sorted(runs.items()):
         prefix = "" if folder == root else folder.relative_to(root).as_posix() + "/"
         for tag, series in _read_run(run, notes).items():
             name = prefix + tag
             if name in ("epoch", "train/epoch"):
-                epochs = completed_epochs(series, is_progress=name == "train/epoch")
+                epochs, is_progress = series, name == "train/epoch"
             elif name in columns:
                 columns[name] = fault(path, None, f"two folders have {name!r}. Give one of them.")
             else:
                 columns[name] = series
-    return ForeignLog(path, columns, epochs, list(notes))
+    if not is_progress and drop_late_validation(columns, epochs):
+        notes[AFTER_TRAINING] = None
+    return ForeignLog(path, columns, completed_epochs(epochs, is_progress=is_progress), list(notes))

@@ -31,6 +31,8 @@ LARGEST_STEP = 2**53
 # A log may count tokens as its steps, and an event for each would never end.
 MOST_UNRECORDED_STEPS = 1_000_000
 
+AFTER_TRAINING = "An evaluation made after training, perhaps of the best weights, is left out."
+
 _EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|dev|test|metrics)(?![a-z])")
 _RATES = ("lr", "learning_rate", "train/lr", "train/learning_rate")
 
@@ -201,6 +203,34 @@ class ForeignLog(Recording):
         for position, group in groupby(heapq.merge(*points), key=itemgetter(0)):
             if position <= last:
                 yield position, {name: value for _, name, value in group}
+
+
+def drop_late_validation(columns: Mapping[str, Series | HistoryError], epochs: Series) -> bool:
+    """Lightning logs a `validate()` that follows `fit` in an epoch of which no step was taken."""
+    if len(epochs.steps) < 2 or not all(0 <= each <= LARGEST_STEP for each in epochs.values):
+        return False
+    *earlier, (last, epoch) = zip(epochs.steps, epochs.values, strict=True)
+    earlier = [(step, number) for step, number in earlier if step < last]
+    length = max((math.ceil((step + 1) / (number + 1)) for step, number in earlier), default=0)
+    if length < 2 or any(step // length != number for step, number in earlier):
+        return False
+    found = {
+        n: s
+        for n, s in columns.items()
+        if isinstance(s, Series) and s.steps[-1:] == array("d", [last])
+    }
+    scores = [each for name, each in found.items() if len(each.steps) > 1 and name != "epoch"]
+    is_late = earlier[-1][1] < epoch and last <= epoch * length
+    # A log with a score at every step has one at each epoch's first.
+    if not (is_late and scores) or any(
+        each.steps[-3:] == array("d", [last - 2, last - 1, last]) for each in scores
+    ):
+        return False
+    if any(not names_an_evaluation(name) for name, each in found.items() if each in scores):
+        return False
+    for each in (*scores, epochs):
+        del each.steps[-1], each.values[-1]
+    return True
 
 
 def completed_epochs(epochs: Series, *, is_progress: bool = False) -> Series:

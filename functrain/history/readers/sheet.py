@@ -11,10 +11,12 @@ from functrain.errors import HistoryError
 from functrain.history.readers.axes import EPOCH_NAMES, INDEX, is_epoch
 from functrain.history.readers.cells import Unreadable
 from functrain.history.readers.series import (
+    AFTER_TRAINING,
     LARGEST_STEP,
     ForeignLog,
     Series,
     completed_epochs,
+    drop_late_validation,
     names_an_evaluation,
 )
 from functrain.history.readers.text import fault, plain_name
@@ -80,6 +82,8 @@ def as_log(sheet: Sheet) -> ForeignLog:
             columns[column.name] = column.error or builder.build(column)
         except HistoryError as error:
             columns[column.name] = error.with_traceback(None)
+    if sheet.unit == "step" and drop_late_validation(columns, epochs):
+        sheet.notes.append(AFTER_TRAINING)
     return ForeignLog(sheet.path, columns, completed_epochs(epochs), sheet.notes, sheet.unit)
 
 

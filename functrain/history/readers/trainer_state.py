@@ -6,12 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from functrain.errors import HistoryError
-from functrain.history.readers.series import LARGEST_STEP, ForeignLog, Series, completed_epochs
+from functrain.history.readers.series import (
+    AFTER_TRAINING,
+    LARGEST_STEP,
+    ForeignLog,
+    Series,
+    completed_epochs,
+)
 from functrain.history.readers.text import LONGEST_LINE, fault, open_text
 
 LARGEST_FILE = 1 << 31  # it is parsed whole, in several times its size
 
-AFTER_TRAINING = "An evaluation made after training, perhaps of the best weights, is left out."
 BEFORE_TRAINING = "The evaluation before training is left out, as transformers does not rank it."
 
 

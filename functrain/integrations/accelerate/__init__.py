@@ -98,13 +98,13 @@ class Runner(runner.Runner):
     def _carry(self, cursor: Cursor) -> None:
         self._feed = cursor
 
-    def start(self) -> TrainState:
+    def start(self, *, at: TrainState | None = None) -> TrainState:
         host = self._host
         if not self._hooks or host.is_running:
             raise ConfigError("call start() once, inside `with Runner(...) as runner:`")
         if not host.will_resume and (path := Ranks.of().on_main(host.latest_checkpoint)):
             self._accelerator.load_state(path)
-        host.start(self._hosted, feed=self._feed, scaler=self._accelerator.scaler)
+        host.start(self._hosted, feed=self._feed, scaler=self._accelerator.scaler, at=at)
         return host.state
 
     def step(self, state: TrainState, metrics: Mapping[str, Any] | None = None) -> TrainState:
