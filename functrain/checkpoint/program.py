@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from attrs import field, frozen
@@ -32,7 +33,7 @@ from functrain.errors import ConfigError
 #: and "used" if it has been in a run of this process, and so may have its live values.
 Settings = Mapping[str, Mapping[str, Mapping[str, Any]]]
 
-_MOST_SHOWN = 20
+_MOST_SHOWN, _WIDEST = 20, 60
 _TOLERANCE = 1e-9  # two machines may round a cosine differently
 
 
@@ -124,7 +125,23 @@ def _is_in_use(count: str, policy: Policy, state: TrainState) -> bool:
 
 
 def _arrow(then: Any, now: Any) -> str:
-    return f"{then!r:.60} -> {now!r:.60}"
+    """Of long values, the first part that differs.
+
+    >>> _arrow(["x" * 60, {"epochs": 4}], ["x" * 60, {"epochs": 6}])
+    '1.epochs: 4 -> 6'
+    """
+    old, new = repr(then), repr(now)
+    if max(len(old), len(new)) <= _WIDEST:
+        return f"{old} -> {new}"
+    if type(then) is type(now) and isinstance(then, list | dict):
+        parts = (each if isinstance(each, dict) else dict(enumerate(each)) for each in (then, now))
+        for key, pair in config_changes(
+            *({str(k): v for k, v in e.items()} for e in parts)
+        ).items():
+            return f"{key}: {_arrow(*pair)}"
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(old, new, strict=False))))
+    start = max(0, shared - _WIDEST // 2)
+    return " -> ".join("..." * bool(start) + each[start : start + _WIDEST] for each in (old, new))
 
 
 def _are_close(one: Any, other: Any) -> bool:

@@ -4,6 +4,7 @@ import os
 import signal
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from attrs import field, fields_dict, frozen
@@ -11,6 +12,7 @@ from attrs import field, fields_dict, frozen
 from functrain.checkpoint.checkpointer import Export
 from functrain.checkpoint.program import Consent
 from functrain.core import checks
+from functrain.core.config import leaves
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
 from functrain.runtime.effects import Handler, check_handlers
@@ -57,11 +59,20 @@ class Options:
         """From the arguments of a constructor that spells some of them out for its users."""
         return cls(**{name: arguments[name] for name in fields_dict(cls) if name in arguments})
 
-    @property
-    def consent(self) -> Consent:
-        """A job that is queued already can be given more through its environment."""
+    def consent(self, folder: Path, config: Mapping[str, Any]) -> Consent:
+        """A job that is queued already can be given more through its environment.
+
+        A config that gives the runner its folder, `fresh` or `accept` must be free to change those.
+        """
         more = map(str.strip, os.environ.get("FUNCTRAIN_ACCEPT", "").split(","))
-        return Consent((*self.accept, *filter(None, more)))
+        given = {"fresh": self.fresh, "accept": list(self.accept)}
+        own = [
+            f"config.{key}"
+            for key, value in leaves(config, ".").items()
+            if given.get(key.rpartition(".")[2], ...) == value
+            or (isinstance(value, str) and value and Path(value).absolute() == folder.absolute())
+        ]
+        return Consent((*self.accept, *filter(None, more), *own))
 
     def __attrs_post_init__(self) -> None:
         checks.flag("fresh", self.fresh)

@@ -112,9 +112,8 @@ class RealWorld:
         saves_more = options.export is not None or host.payload is not None
         self.validation = Validation(self.own, host.objects, saves_more=saves_more)
         self.logs = Logs(options.trackers, is_main=self.ranks.is_main)
-        self.setup = Setup(
-            policy, self.objects, options.consent, host.call, self.logs.note_accepted
-        )
+        self._consent = options.consent(folder, self._config)
+        self.setup = Setup(policy, self.objects, self._consent, host.call, self.logs.note_accepted)
         self.rescue = Rescue(policy, self.objects, self.ranks)
         self.divergence = None if is_guarded(policy) else Divergence(policy)
         self.optimizers = Optimizers(self.objects, self.setup.note_high_rate)
@@ -214,7 +213,7 @@ class RealWorld:
     def _check_program(self, plan: ResumePlan) -> None:
         self.effects.enter_stages_again(self._policy, plan.state)
         options, folder = self._options, str(self.folder)
-        consent = Consent(("*",)) if options.on_change == "warn" else options.consent
+        consent = Consent(("*",)) if options.on_change == "warn" else self._consent
         self._provenance.check(plan, consent, Place(folder, self._host.call, self._storage_apart()))
 
     def _check_folder_is_shared(self, state: TrainState) -> None:
@@ -238,7 +237,7 @@ class RealWorld:
 
     def _open_logs(self, plan: ResumePlan) -> Repetition:
         changes, program = self._provenance.changes, self._provenance.program
-        unasked = [each for each in changes if not self._options.consent.allows(each.name)]
+        unasked = [each for each in changes if not self._consent.allows(each.name)]
         if unasked and not plan.forked:
             heading = f"{self.folder} goes on from step {plan.state.step} with these changes:"
             warnings.warn(explain(unasked, heading), ResumeWarning, stacklevel=2)
@@ -254,7 +253,7 @@ class RealWorld:
 
     def _object_as_inexact(self, text: str) -> None:
         change, options = Change("inexact", text), self._options
-        if not options.consent.allows(change.name):
+        if not self._consent.allows(change.name):
             if options.on_change == "error":
                 raise InexactResume(
                     f"{self.folder} does not go on as it did: {text} Its checkpoints are intact.\n"

@@ -103,9 +103,8 @@ def test_a_save_that_writes_nothing_is_an_error_and_publishes_nothing(tmp_path):
 def test_a_failed_start_frees_the_folder_and_names_what_the_host_lacks(tmp_path):
     with pytest.raises(errors.EffectError, match="an evaluation, and Idle has none"):
         Idle(policies.check_monitors(), tmp_path, trackers=[]).start({})
-    with pytest.warns(UserWarning, match="starts at step 0"):
-        embedding = Idle(ft.chain(), tmp_path, trackers=[])
-        embedding.start({})
+    embedding = Idle(ft.chain(), tmp_path, trackers=[])
+    embedding.start({})
     embedding.finish()
 
 
