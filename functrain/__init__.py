@@ -54,7 +54,7 @@ _LAZY = {
     "interruption_point": "distributed.interruption",
     "load_weights": "checkpoint.weights",
     "mean_metrics": "training.evaluation",
-    "on_main_rank": "runtime.effects",
+    "on_main_rank": "runtime.handlers",
     "plan": "training.planning",
     "plot_schedule": "training.plots",
     "read_state": "checkpoint.catalog",
@@ -72,7 +72,7 @@ if TYPE_CHECKING:
     from functrain.distributed.interruption import interruption_point
     from functrain.history.forking import fork
     from functrain.journal.commands import tell
-    from functrain.runtime.effects import on_main_rank
+    from functrain.runtime.handlers import on_main_rank
     from functrain.runtime.runner import Runner
     from functrain.serialization.box import Box
     from functrain.serialization.trainable import trainable

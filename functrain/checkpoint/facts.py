@@ -18,7 +18,9 @@ from functrain.core.state import TrainState, step_of
 from functrain.errors import StateError
 from functrain.journal.parent import Parent
 
-NAME = re.compile(r"step-\d{8,}(-(interrupted|failed|diverged|timed))?(-rank-\d+)?(-\d+)?")
+NAME = re.compile(
+    r"step-\d{8,}(-(interrupted|failed|diverged|timed|after-hooks))?(-rank-\d+)?(-\d+)?"
+)
 _DUMP = re.compile(r"step-\d+-(failed|diverged)")
 
 

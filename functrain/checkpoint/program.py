@@ -65,6 +65,8 @@ class Program:
         first_state: Where it begins if the folder has no run.
         seed: torch's, if the program has set one.
         settings: Those of its objects, or None if they cannot be seen.
+        hosted: The names of the objects that its host saves.
+        overruled: Those of the host's schedulers, if a schedule of the policy's replaces them.
         data: Why the data cannot go on as it was saved, if it cannot.
     """
 
@@ -73,6 +75,8 @@ class Program:
     config: Mapping[str, Any] = EMPTY
     seed: int | None = None
     settings: Settings | None = None
+    hosted: Collection[str] = ()
+    overruled: Collection[str] = ()
     data: Sequence[str] = ()
     first_state: TrainState = field(factory=TrainState)
 
@@ -93,13 +97,10 @@ def changes_since(
     # A host may have put back the stream that the run had at the save.
     if now.seed is not None and (seeds := then.get("seeds")) and now.seed not in seeds:
         changes.append(Change("seed", _arrow(seeds[0], now.seed)))
-    if objects is not None:
-        changes += [
-            Change(f"objects.{name}", "is gone") for name in objects if name not in now.objects
-        ]
-        changes += [
-            Change(f"objects.{name}", "is new") for name in now.objects if name not in objects
-        ]
+    for before, after in ((objects, now.objects), (then.get("hosted"), now.hosted)):
+        if before is not None:
+            changes += [Change(f"objects.{e}", "is gone") for e in before if e not in after]
+            changes += [Change(f"objects.{e}", "is new") for e in after if e not in before]
     declared, step = declaration_of(now.policy), state.step
     if step and declared.stages and not state.stages:
         first = next(iter(declared.stages))
@@ -112,7 +113,10 @@ def changes_since(
     if schedule := _schedule_change(then, state, now):
         changes.append(Change("schedule", schedule))
     if now.settings is not None:
-        changes += _setting_changes(then.get("settings", {}), now.settings, _targets(now, state))
+        targets = _targets(now, state)
+        moot = now.overruled if (None, None) in targets.get("lr", ()) else ()
+        settings = {name: each for name, each in now.settings.items() if name not in moot}
+        changes += _setting_changes(then.get("settings", {}), settings, targets)
     return changes + [Change("data", reason) for reason in now.data]
 
 

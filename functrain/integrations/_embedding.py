@@ -5,15 +5,16 @@ import re
 import signal
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
 from attrs import evolve
+from torch.optim.lr_scheduler import LambdaLR
 
-from functrain.checkpoint.catalog import Catalog
+from functrain.checkpoint.catalog import FOLDER, Catalog
 from functrain.checkpoint.checkpointer import Export, Payload
 from functrain.checkpoint.facts import Facts
 from functrain.checkpoint.lookup import best_score, look_up, scored_weights
@@ -22,38 +23,48 @@ from functrain.checkpoint.record import Ledger, Record
 from functrain.checkpoint.resume_plan import newest_sound
 from functrain.checkpoint.verification import until_sound
 from functrain.core.declaration import declaration_of
-from functrain.core.effects import EnterStage
-from functrain.core.events import SKIPPED, EpochEnded, Evaluated, Event
+from functrain.core.effects import EnterStage, SetRate
+from functrain.core.events import SKIPPED, EpochEnded, Evaluated, Event, RunStarted
 from functrain.core.monitor import Monitor
-from functrain.core.reducer import Policy, check_policy
+from functrain.core.reducer import Policy, check_policy, reduce
 from functrain.core.state import TrainState
 from functrain.data.feed import Feed
 from functrain.distributed import progress
+from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError, ConfigError, EffectError
 from functrain.integrations._hosts import numbers_in, only_numbers
-from functrain.integrations._stages import StageHandler
+from functrain.integrations._loading import Loading, is_another_class
+from functrain.integrations._notes import notes_in, of_one_rank
 from functrain.integrations._updates import Pending, Position, RateWatch
-from functrain.runtime.effects import Handler, stages_reached
+from functrain.runtime.built import Built
 from functrain.runtime.evaluation import Evaluator, check_evaluators
+from functrain.runtime.handlers import Handler
 from functrain.runtime.options import Options
+from functrain.runtime.provenance import settings_in
 from functrain.runtime.run import Run
+from functrain.runtime.settings import has_settings
 from functrain.runtime.world import Hosting
 from functrain.serialization.objects import module_of
 from functrain.storage import lock
 from functrain.tensors import rng
 from functrain.tensors.modules import reshard
+from functrain.tensors.param_groups import bare, is_optimizer
+from functrain.tensors.schedulers import is_scheduler
 from functrain.trackers import TensorBoard, Tracker
 from functrain.trackers.report import Summary
 
 # Hosts call their weights files model.safetensors, model_1.safetensors and so on.
 _HOSTS_FILE = re.compile(r"(adapter_)?model(_\d+)?", re.IGNORECASE)
 
+Saved = Mapping[str, Any] | str | os.PathLike[str] | None
+
 
 class Embedding(ABC):
     """A policy inside a loop that it does not own. Subclass it to support another host.
 
     A subclass says how the host saves, restores, evaluates and stops. From the host's hooks it
-    calls `start`, `step`, `end_epoch`, and `finish` or `fail`. docs/frameworks.md has a whole one.
+    calls `before_loading`, `start`, `step`, `end_epoch`, and `finish` or `fail`.
+    docs/frameworks.md has whole ones.
 
     Args:
         policy: What decides, usually a `chain`.
@@ -85,6 +96,10 @@ class Embedding(ABC):
     overrules_scheduler = False
     #: The file inside a checkpoint's folder that the host loads, if it does not load the folder.
     checkpoint_file = ""
+    #: Ends the error messages about a host that has loaded too early.
+    how_to_prepare = "Call before_loading before the host loads them."
+
+    _may_load_streams = True
 
     def __init__(
         self,
@@ -112,11 +127,13 @@ class Embedding(ABC):
         self._policy, self._options = policy, Options.among(locals())
         self.folder = self._given_folder = lock.local(folder)
         _check_names(self._options.objects, {})
-        self._stage_handler: StageHandler | None = None
-        if EnterStage in (handlers := self._options.handlers):
-            self._stage_handler = StageHandler(handlers[EnterStage], self.after_entering)
-            handlers = {**handlers, EnterStage: self._stage_handler}
-            self._options = evolve(self._options, handlers=handlers)
+        self._built: Built | None = None
+        self._last_built: Built | None = None
+        self._loading: Loading | None = None
+        self._notes: dict[str, Any] = {}
+        self._gathered: Mapping[str, Any] = {}
+        # While the host is between two steps: the streams that a save would have.
+        self._streams_between_steps: Mapping[str, Any] | None = None
         self._hosted_run: Run | None = None
         self._state = TrainState()
         self._loaded: Mapping[str, Any] | None = None
@@ -128,8 +145,9 @@ class Embedding(ABC):
     @property
     def state(self) -> TrainState:
         """The policy's state, as of now. While the host trains, it may be set to an edited one."""
-        run = self._hosted_run
-        return run.driver.state if run and run.driver else self._state
+        if (run := self._hosted_run) and run.driver:
+            return run.driver.state
+        return (self._built and self._built.repeating) or self._state
 
     @state.setter
     def state(self, state: TrainState) -> None:
@@ -168,7 +186,8 @@ class Embedding(ABC):
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Log `values` at this step: numbers, groups, text, figures, `Image`s, or tensors."""
-        self._running().log(values)
+        if not (self._built and self._built.repeating):  # it was logged as the stage first began
+            self._running().log(values)
 
     def dispatch(self, event: Event) -> None:
         """Reduce an `event` of your own, on every rank."""
@@ -193,6 +212,13 @@ class Embedding(ABC):
     @abstractmethod
     def halt(self) -> None:
         """Make the host leave its loop before the next update. It may be called again."""
+
+    def set_rate(self, effect: SetRate) -> None:
+        """Apply a schedule's `effect`, in a host that gives `start` no optimizer of torch's."""
+        raise EffectError(
+            f"a policy sets {effect.setting!r}, and nothing here can apply that. Give start() the "
+            f"optimizer, or give {type(self).__name__} a set_rate(effect) if that is not torch's."
+        )
 
     def after_entering(self) -> None:
         """The handler of `EnterStage` has run, and may have unfrozen weights or added a group."""
@@ -232,8 +258,8 @@ class Embedding(ABC):
 
     @property
     def handles_stages(self) -> bool:
-        """Whether `EnterStage` has a handler, so that a resume needs `enter_stages`."""
-        return self._stage_handler is not None
+        """Whether `EnterStage` has a handler, which may change the shape of what is loaded."""
+        return EnterStage in self._options.handlers
 
     # What travels inside the host's checkpoints.
 
@@ -245,13 +271,14 @@ class Embedding(ABC):
         run, state = self._running(), self.state
         ledger = self._position.ledger(state)
         if draft := self._draft:
+            bookmarks = {**draft.bookmarks, **self._gathered}
             record = Record(
-                draft.state, run.world.identity, draft.name, draft.kind, draft.bookmarks, ledger
+                draft.state, run.world.identity, draft.name, draft.kind, bookmarks, ledger
             )
         else:
-            record = Record(
-                state, run.world.identity, None, "resumable", run.world.bookmarks(state), ledger
-            )
+            notes = of_one_rank(self._own_notes() | {"streams": rng.capture()}, run.ranks)
+            bookmarks = {**run.world.bookmarks(state), **notes}
+            record = Record(state, run.world.identity, None, "resumable", bookmarks, ledger)
         return record.to_plain()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -259,16 +286,27 @@ class Embedding(ABC):
         if not self.is_running:
             self._loaded = state_dict or None
 
-    def enter_stages(self, state_dict: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
-        """Before the host loads its model and optimizers, prepare them for the stage it was in.
+    def before_loading(self, saved: Saved, objects: Mapping[str, Any]) -> None:
+        """Before the host loads, note how the program built `objects`, and enter the run's stages.
 
-        `state_dict` is what `load_state_dict` will be given, and `objects` what `start` will.
+        `saved` is the path that `latest_checkpoint()` gave, or what `load_state_dict` will be
+        given. It is None for a new run. `objects` are as in `start`.
         """
-        if self._stage_handler is not None and state_dict and not self.is_running:
-            state = Record.from_plain(state_dict).state
-            self._stage_handler.head_for(state.stages, objects)
-            for effect, then in stages_reached(self._policy, state):
-                self._stage_handler(effect, then)
+        if self.is_running:
+            return
+        origin, was_loading = _origin(saved), self._loading is not None
+        built = self._built_of(objects, origin.state.stages if origin else ())
+        if not was_loading:
+            built.note_seed(keeps_streams=self._may_load_streams)
+        if origin:
+            self._end_loading()
+            built.enter_again(self._policy, origin.state)
+            then, hosted = settings_in(origin.bookmarks, Ranks.of()), origin.bookmarks.get("hosted")
+            self._loading = Loading(built.objects, self._compared(objects), then, hosted)
+
+    def enter_stages(self, state_dict: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
+        """The same as `before_loading`, with a `state_dict` and the `objects`."""
+        self.before_loading(state_dict, objects)
 
     def may_save(self) -> bool:
         """Before a save of the host's own, show the guards every step. False if it has diverged."""
@@ -285,7 +323,6 @@ class Embedding(ABC):
         """
         self.fail(ConfigError("the host started again without finishing"))
         _check_names(self._options.objects, objects)
-        self._rate_watch = RateWatch({**objects, **self._options.objects})
         # `fresh` must not move a run that its host resumes in the same process.
         goes_on = self._loaded and self._loaded.get("run") == self._last_record.get("run")
         evaluate = only_numbers(self._options.evaluate or (lambda: self.evaluate()))
@@ -293,7 +330,10 @@ class Embedding(ABC):
             self._policy,
             self.folder if goes_on else self._given_folder,
             evolve(self._options, evaluate=evaluate, fresh=self._options.fresh and not goes_on),
-            Hosting(self._called(), self._payload(objects), objects, self._rate_watch.note),
+            self._hosting(objects),
+        )
+        self._rate_watch = RateWatch(
+            run.world.objects, run.world.optimizers, self.overrules_scheduler
         )
         run.open()
         self._hosted_run, self.folder = run, run.folder
@@ -323,24 +363,35 @@ class Embedding(ABC):
             self.open_run(objects)
         with self.closing_on_error():
             loaded, self._loaded = self._loaded, None
-            record = None if loaded is None else Record.from_plain(loaded)
-            state, ledger = (
-                (record.state, record.ledger) if record else (at or TrainState(), Ledger())
+            self._start(
+                objects, None if loaded is None else Record.from_plain(loaded), at, feed, scaler
             )
-            self._micro_batches, self._position = Pending(), Position(state, ledger)
-            if self._stage_handler is not None:
-                self._stage_handler.head_for(state.stages, objects)
-                self._stage_handler.check_entered(state.stages)
-            if feed is not None:
-                self._running().carry(feed)
-            self._rate_watch.watch(scaler)
-            self._heed(self._running().start(record, at=at))
-            if self._position.evaluation_was_due(self.state) and self._wants_hosts_score:
-                with rng.shielded():
-                    scores = self.evaluate()
-                self.evaluated(scores)
-            if self._position.epoch_is_over(self.state):
-                self.end_epoch()
+
+    def _start(
+        self,
+        objects: Mapping[str, Any],
+        record: Record | None,
+        at: TrainState | None,
+        feed: Feed | None,
+        scaler: Any,
+    ) -> None:
+        run, self._ledger = self._running(), record.ledger if record else Ledger()
+        self._position = Position(record.state if record else at or TrainState(), self._ledger)
+        self._micro_batches, self._has_stepped = Pending(), False
+        self._notes, is_own = notes_in(record.bookmarks if record else {}, run.ranks)
+        self._origin_folder = self._folder_of(record)
+        built = self._as_built(objects, record)
+        # A host's own checkpoint has only the streams of the rank that wrote it.
+        built.is_repeatable = not record or bool(record.checkpoint) or run.ranks.size == 1
+        self._before_start(built, record, is_own)
+        if feed is not None:
+            run.carry(feed)
+        self._rate_watch.watch(scaler)
+        self._heed(run.start(record, built, at))
+        self._built, self._last_built = None, built
+        if is_own and "streams" in self._notes and not run.world.has_accepted("seed"):
+            rng.restore(self._notes["streams"])
+        self._after_start()
 
     def step(
         self,
@@ -358,6 +409,7 @@ class Embedding(ABC):
         """
         run, state, rates = self._running(), self.state, self._rate_watch
         self._position.note_batch(state, last=last)
+        self._streams_between_steps = None
         if updated is None:
             updated = rates.stepped or rates.skips.scale_has_fallen()
         if self._micro_batches or not updated:
@@ -365,19 +417,29 @@ class Embedding(ABC):
         if not updated:
             progress.tick()
             return
-        rates.keep_the_policys(overrule=self.overrules_scheduler)
+        is_first, self._has_stepped = not self._has_stepped, True
+        if state.stopped and is_first and self._origin_folder:
+            # Some hosts take a batch before they look whether they are to stop.
+            self._restore(self._origin_folder, weights_only=False)
+            self._position = Position(state, self._ledger)
+            self.halt()
+            return
+        rates.keep_the_policys()
         if self._micro_batches:
             metrics, self._micro_batches = self._micro_batches.result(), Pending()
         if (skipped := rates.skips.take()) is not None:
             metrics = {SKIPPED: skipped, **(metrics or {})}
         self._position.note_update(state, evaluation_due=evaluation_due)
         self._heed(run.step(state, metrics, rates.take_applied()))
+        if evaluation_due:
+            self._streams_between_steps = rng.capture()
 
     def evaluated(self, metrics: Mapping[str, Any]) -> None:
         """Report the `metrics` of an evaluation that the host made on a schedule of its own.
 
         It counts unless `policies.evaluate` decides when to evaluate, or this step has a score.
         """
+        self._streams_between_steps = None
         if self._wants_hosts_score:
             self.dispatch(Evaluated(numbers_in(metrics)))
 
@@ -401,8 +463,17 @@ class Embedding(ABC):
             self.close_run()
 
     def fail(self, error: BaseException) -> None:
-        """Dispatch `Failed` for `error` and close the run, if it is open. The caller raises."""
-        self.close_run(error)
+        """Dispatch `Failed` for `error` and close the run, if it is open. The caller raises.
+
+        If what failed is an evaluation that `step` said was due, the finished steps are saved.
+        """
+        run, streams = self._hosted_run, self._streams_between_steps
+        try:
+            if run and streams and isinstance(error, Exception):
+                rng.restore(streams, same_process=True)
+                run.save_before(error)
+        finally:
+            self.close_run(error)
 
     def close_run(self, error: BaseException | None = None) -> None:
         """Close the logs and free the folder, if the run is open. `finish` and `fail` do this.
@@ -411,6 +482,7 @@ class Embedding(ABC):
         """
         if (run := self._hosted_run) is None:
             return
+        self._end_loading()
         # For a host that saves after the end. A full disk must not keep the folder locked.
         with suppress(Exception):
             self._last_record = self.state_dict()
@@ -419,6 +491,7 @@ class Embedding(ABC):
             run.close(error)
         finally:
             self._state, self._hosted_run = self.state, None
+            self._built = self._streams_between_steps = None
             self.after_close()
 
     @contextmanager
@@ -437,26 +510,131 @@ class Embedding(ABC):
             self.policy_evaluates or self._position.is_scored(self.state)
         )
 
-    def _payload(self, objects: Mapping[str, Any]) -> Payload:
-        def reshard_all() -> None:
-            # An evaluation leaves FSDP2's root gathered, and a host would take that for the model.
-            for module in map(module_of, objects.values()):
-                if module is not None:
-                    reshard(module)
+    def _hosting(self, objects: Mapping[str, Any]) -> Hosting:
+        schedulers = [name for name, each in objects.items() if is_scheduler(each)]
+        return Hosting(
+            self._called(),
+            Payload(self.how_to_resume, self._save, self._restore, self.after_commit),
+            objects,
+            others=lambda: None,
+            overruled=schedulers if self.overrules_scheduler else (),
+            may_evaluate=True,
+            set_rate=self.set_rate,
+        )
 
-        def save(folder: Path, draft: Manifest) -> None:
-            reshard_all()
-            self._draft = draft  # for `state_dict`, which the host asks for in its own way
-            try:
-                self.save(folder, draft.kind == "weights")
-            finally:
-                self._draft = None
+    def _save(self, folder: Path, draft: Manifest) -> None:
+        self._reshard()
+        self._draft = draft  # for `state_dict`, which the host asks for in its own way
+        try:
+            self.save(folder, draft.kind == "weights")
+        finally:
+            self._draft = None
 
-        def restore(folder: Path, weights_only: bool) -> None:
-            reshard_all()
-            self.restore(folder, weights_only)
+    def _restore(self, folder: Path, weights_only: bool) -> None:
+        self._reshard()
+        self.restore(folder, weights_only)
 
-        return Payload(self.how_to_resume, save, restore, self.after_commit)
+    def _reshard(self) -> None:
+        """An evaluation leaves FSDP2's root gathered, and a host would take that for the model."""
+        for module in map(module_of, self._running().world.objects.values()):
+            if module is not None:
+                reshard(module)
+
+    def _folder_of(self, record: Record | None) -> Path | None:
+        """That of the checkpoint which the host has loaded, if it is one of this run's."""
+        folder = record and record.checkpoint and Catalog(self.folder).path(record.checkpoint)
+        return folder if folder and folder.is_dir() else None
+
+    def _will_train(self, record: Record) -> bool:
+        state = record.state
+        return not (state.stopped and reduce(self._policy, state, RunStarted())[0].stopped)
+
+    def _own_notes(self) -> dict[str, Any]:
+        """What a resume needs to know of this rank's place in the host's loop."""
+        return {}
+
+    def _before_start(self, built: Built, record: Record | None, is_own: bool) -> None:
+        """`is_own` says whether the notes are this rank's."""
+        return
+
+    def _after_start(self) -> None:
+        """Make up for what came after the checkpoint's step."""
+        if self._position.evaluation_was_due(self.state) and self._wants_hosts_score:
+            self._streams_between_steps = rng.capture()
+            self.evaluated(self.evaluate())
+        if self._position.epoch_is_over(self.state):
+            self.end_epoch()
+
+    # The program as it was built.
+
+    def _compared(self, objects: Mapping[str, Any]) -> Mapping[str, Any]:
+        return objects
+
+    def _built_of(self, objects: Mapping[str, Any], stages: Sequence[str]) -> Built:
+        """Optimizers outlive a run where a host trains again, and a group is added only once."""
+        everything = {**self._compared(objects), **self._options.objects}
+        if (built := self._built) is None or not _are_the_same(built.objects, everything):
+            built = Built(everything, self._options.handlers, Ranks.of(), self.after_entering)
+            self._built, self._last_built = built, self._built or self._last_built
+        last = self._last_built
+        if last and not built.entered and _have_one_optimizer(last.objects, everything):
+            is_on_the_way = last.entered == list(stages[: len(last.entered)])
+            built.entered = list(last.entered) if is_on_the_way else []
+        return built
+
+    def _as_built(self, objects: Mapping[str, Any], record: Record | None) -> Built:
+        stages, earlier = record.state.stages if record else (), self._built
+        built, was_guarded = self._built_of(objects, stages), self._loading is not None
+        self._end_loading()
+        if not (record and self._may_load_streams and built is earlier):
+            built.note_seed()
+        if record is None:
+            return built
+        if self.handles_stages and built.entered != list(stages):
+            raise ConfigError(
+                f"the host has loaded a checkpoint of the stage {stages[-1]!r} before the handler "
+                f"of EnterStage prepared the model and the optimizer for it. {self.how_to_prepare}"
+            )
+        then = settings_in(record.bookmarks, Ranks.of())
+        if built is not earlier:
+            for name in (each for each in objects if each in then):
+                self._check_is_as_built(name, objects[name], then[name])
+            built.settings.take_as_loaded(objects)
+        for name in () if was_guarded else objects:
+            if is_another_class(objects[name], then.get(name, {})):
+                raise ConfigError(
+                    f"the host has given {name!r} the saved state of another class. "
+                    + self.how_to_resume
+                )
+        built.settings.look_again(then)
+        return built
+
+    def _check_is_as_built(self, name: str, value: Any, then: Mapping[str, Any]) -> None:
+        """A load replaces an object's settings, but for an optimizer's defaults and functions."""
+        if is_optimizer(value):
+            saved = [each for each in then.values() if not each.get("late")]
+            is_known = any(
+                all(
+                    has_settings(group, type(bare(value)), each)
+                    for group, each in zip(groups, saved, strict=False)
+                )
+                for groups in self._likely_groups(bare(value))
+            )
+        else:
+            is_known = isinstance(value, LambdaLR) or not is_scheduler(value)
+        if not is_known:
+            raise ConfigError(
+                f"the host has loaded the settings of {name!r} before functrain saw them, so an "
+                f"edit of the program would be ignored. {self.how_to_prepare}"
+            )
+
+    def _likely_groups(self, optimizer: Any) -> Iterator[Sequence[Mapping[str, Any]]]:
+        yield [getattr(optimizer, "defaults", {})] * len(optimizer.param_groups)
+
+    def _end_loading(self) -> None:
+        if self._loading is not None:
+            self._loading.close()
+        self._loading = None
 
     def _called(self) -> str:
         """What a user writes to build it, for messages."""
@@ -470,6 +648,25 @@ class Embedding(ABC):
         if self._hosted_run is None:
             raise ConfigError(f"this works only while the host trains with {type(self).__name__}")
         return self._hosted_run
+
+
+def _origin(saved: Saved) -> Manifest | Record | None:
+    if not isinstance(saved, str | os.PathLike):
+        return Record.from_plain(saved) if saved else None
+    path = Path(saved).resolve()
+    folder = next((each for each in (path, path.parent) if each.parent.name == FOLDER), None)
+    entry = folder and Catalog(folder.parent.parent).entry(folder.name)
+    return entry if isinstance(entry, Manifest) else None
+
+
+def _are_the_same(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """A host may wrap its model in between."""
+    return one.keys() == other.keys() and _have_one_optimizer(one, other)
+
+
+def _have_one_optimizer(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    ids = [[id(bare(e)) for e in each.values() if is_optimizer(e)] for each in (one, other)]
+    return ids[0] == ids[1]
 
 
 def _check_names(extras: Mapping[str, Any], hosted: Mapping[str, Any]) -> None:

@@ -9,22 +9,24 @@ import torch
 
 from functrain.checkpoint.record import Ledger
 from functrain.core.counts import Count, add_up, split_counts
-from functrain.core.effects import Effect, EnterStage, SetRate, StepObject
 from functrain.core.state import TrainState
 from functrain.errors import EffectError
-from functrain.tensors.param_groups import is_optimizer
+from functrain.tensors.param_groups import INITIAL, Optimizers, bare, is_optimizer, set_value
 from functrain.tensors.weighing import Mean
 
 
 class RateWatch:
-    """Watches optimizers whose rates a host's scheduler may move too."""
+    """Watches optimizers whose rates a host's scheduler may move too.
 
-    def __init__(self, objects: Mapping[str, Any]) -> None:
+    Where a schedule drives a group, that is undone if `overrules`, and otherwise refused.
+    """
+
+    def __init__(self, objects: Mapping[str, Any], scheduled: Optimizers, overrules: bool) -> None:
+        self._scheduled, self._overrules = scheduled, overrules
         self._named = {name: each for name, each in objects.items() if is_optimizer(each)}
         self._optimizers = list(self._named.values())
         self._hooks: list[Any] = []
         self._applied: dict[str, Any] = {}
-        self._as_set: list[Any] | None = None
 
     @property
     def stepped(self) -> bool:
@@ -36,9 +38,8 @@ class RateWatch:
         for name, wrapped in self._named.items():
             # A wrapper, or an object that only looks like an optimizer, has nowhere to keep a hook.
             with suppress(AttributeError):
-                optimizer = getattr(wrapped, "optimizer", wrapped)
                 hook = partial(self._before_update, name)
-                self._hooks.append(optimizer.register_step_pre_hook(hook))
+                self._hooks.append(bare(wrapped).register_step_pre_hook(hook))
 
     def unwatch(self) -> None:
         while self._hooks:
@@ -46,6 +47,7 @@ class RateWatch:
 
     def _before_update(self, name: str, optimizer: Any, *arguments: object) -> None:
         self.skips.before_update(optimizer)
+        self.keep_the_policys()
         rate = optimizer.param_groups[0].get("lr")
         self._applied[name] = rate.clone() if torch.is_tensor(rate) else rate
 
@@ -58,31 +60,17 @@ class RateWatch:
             name: each.param_groups[0].get("lr") for name, each in self._named.items()
         } | applied
 
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
-
-    def _rates(self) -> list[Any]:
-        # A tensor may be on a device, and looking at it would make the host wait.
-        return [None if torch.is_tensor(g.get("lr")) else g.get("lr") for g in self._groups()]
-
-    def note(self, effect: Effect) -> None:
-        """Remember the rates as the policy left them, once it has set one."""
-        sets_rate = isinstance(effect, SetRate) and effect.setting == "lr"
-        if sets_rate or (self._as_set is not None and isinstance(effect, StepObject)):
-            self._as_set = self._rates()
-        elif isinstance(effect, EnterStage):  # which may leave the rate to the host
-            self._as_set = None
-
-    def keep_the_policys(self, *, overrule: bool) -> None:
-        """Undo what a host's scheduler did to the rates that the policy set, or else refuse it."""
-        rows = zip(self._groups(), self._as_set or (), self._rates(), strict=False)
-        for group, ours, found in rows:
-            if overrule and ours is not None:
-                group["lr"] = ours
-            elif found != ours:
+    def keep_the_policys(self, *, overrule: bool = False) -> None:
+        groups = (group for each in self._optimizers for group in each.param_groups)
+        new = [id(group) for group in groups if INITIAL + "lr" not in group]
+        for group, rate in self._scheduled.scheduled_rates():
+            if overrule or self._overrules or id(group) in new:
+                set_value(group, "lr", rate)
+            # A tensor may be on a device, and looking at it would make the host wait.
+            elif not torch.is_tensor(group["lr"]) and group["lr"] != rate:
                 raise EffectError(
-                    f"the policy set the learning rate to {ours}, and something else changed it to "
-                    f"{found}. Remove the host's scheduler, or follow_schedule."
+                    f"the policy set the learning rate to {rate}, and something else changed it to "
+                    f"{group['lr']}. Remove the host's scheduler, or follow_schedule."
                 )
 
 
@@ -122,6 +110,7 @@ class Pending:
     def __init__(self) -> None:
         self._means = Mean()
         self._counts: dict[str, Count] = {}
+        self._batches = 0
 
     def __bool__(self) -> bool:
         return bool(self._means)
@@ -129,11 +118,21 @@ class Pending:
     def add(self, metrics: Mapping[str, Any]) -> None:
         means, counts = split_counts(metrics)
         self._means.add(means)
+        self._batches += 1
         if counts:
             self._counts = add_up([self._counts, counts])
 
     def result(self) -> dict[str, Any]:
         return self._means.result() | self._counts
+
+    def state_dict(self) -> dict[str, Any]:
+        counts = {name: list(each) for name, each in self._counts.items()}
+        return {"batches": self._batches, "means": self._means.result(), "counts": counts}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._batches = saved["batches"]
+        self._means.add({name: float(each) for name, each in saved["means"].items()}, self._batches)
+        self._counts = {name: Count(*each) for name, each in saved["counts"].items()}
 
 
 class Position:

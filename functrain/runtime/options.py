@@ -15,8 +15,8 @@ from functrain.core import checks
 from functrain.core.config import leaves
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
-from functrain.runtime.effects import Handler, check_handlers
 from functrain.runtime.evaluation import Evaluator
+from functrain.runtime.handlers import Handler, check_handlers
 from functrain.serialization.objects import check_objects
 from functrain.trackers.protocol import Tracker
 

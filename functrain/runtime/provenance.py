@@ -1,32 +1,33 @@
 """The program behind a live run: what a checkpoint records of it, and how a start compares."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from attrs import evolve
 
-from functrain.checkpoint.program import Change, Consent, Program, targets_in
+from functrain.checkpoint.program import Change, Consent, Program, Settings, targets_in
 from functrain.checkpoint.resume_plan import Place, ResumePlan, check_program
 from functrain.checkpoint.schedule_record import ScheduleRecord, Schedules
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
 from functrain.core.toolkit import parse_target
 from functrain.distributed.ranks import Ranks
-from functrain.runtime.settings import BuiltSettings
+from functrain.runtime.built import Built
 from functrain.serialization.objects import cursors
+from functrain.tensors import rng
 from functrain.tensors.param_groups import Optimizers
 
-# A process that nothing has seeded has a larger one.
-_SEEDS = 1 << 32
 _FORESEEN_STEPS = 1 << 20
 
 
 class Provenance:
     """Make it on every rank, before anything is loaded. The config and the seed are the main one's.
 
-    `own` are the objects that functrain saves. After `check`, `changes` are those accepted.
+    `own` are the objects that functrain saves, and a host saves the rest of what was `built`.
+    A schedule replaces the schedulers that are `overruled`.
+    After `check`, `changes` are those accepted.
     """
 
     def __init__(
@@ -34,21 +35,20 @@ class Provenance:
         policy: Policy,
         own: Mapping[str, Any],
         config: Mapping[str, Any],
-        settings: BuiltSettings,
+        built: Built,
         ranks: Ranks,
+        overruled: Collection[str] = (),
     ) -> None:
-        config, seed = ranks.on_main(lambda: (config, _seed()))
-        self.program = Program(policy, list(own), config, seed)
+        config, seed = ranks.on_main(lambda: (config, built.seed))
+        hosted = [name for name in built.objects if name not in own]
+        self.program = Program(policy, list(own), config, seed, hosted=hosted, overruled=overruled)
         self._saved = [name for name in own if name not in cursors(own)]
-        self._settings, self._ranks = settings, ranks
+        self._built, self._settings, self._ranks = built, built.settings, ranks
         self._of_other_ranks: dict[str, Any] = {}
         self.changes: list[Change] = []
 
     def _as_this_rank_saw(self, plan: ResumePlan) -> dict[str, Any]:
-        then = dict(plan.bookmarks)
-        if own := then.get("rank_settings", {}).get(f"{self._ranks.rank}/{self._ranks.size}"):
-            then["settings"] = own
-        return then
+        return {**plan.bookmarks, "settings": settings_in(plan.bookmarks, self._ranks)}
 
     def check(self, plan: ResumePlan, consent: Consent, place: Place) -> None:
         """Refuse a program that has changed. The stages' handlers have shaped the objects."""
@@ -64,16 +64,16 @@ class Provenance:
 
     def begun_anew(self) -> list[str]:
         """An optimizer or scheduler of another class is never given the saved one's state."""
-        return [name for name in self._saved if self.has_changed(f"{name}.class")]
+        return [name for name in self._built.objects if self.has_changed(f"{name}.class")]
 
     @contextmanager
     def loading(self, plan: ResumePlan, optimizers: Optimizers) -> Iterator[None]:
         """Around the load. Afterwards the program has won wherever it differs."""
-        then, anew = self._as_this_rank_saw(plan).get("settings", {}), self.begun_anew()
-        with self._settings.loading(
-            {name: each for name, each in then.items() if name not in anew}
-        ):
+        then = settings_in(plan.bookmarks, self._ranks)
+        with self._settings.loading(then, self.begun_anew()):
             yield
+        if self.has_changed("seed") and self._built.streams:
+            rng.restore(self._built.streams, same_process=True)
         if self.has_changed("schedule"):
             optimizers.to_bases(targets_in(plan.bookmarks, plan.state))
         self.schedule = ScheduleRecord(
@@ -103,7 +103,7 @@ class Provenance:
     def gather(self) -> None:
         """On every rank, before a save. A pipeline's stages each have settings of their own."""
         if (size := self._ranks.size) > 1 and (
-            found := self._ranks.gather_on_main(self._settings.recorded())
+            found := self._ranks.gather_on_main(self._settings.recorded(self.program.hosted))
         ):
             self._of_other_ranks = {f"{n}/{size}": e for n, e in enumerate(found) if e != found[0]}
 
@@ -116,10 +116,17 @@ class Provenance:
             **self.summary(),
             "seeds": list(dict.fromkeys(seeds)),
             "schedule": self.schedule.spans(state),
-            "settings": self._settings.recorded(),
+            "settings": self._settings.recorded(self.program.hosted),
+            **({"hosted": hosted} if (hosted := self.program.hosted) else {}),
             **({"rank_settings": self._of_other_ranks} if self._of_other_ranks else {}),
         }
 
 
-def _seed() -> int | None:
-    return seed if (seed := torch.initial_seed()) < _SEEDS else None
+def settings_in(bookmarks: Mapping[str, Any], ranks: Ranks) -> Settings:
+    """Those that this rank had."""
+    own = bookmarks.get("rank_settings", {}).get(f"{ranks.rank}/{ranks.size}")
+    # A host may have sorted the keys of its JSON.
+    return {
+        name: dict(sorted(groups.items(), key=lambda each: each[1].get("number", 0)))
+        for name, groups in (own or bookmarks.get("settings", {})).items()
+    }

@@ -82,13 +82,17 @@ class Rescue:
             and self.all_can_save(state, why)
         )
 
+    def is_worth_saving(self, error: Exception, state: TrainState) -> bool:
+        is_sound = not isinstance(error, RankError | InexactResume)
+        return is_sound and self.all_want_to_save(state, "failed")
+
     def absorbs(self, error: Exception, cause: Unperformed | None, state: TrainState) -> bool:
         """With no `cause` an evaluation has failed. That, and a stage, a resume comes to again."""
-        is_sound, owed = not isinstance(error, RankError | InexactResume), None
+        is_sound, owed = True, None
         if cause is not None and type(cause.effect) is not EnterStage:
             owed = as_owed(cause)
             is_sound &= owed is not None and not isinstance(cause.effect, StepObject | Restore)
-        if is_sound and self.all_want_to_save(state, "failed"):
+        if is_sound and self.is_worth_saving(error, state):
             self.owed = owed
             return True
         self.touch()

@@ -37,9 +37,9 @@ from functrain.data.observer import OBSERVER
 from functrain.distributed import progress
 from functrain.errors import CheckpointError, ConfigError
 from functrain.runtime import commands
+from functrain.runtime.built import Built
 from functrain.runtime.options import Options
 from functrain.runtime.rescue import owed_effects
-from functrain.runtime.settings import BuiltSettings
 from functrain.runtime.signals import Signals, exit_for
 from functrain.runtime.watchdog import Watchdog
 from functrain.runtime.world import Hosting, RealWorld, as_warning
@@ -65,6 +65,7 @@ class Run:
         check_policy("policy", policy)
         host = host or Hosting()
         self._policy, self._call, self._is_hosted = policy, host.call, host.payload is not None
+        self._may_evaluate = host.may_evaluate
         self._storage, self._on_signal = options.storage, options.on_signal
         self._signals = Signals(options.signals)
         self.world = RealWorld(policy, lock.local(folder), options, host, self._signals)
@@ -114,7 +115,7 @@ class Run:
     def start(
         self,
         loaded: Record | None = None,
-        built: BuiltSettings | None = None,
+        built: Built | None = None,
         at: TrainState | None = None,
     ) -> TrainState:
         """A host gives what was in the checkpoint that it has `loaded`, and what was `built`."""
@@ -124,6 +125,7 @@ class Run:
             has_evaluator=bool(world.evaluators),
             is_own_loop=self.is_own_loop,
             is_hosted=self._is_hosted,
+            host_evaluates=self._may_evaluate,
         )
         plan = world.resume(loaded, built, _first_state(at))
         driver = self.driver = Driver(self._policy, plan.state, world)
@@ -195,7 +197,7 @@ class Run:
                 mailbox,
                 self._objection_to,
                 wait,
-                self._time_a_save,
+                lambda: self.save_unheld("timed"),
                 self.log,
             )
             state = self._follow_up(driver)
@@ -206,11 +208,8 @@ class Run:
     def _after_first_step(self, state: TrainState) -> None:
         world, self._has_stepped = self.world, True
         world.buckets.close()
-        facts = {
-            "has_own_rate": world.optimizers.own_rate is not None,
-            "is_hosted": self._is_hosted,
-        }
-        self.ranks.all_do(lambda: world.setup.check_first_step(state, **facts))
+        has_own_rate = world.optimizers.own_rate is not None
+        self.ranks.all_do(lambda: world.setup.check_first_step(state, has_own_rate=has_own_rate))
         if not world.own:
             return
         for cursor in cursors(world.own).values():
@@ -233,7 +232,7 @@ class Run:
         self._checked_save = world.rescue.saved_step
         if driver.state.stopped:
             return driver.state
-        if has_saved and self._has_stepped and not self._is_hosted:
+        if has_saved and self._has_stepped:
             self.ranks.all_do(world.setup.check_saved)
         with self._saving_if_refused(driver):
             world.setup.refuse_noted()
@@ -241,12 +240,12 @@ class Run:
             world.heed_deadline()
         return driver.heed() if has_saved else driver.state
 
-    def _time_a_save(self) -> None:
+    def save_unheld(self, why: str) -> None:
         """Like an interruption's, its checkpoint is held by nobody, and leaves no mark."""
         if self.driver and may_save(self._policy, state := self.driver.state, resumable=True):
             self.driver.check_weights()
             if self.driver.state is state and not state.stopped:
-                self.world.save(state, f"{step_name(state.step)}-timed", "resumable")
+                self.world.save(state, f"{step_name(state.step)}-{why}", "resumable")
 
     @contextmanager
     def _saving_if_refused(self, driver: Driver) -> Iterator[None]:
@@ -259,6 +258,13 @@ class Run:
                 if rescue.saved_step != state.step and not self.world.diverged(state):
                     self.world.save(state, f"{step_name(state.step)}-interrupted", "resumable")
             raise
+
+    def save_before(self, error: Exception) -> None:
+        """A host has failed between two steps, as in an evaluation of its own."""
+        driver, is_running = self.driver, self.phase == "running"
+        if driver and is_running and self.world.rescue.is_worth_saving(error, driver.state):
+            with as_warning("could not save the finished steps"):
+                driver.dispatch(Interrupted(type(error).__name__))
 
     def _objection_to(self, told: Told) -> str | None:
         state, world = self.state or TrainState(), self.world

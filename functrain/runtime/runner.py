@@ -13,8 +13,8 @@ from functrain.core.events import Event
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
-from functrain.runtime.effects import Handler
 from functrain.runtime.evaluation import Evaluator
+from functrain.runtime.handlers import Handler
 from functrain.runtime.options import Options
 from functrain.runtime.run import Run
 from functrain.serialization.objects import Cursor

@@ -1,11 +1,11 @@
 """The objects' settings as the program built them. It owns those, and a checkpoint owns the state.
 
-They are those of optimizers, torch's schedulers and averages, and which parameters are frozen.
+They are those of optimizers, schedulers and averages, and which parameters are frozen.
 """
 
 import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakValueDictionary
@@ -21,6 +21,13 @@ from functrain.tensors import schedule_free
 from functrain.tensors.modules import plain_parameters, reshard
 from functrain.tensors.optimizer_loading import setting_in_place
 from functrain.tensors.param_groups import INITIAL, bare
+from functrain.tensors.schedulers import (
+    is_scheduler,
+    schedulers_in,
+    schedulers_of,
+    set_rates_again,
+    take_up_new_groups,
+)
 
 _FROZEN, _FLIPPED = "requires_grad", "flipped"
 # These say how an update is computed, and not what it is.
@@ -40,6 +47,7 @@ class BuiltSettings:
         self._objects = objects
         self._built = self._read(bases=True)
         self._trained = self._flags()
+        self._originals = self._copies()
         self._used = {name for name, each in objects.items() if id(bare(each)) in _used}
         for each in map(bare, objects.values()):
             with suppress(TypeError):  # if it allows no weak reference
@@ -66,6 +74,16 @@ class BuiltSettings:
                 found.setdefault(name, {})[key] = kind | values
         return found
 
+    def _copies(self) -> dict[tuple[str, str], Values]:
+        return {
+            (name, key): {k: _own(v) for k, v in holder.items()} if key else _arguments(holder)
+            for name, key, _, holder in self._holders()
+        }
+
+    def take_as_loaded(self, names: Collection[str]) -> None:
+        """A host has loaded these objects already, so they have the values of the checkpoint."""
+        self._used.update(names)
+
     def _modules(self) -> dict[str, nn.Module]:
         return {n: m for n, each in self._objects.items() if (m := module_of(each)) is not None}
 
@@ -80,6 +98,9 @@ class BuiltSettings:
         """What a stage's handler changes counts as built, since a resume calls it again."""
         before, flags = self._read(bases=True), self._flags()
         yield
+        for each in self._objects.values():
+            take_up_new_groups(each)
+        self._originals = self._copies()
         built, self._built = self._built, self._read(bases=True)
         for name, groups in self._built.items():
             for key, values in groups.items():
@@ -91,6 +112,13 @@ class BuiltSettings:
             if _FROZEN in self._built.get(name, {}).get("", ()):
                 self._built[name][""][_FROZEN] = _summary(now)
 
+    def look_again(self, then: Settings) -> None:
+        """A program may freeze layers after its host has loaded, and so did it the first time."""
+        for name, flags in self._flags().items():
+            saved = then.get(name, {}).get("", {}).get("built", {})
+            if saved.get(_FROZEN) == _summary(flags):
+                self._trained[name], self._built[name][""][_FROZEN] = flags, _summary(flags)
+
     def as_built(self) -> Settings:
         return {
             name: {
@@ -99,8 +127,8 @@ class BuiltSettings:
             for name, groups in self._built.items()
         }
 
-    def recorded(self) -> dict[str, dict[str, Any]]:
-        """For a checkpoint."""
+    def recorded(self, hosted: Collection[str] = ()) -> dict[str, dict[str, Any]]:
+        """For a checkpoint. A host knows the parameters of `hosted` optimizers only by position."""
         record: dict[str, dict[str, Any]] = {}
         for name, groups in self._read(bases=False).items():
             for key, live in groups.items():
@@ -114,6 +142,11 @@ class BuiltSettings:
             was = self._trained[name]
             if flipped := [key for key, each in flags.items() if each != was.get(key, each)]:
                 record[name][""][_FLIPPED] = flipped
+        names = {id(each): name for name, each in named_parameters(self._objects).items()}
+        for name, key, number, group in self._holders() if hosted else ():
+            if key and name in hosted:
+                parameters = [names.get(id(each)) for each in group.get("params", ())]
+                record[name][key] |= {"number": number, "params": parameters}
         return record
 
     def _freeze_as_saved(self, then: Settings) -> None:
@@ -126,43 +159,100 @@ class BuiltSettings:
                     parameters[key].requires_grad_(not self._trained[name][key])
 
     @contextmanager
-    def loading(self, then: Settings) -> Iterator[None]:
-        """Around a load. Afterwards the program has won wherever it differs from `then`."""
+    def loading(self, then: Settings, anew: Collection[str] = ()) -> Iterator[None]:
+        """Around a load, or after a host's. The program then wins wherever it differs from `then`.
+
+        The objects that begin `anew` have been given nothing.
+        """
         self._freeze_as_saved(then)
-        originals = {
-            (name, key): {k: _own(v) for k, v in holder.items()} if key else _arguments(holder)
-            for name, key, _, holder in self._holders()
-        }
         yield
+        kept = {name: each for name, each in then.items() if name not in anew}
+        for name, optimizer in self._objects.items():
+            if is_optimizer(optimizer) and name in then:
+                self._keep_ratios(name, then[name])
         for name, key, number, holder in self._holders():
-            saved = counterpart(then.get(name, {}), key, number) or {}
-            built, own = self._built.get(name, {}).get(key, {}), originals.get((name, key), {})
+            saved = counterpart(kept.get(name, {}), key, number) or {}
+            built = self._built.get(name, {}).get(key, {})
+            own = self._originals.get((name, key), {})
             for setting, value in built.items():
                 was = saved.get("built", {}).get(setting, value)
                 if name in self._used and value == saved.get("live", {}).get(setting, was):
                     built[setting] = value = was
-                if key and INITIAL + setting in holder and isinstance(value, int | float):
+                # A base that the run has moved stays so, unless the program has another now.
+                is_new = value != was or setting not in saved.get("built", {})
+                if (
+                    key
+                    and is_new
+                    and INITIAL + setting in holder
+                    and isinstance(value, int | float)
+                ):
                     holder[INITIAL + setting] = value
                 if value != was and key:
                     self._change(name, number, holder, setting, was, own)
                 elif value != was and setting in own:
                     setattr(*own[setting])
+                    set_rates_again(own[setting][0])
+        for name, optimizer in self._objects.items():
+            if is_optimizer(optimizer) and name in then:
+                self._rejoin_schedulers(name, then, kept)
+
+    def _keep_ratios(self, name: str, then: Mapping[str, Any]) -> None:
+        """Groups that the run has added keep their ratio to the first, if that has a new rate."""
+        was = next(iter(then.values()))["built"].get("lr")
+        now = next(iter(self._built[name].values())).get("lr")
+        if name in self._used or not (isinstance(was, float) and isinstance(now, float) and was):
+            return
+        for owner, key, _, group in self._holders():
+            is_late = owner == name and key not in self._built[name]
+            if is_late and INITIAL + "lr" in group and now != was:
+                group[INITIAL + "lr"] *= now / was
+
+    def _rejoin_schedulers(self, name: str, then: Settings, kept: Settings) -> None:
+        """A scheduler and the groups that it drives must be at one point of its course."""
+        schedulers = schedulers_of(self._objects[name], self._objects)
+        going_on = [each for key, each in schedulers.items() if key in kept]
+        is_gone = any(
+            "class" in each.get("", {}).get("built", ()) and key not in self._objects
+            for key, each in then.items()
+        )
+        first = next(iter(then[name].values()))
+        base, live = first["built"].get("lr"), first.get("live", {}).get("lr")
+        for owner, key, number, group in self._holders():
+            if owner != name or not (own := self._originals.get((name, key))):
+                continue
+            if not going_on and (schedulers or is_gone):
+                for setting in self._built[name][key].keys() & own.keys():
+                    group[setting] = setting_in_place(own[setting], group.get(setting))
+            elif going_on and base and not counterpart(kept.get(name, {}), key, number):
+                rate = float(own[INITIAL + "lr" if INITIAL + "lr" in own else "lr"])
+                for each in going_on:
+                    take_up_new_groups(each)
+                _set_base(going_on, number, rate)
+                rate *= 1 if live is None else live / base
+                group["lr"] = setting_in_place(rate, group["lr"])
 
     def _change(
         self, name: str, number: int, group: Values, setting: str, was: Any, own: Values
     ) -> None:
         value: Any = own.get(INITIAL + setting, own[setting])
-        optimizer = self._objects[name]
-        schedulers = [
-            e for e in self._objects.values() if getattr(e, "optimizer", None) is optimizer
-        ]
+        schedulers = list(schedulers_of(self._objects[name], self._objects).values())
         if setting == "lr" and schedulers and was:
             # torch's schedulers go on from the group's rate, or from their own copy of its base.
-            for scheduler in (inner for each in schedulers for inner in _schedulers_in(each)):
-                if number < len(getattr(scheduler, "base_lrs", ())):
-                    scheduler.base_lrs[number] = float(value)
+            _set_base(schedulers, number, float(value))
             value = float(group["lr"]) * float(value) / was
         group[setting] = setting_in_place(value, group.get(setting))
+
+
+def has_settings(group: Mapping[str, Any], kind: type, saved: Mapping[str, Any]) -> bool:
+    """Whether a group like this, in this `kind` of optimizer, was built as the `saved` one was."""
+    now = {"class": kind.__name__, **_of_group(group, bases=True)}
+    return all(now.get(key) == value for key, value in saved["built"].items())
+
+
+def _set_base(schedulers: list[Any], number: int, rate: float) -> None:
+    for scheduler in (inner for each in schedulers for inner in schedulers_in(each)):
+        if number < len(getattr(scheduler, "base_lrs", ())):
+            scheduler.base_lrs[number] = rate
 
 
 def _own(value: Any) -> Any:
@@ -211,15 +301,15 @@ def _of_object(value: Any) -> Values:
     if isinstance(value, Overlay):
         return value._settings()
     found = {key: _plain(each) for key, (_, _, each) in _arguments(value).items()}
-    found |= {"class": type(value).__name__} if isinstance(value, LRScheduler) else {}
+    found |= {"class": type(value).__name__} if is_scheduler(value) else {}
     return {key: each for key, each in sorted(found.items()) if each is not ...}
 
 
 def _arguments(value: Any) -> dict[str, tuple[Any, str, Any]]:
     """Where a scheduler, and each one inside it, keeps what it was built with."""
     found = {}
-    for number, scheduler in enumerate(_schedulers_in(value)):
-        for key in inspect.signature(type(scheduler)).parameters.keys() - _POSITIONS:
+    for number, scheduler in enumerate(schedulers_in(value)):
+        for key in _argument_names(scheduler) - _POSITIONS:
             names = (each for each in (key, f"{key}s", f"_{key}") if each in vars(scheduler))
             if attribute := next(names, None):
                 place = f"{number}.{key}" if number else key
@@ -227,23 +317,23 @@ def _arguments(value: Any) -> dict[str, tuple[Any, str, Any]]:
     return found
 
 
+def _argument_names(scheduler: Any) -> set[str]:
+    if isinstance(scheduler, LRScheduler):
+        return set(inspect.signature(type(scheduler)).parameters)
+    # Other libraries keep what they derive from their arguments, and a load replaces that too.
+    return {key for key in vars(scheduler) if not key.startswith("_")}
+
+
 def _so_far(built: Values, value: Any) -> Values:
     """A scheduler's function may change where the run has not been."""
 
     def cut(each: Any) -> Any:
         if isinstance(each, dict):
-            return {step: v for step, v in each.items() if int(step) < value.last_epoch}
+            reached = max((getattr(e, "last_epoch", 0) for e in schedulers_in(value)), default=0)
+            return {step: v for step, v in each.items() if int(step) < reached}
         return [cut(item) for item in each] if isinstance(each, list) else each
 
     return {key: cut(each) for key, each in built.items()}
-
-
-def _schedulers_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, LRScheduler):
-        yield value
-        for held in vars(value).values():
-            for each in held if isinstance(held, list | tuple) else ():
-                yield from _schedulers_in(each)
 
 
 def _summary(flags: Mapping[str, bool]) -> str:

@@ -10,7 +10,6 @@ from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 from torch import nn
-from torch.optim.lr_scheduler import LRScheduler
 
 from functrain.checkpoint.program import Change, Consent, accepting, explain
 from functrain.core.anatomy import contents, parts
@@ -23,7 +22,8 @@ from functrain.errors import ConfigError, EffectError
 from functrain.serialization.objects import Overlay, is_optimizer, module_of
 from functrain.tensors import updates
 from functrain.tensors.modules import reshard
-from functrain.tensors.param_groups import INITIAL
+from functrain.tensors.param_groups import INITIAL, bare
+from functrain.tensors.schedulers import driven_by, is_kind_of_scheduler, is_scheduler
 from functrain.tensors.torch_private import TRAINS_DIFFERENTLY, has_scheduler, version_of
 
 _HELD_LEVELS = 3
@@ -33,6 +33,7 @@ _open: WeakSet["Setup"] = WeakSet()
 class Setup:
     """`objects` are the run's. `say` tells of a refusal that was accepted, and `call` runs it.
 
+    `others` gives what else is saved, or None if a host alone knows that.
     While it `is_aside`, as in an evaluation, an update is not the run's training.
     """
 
@@ -43,7 +44,9 @@ class Setup:
         consent: Consent,
         call: str,
         say: Callable[[Sequence[Change]], None],
+        others: Callable[[], Sequence[Any] | None],
     ) -> None:
+        self._others = others
         self._policy, self._objects, self._consent = policy, objects, consent
         self._call, self._say, self._accepted = call, say, set[str]()
         self._met: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -72,10 +75,12 @@ class Setup:
         problems, self.noted = self.noted, []
         self.refuse(problems)
 
-    def check_chain(self, *, has_evaluator: bool, is_own_loop: bool, is_hosted: bool) -> None:
+    def check_chain(
+        self, *, has_evaluator: bool, is_own_loop: bool, is_hosted: bool, host_evaluates: bool
+    ) -> None:
         """A loop of the user's, or a host, may evaluate by itself, and a host may set the rate."""
         problems = []
-        if not is_hosted and (has_evaluator or not is_own_loop):
+        if not host_evaluates and (has_evaluator or not is_own_loop):
             for name, stage in unheard_monitors(self._policy):
                 where = "" if stage is None else f" in the stage {stage!r}"
                 needs = "policies.evaluate(trigger)" + ", and evaluate=" * (not has_evaluator)
@@ -130,12 +135,14 @@ class Setup:
     def _holds(self, wanted: Any) -> bool:
         return id(wanted) in self._held()
 
+    def _saved(self) -> list[Any]:
+        return [*self._objects.values(), *(self._others() or ())]
+
     def _held(self) -> set[int]:
         """The objects, and what they hold. One that is no module is trusted to save all that."""
-        level = [
-            each for each in self._objects.values() if not isinstance(each, LRScheduler | Overlay)
-        ]
-        found = set(map(id, self._objects.values()))
+        saved = self._saved()
+        level = [each for each in saved if not (is_scheduler(each) or isinstance(each, Overlay))]
+        found = set(map(id, saved))
         for _ in range(_HELD_LEVELS + 1):
             inner: list[Any] = []
             for each in level:
@@ -150,15 +157,20 @@ class Setup:
             level = inner
         return found
 
-    def check_first_step(self, state: TrainState, *, has_own_rate: bool, is_hosted: bool) -> None:
+    def check_first_step(self, state: TrainState, *, has_own_rate: bool) -> None:
         problems = self._idle_averages()
-        if has_own_rate and (stranger := next(self._lasting_strangers(), None)) is not None:
+        is_known = self._others() is not None
+        if (
+            has_own_rate
+            and is_known
+            and (stranger := next(self._lasting_strangers(), None)) is not None
+        ):
             raise EffectError(
                 "a policy sets the rate, and objects has no optimizer, so this "
                 f"{type(stranger).__name__} would not follow it. Pass objects={{..., 'optimizer': "
                 "optimizer}."
             )
-        unsaved = [] if is_hosted else self._unsaved()
+        unsaved = self._unsaved()
         if unsaved and may_save(self._policy, state, resumable=True):
             problems += unsaved
         self.refuse(problems)
@@ -184,7 +196,7 @@ class Setup:
         return iter(list(self._strangers.values()))
 
     def _unsaved(self) -> list[Change]:
-        if self._consent.allows("unsaved") and "unsaved" in self._accepted:
+        if self._others() is None or "unsaved" in self._accepted:
             return []
         held, found, before, self._versions = self._held(), [], self._versions, {}
         for optimizer in self._met.values():
@@ -211,24 +223,30 @@ class Setup:
     def _schedulers(self) -> Iterator[tuple[str, Any]]:
         """Only the whole heap knows an optimizer's schedulers, so a sign of one comes first."""
         suspects = {
-            id(value): (name, value)
+            id(bare(value)): (name, value)
             for name, value in self._objects.items()
             if is_optimizer(value) and self._shows_a_scheduler(name, value)
         }
         if suspects and not self._has_looked_for_schedulers:
             self._has_looked_for_schedulers = True
             gc.collect()
-            for each in gc.get_objects():
-                is_one = issubclass(type(each), LRScheduler)
-                if is_one and (key := id(getattr(each, "optimizer", None))) in suspects:
+            everything = gc.get_objects()
+            kinds = set(filter(is_kind_of_scheduler, set(map(type, everything))))
+            for each in everything:
+                is_one = type(each) in kinds and is_scheduler(each)
+                if is_one and (key := id(driven_by(each))) in suspects:
                     yield suspects[key][0], each
 
     def _shows_a_scheduler(self, name: str, optimizer: Any) -> bool:
         first = self._first_rates.setdefault(name, _rates(optimizer))
-        if any(getattr(each, "optimizer", None) is optimizer for each in self._objects.values()):
+        if any(
+            driven_by(each) is bare(optimizer) for each in self._saved() if not is_optimizer(each)
+        ):
             return False
-        return has_scheduler(optimizer) or (
-            not _is_scheduled(optimizer) and first != _rates(optimizer)
+        return (
+            has_scheduler(optimizer)
+            or has_scheduler(bare(optimizer))
+            or (not _is_scheduled(optimizer) and first != _rates(optimizer))
         )
 
 
@@ -260,4 +278,6 @@ def _is_all_in_eval_mode(model: nn.Module) -> bool:
     differs = any(isinstance(each, TRAINS_DIFFERENTLY) and getattr(each, "p", 1) for each in layers)
     # A wrapper such as DDP begins in training mode, whatever it is given.
     leaves = (each for each in layers if next(each.children(), None) is None)
-    return differs and not any(each.training for each in leaves)
+    # So does a loss or a metric that is built beside a pretrained model.
+    telling = (e for e in leaves if isinstance(e, TRAINS_DIFFERENTLY) or [*e.parameters()])
+    return differs and not any(each.training for each in telling)

@@ -5,7 +5,7 @@ It decides nothing, and hands each effect to the layer that carries it out.
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter
@@ -50,6 +50,7 @@ from functrain.distributed import progress
 from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError, InexactResume, ResumeWarning
 from functrain.journal.repetition import Repetition
+from functrain.runtime.built import Built
 from functrain.runtime.deadline import Deadline, unix_time
 from functrain.runtime.divergence import Divergence, is_guarded
 from functrain.runtime.effects import Effects
@@ -60,7 +61,6 @@ from functrain.runtime.logs import Logs
 from functrain.runtime.options import Options
 from functrain.runtime.provenance import Provenance
 from functrain.runtime.rescue import Rescue
-from functrain.runtime.settings import BuiltSettings
 from functrain.runtime.setup import Setup
 from functrain.runtime.signals import DEADLINE, Signals
 from functrain.runtime.sync import Sync
@@ -87,14 +87,29 @@ _ANOTHER_STAGES = (
 
 
 class Hosting(NamedTuple):
-    """What a host adds: its `payload`, the `objects` that this saves, and a listener that hears of
-    each effect once it is performed. `call` is what a user writes to make the run.
+    """What a host adds to a run.
+
+    Args:
+        call: What a user writes to make the run.
+        payload: Its part of each checkpoint.
+        objects: Those that the payload has.
+        others: Gives all else that the payload has, or None if that cannot be known.
+        overruled: The names of its schedulers, if a schedule replaces them.
+        may_evaluate: False if it is known never to evaluate by itself.
+        set_rate: Applies a schedule, where the objects have no optimizer.
+        catch_up: Calls its hooks for the step in hand, before the objects are used or changed.
+        before_save: It is called on every rank.
     """
 
     call: str = "Runner"
     payload: Payload | None = None
     objects: Mapping[str, Any] = EMPTY
-    on_effect: Callable[[Effect], object] | None = None
+    others: Callable[[], Sequence[Any] | None] = tuple
+    overruled: Collection[str] = ()
+    may_evaluate: bool = False
+    set_rate: Callable[[SetRate], object] | None = None
+    catch_up: Callable[[], object] = tuple
+    before_save: Callable[[], object] = tuple
 
 
 class RealWorld:
@@ -105,7 +120,7 @@ class RealWorld:
     ) -> None:
         self.folder, self.ranks = folder, Ranks.of(options.group)
         self._policy, self._options, self._config = policy, options, plain_config(options.config)
-        self._host, self._on_effect, self._signals = host, host.on_effect, signals
+        self._host, self._signals = host, signals
         self.evaluators = check_evaluators(options.evaluate, policy)
         self.own = dict(options.objects)
         self.objects = check_objects({**host.objects, **self.own})
@@ -113,10 +128,12 @@ class RealWorld:
         self.validation = Validation(self.own, host.objects, saves_more=saves_more)
         self.logs = Logs(options.trackers, is_main=self.ranks.is_main)
         self._consent = options.consent(folder, self._config)
-        self.setup = Setup(policy, self.objects, self._consent, host.call, self.logs.note_accepted)
+        self.setup = Setup(
+            policy, self.objects, self._consent, host.call, self.logs.note_accepted, host.others
+        )
         self.rescue = Rescue(policy, self.objects, self.ranks)
         self.divergence = None if is_guarded(policy) else Divergence(policy)
-        self.optimizers = Optimizers(self.objects, self.setup.note_high_rate)
+        self.optimizers = Optimizers(self.objects, self.setup.note_high_rate, host.set_rate)
         self.effects = Effects(
             self.objects, self.optimizers, options.handlers, self.logs, self.ranks
         )
@@ -128,6 +145,8 @@ class RealWorld:
         self._ownership: Ownership | None = None
         #: Tells one run from another in a host's checkpoints.
         self.identity = ""
+        #: While a host is in hooks that a resume could not repeat well, a signal waits.
+        self.defers_signals = False
 
     def take_folder(self) -> None:
         options, storage = self._options, self._options.storage
@@ -173,15 +192,14 @@ class RealWorld:
 
     # Starting: refuse first, then load, and change the folder last.
 
-    def resume(
-        self, loaded: Record | None, built: BuiltSettings | None, at: TrainState
-    ) -> ResumePlan:
+    def resume(self, loaded: Record | None, built: Built | None, at: TrainState) -> ResumePlan:
         """A host gives what was in the checkpoint that it has `loaded`, and what was `built`."""
         ranks, checkpointer = self.ranks, self.checkpointer
         ranks.all_do(self.validation.check_savable)
-        self.effects.settings = built = built or BuiltSettings(self.own)
+        self._built = built = built or Built(self.own, self._options.handlers, ranks)
+        self.effects.built = built
         provenance = self._provenance = Provenance(
-            self._policy, self.own, self._config, built, ranks
+            self._policy, self.own, self._config, built, ranks, self._host.overruled
         )
         plan = checkpointer.plan_start(
             evolve(provenance.program, first_state=at), loaded, self._check_program
@@ -210,8 +228,11 @@ class RealWorld:
         self._connect(plan.state)
         return plan
 
+    def has_accepted(self, name: str) -> bool:
+        return self._provenance.has_changed(name)
+
     def _check_program(self, plan: ResumePlan) -> None:
-        self.effects.enter_stages_again(self._policy, plan.state)
+        self._built.enter_again(self._policy, plan.state)
         options, folder = self._options, str(self.folder)
         consent = Consent(("*",)) if options.on_change == "warn" else self._consent
         self._provenance.check(plan, consent, Place(folder, self._host.call, self._storage_apart()))
@@ -242,6 +263,7 @@ class RealWorld:
             heading = f"{self.folder} goes on from step {plan.state.step} with these changes:"
             warnings.warn(explain(unasked, heading), ResumeWarning, stacklevel=2)
         has_changed = bool(changes) or any(e._has_changed for e in cursors(self.own).values())
+        has_changed |= not self._built.is_repeatable
         has_changed |= plan.load is not None and plan.load.ranks != self.ranks.size
         expected = repetition_of(
             self.root, plan, program, has_changed=has_changed, is_hosted=bool(self._host.payload)
@@ -315,7 +337,8 @@ class RealWorld:
 
     @property
     def interruption(self) -> Interrupted | None:
-        return self.sync.interruption
+        sync = self.sync
+        return sync.interruption if sync.signal and self._is_urgent(sync.signal) else None
 
     def perform(self, effect: Effect, state: TrainState) -> None:
         if type(effect) is SetRate:
@@ -326,11 +349,12 @@ class RealWorld:
                 self._perform(effect, state)
         else:
             self._perform(effect, state)
-        if self._on_effect is not None:
-            self._on_effect(effect)
 
     def _perform(self, effect: Effect, state: TrainState) -> None:
-        if type(effect) in BUILT_IN and type(effect) is not EnterStage:
+        is_handled = type(effect) not in BUILT_IN or type(effect) is EnterStage
+        if (is_handled or isinstance(effect, Restore)) and not self.effects.alone:
+            self._catch_up()
+        if not is_handled:
             self.effects.perform(effect, state)
         else:
             with self.rescue.handling():
@@ -342,6 +366,13 @@ class RealWorld:
         if isinstance(effect, Restore):
             with self._restoring(effect, state):
                 self.checkpointer.restore(effect)
+
+    def _catch_up(self) -> None:
+        was_possible = self.rescue.is_possible
+        self.rescue.touch()  # since a hook that fails is not called again
+        self._host.catch_up()
+        if was_possible:
+            self.rescue.settle()
 
     def restore_best(self, monitor: str, state: TrainState) -> None:
         best = best_to_restore(state, monitor)
@@ -385,6 +416,7 @@ class RealWorld:
             return self.interruption
         if (answer := self.rescue.earlier_answer(request, state)) is not None:
             return answer
+        self._catch_up()
         replicas = () if self._is_pipeline else map(module_of, self.objects.values())
         modules = (each for each in replicas if each is not None)
         with (
@@ -416,7 +448,10 @@ class RealWorld:
     def _is_signalled(self) -> bool:
         if self._deadline is not None and self._deadline.is_near():
             self._signals.receive(DEADLINE)
-        return bool(self._signals.received)
+        return self._is_urgent(self._signals.received)
+
+    def _is_urgent(self, signal: int | None) -> bool:
+        return bool(signal) and (signal == DEADLINE or not self.defers_signals)
 
     def save(self, state: TrainState, name: str, kind: Kind) -> None:
         is_saved = self.rescue.saved_step == state.step and name not in state.checkpoints
@@ -425,6 +460,9 @@ class RealWorld:
         if self._deadline is not None and kind == "resumable":
             self.checkpointer.background.wait()
             self._deadline.begin_save()
+        if kind != "dump":
+            self._catch_up()
+            self._host.before_save()
         with self._aside():
             if kind == "dump":
                 self.checkpointer.dump(state, name, self.objects)

@@ -26,7 +26,7 @@ def is_optimizer(value: object) -> bool:
 
 def bare(optimizer: Any) -> Any:
     """Without the wrappers that a host puts around it."""
-    while is_optimizer(inner := getattr(optimizer, "optimizer", None)):
+    while is_optimizer(optimizer) and is_optimizer(inner := getattr(optimizer, "optimizer", None)):
         optimizer = inner
     return optimizer
 
@@ -35,15 +35,18 @@ class Optimizers:
     """The objects that have `param_groups`.
 
     `on_high_rate` is told, once, before a group is taken far above the rate that it was built with.
-    With no optimizer, `own_rate` is the rate that the loop is to read for itself.
+    With no optimizer, an effect goes `elsewhere`, or the loop is to read `own_rate` for itself.
     """
 
     def __init__(
-        self, objects: Mapping[str, Any], on_high_rate: Callable[[str], None] | None = None
+        self,
+        objects: Mapping[str, Any],
+        on_high_rate: Callable[[str], None] | None = None,
+        elsewhere: Callable[[SetRate], object] | None = None,
     ) -> None:
         self._all = {name: each for name, each in objects.items() if is_optimizer(each)}
         self._first: Any = next(iter(self._all.values()), None)
-        self._on_high_rate = on_high_rate
+        self._on_high_rate, self._elsewhere = on_high_rate, elsewhere
         # By setting, what each schedule gives now.
         self._scheduled: dict[str, dict[Target, float]] = {}
         self._is_simple = False  # one optimizer, and one schedule for its rate
@@ -87,8 +90,10 @@ class Optimizers:
             if is_known and type(group["lr"]) is float:
                 group["lr"] = self._scheduled["lr"][None, None] = effect.value
                 return
-        if is_plain and not self._all:
-            self.own_rate = effect.value
+        if not self._all and (is_plain or self._elsewhere):
+            if self._elsewhere:
+                self._elsewhere(effect)
+            self.own_rate = effect.value if is_plain else self.own_rate
             return
         for group, value in self._values(effect.setting, self._note(effect)):
             set_value(group, effect.setting, value)
@@ -104,6 +109,11 @@ class Optimizers:
         if setting == "lr" and self._on_high_rate:
             self._check_height(groups, values, targets, self._on_high_rate)
         return list(zip(driven, values, strict=True))
+
+    def scheduled_rates(self) -> list[tuple[dict[str, Any], float]]:
+        """Each group that a schedule drives, with the rate that it should have now."""
+        targets = self._scheduled.get("lr")
+        return self._values("lr", targets) if targets else []
 
     def look_ahead(self, targets: Mapping[Target, float]) -> None:
         """Check the rates that these schedules will give, without setting any."""

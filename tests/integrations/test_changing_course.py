@@ -20,7 +20,7 @@ from tests.integrations.hosts import (
     transformers_trainer,
 )
 from tests.integrations.learning import Learner
-from tests.integrations.test_embedding import in_fabric
+from tests.integrations.programs import LoadsFirst, Program
 from tests.ranks import run_ranks
 
 each_host = pytest.mark.parametrize("name", HOSTS)
@@ -111,9 +111,10 @@ def test_a_callback_added_too_late_to_enter_stages_is_refused_at_the_start(tmp_p
 
 def test_a_host_that_loads_before_it_enters_the_stages_is_refused(tmp_path):
     options = {"handlers": {ft.EnterStage: lambda effect, state: None}}
-    in_fabric(ft.chain(STAGES, LATEST), tmp_path, Job(options=options))
-    with pytest.raises(errors.ConfigError, match="Call enter_stages"):
-        in_fabric(ft.chain(STAGES, LATEST), tmp_path, Job(options=options))
+    program = Program(policy=(STAGES, LATEST), options=options, host_options={"host": LoadsFirst})
+    program.run("fabric", tmp_path)
+    with pytest.raises(errors.ConfigError, match=r"handler of EnterStage.*Call before_loading"):
+        program.run("fabric", tmp_path)
 
 
 def unfreeze_under_ddp(folder):
@@ -126,6 +127,7 @@ def unfreeze_under_ddp(folder):
     return True
 
 
+@pytest.mark.long
 def test_weights_that_a_hosts_ddp_would_not_average_cannot_be_unfrozen(tmp_path):
     assert run_ranks(unfreeze_under_ddp, 2, tmp_path) == [True, True]
 

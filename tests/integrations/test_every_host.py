@@ -279,9 +279,9 @@ def test_an_effect_of_the_users_needs_a_handler(name, tmp_path):
 @each_host
 def test_a_wrong_monitor_fails_before_the_first_step_and_lists_the_hosts_names(name, tmp_path):
     wrong = policies.keep_top_k(ft.Monitor("eval_scor", mode="max"))
-    job = Job()
+    job, evaluate = Job(), policies.evaluate(ft.every(epochs=1))
     with pytest.raises(errors.MonitorError, match="Did you mean 'eval_score'"):
-        HOSTS[name](up_to(3, wrong, policies.check_monitors()), tmp_path, job)
+        HOSTS[name](up_to(3, wrong, evaluate, policies.check_monitors()), tmp_path, job)
     assert job.rates == []
 
 
@@ -362,6 +362,7 @@ def fail_in_two_ways(folder):
     return outcomes
 
 
+@pytest.mark.long
 def test_a_nan_or_a_failed_save_on_one_rank_stops_both(tmp_path):
     for outcomes in run_ranks(fail_in_two_ways, 2, str(tmp_path), timeout=240):
         for name in LOOPS:
@@ -379,5 +380,6 @@ def resume_into_another_folder(root):
         return HOSTS["lightning"](up_to(4, EVERY_STEP), root / "second", job).step, len(job.rates)
 
 
+@pytest.mark.long
 def test_a_checkpoint_from_elsewhere_is_not_taken_for_one_of_a_single_rank(tmp_path):
     assert run_ranks(resume_into_another_folder, 2, tmp_path, timeout=90) == [(4, 2)] * 2

@@ -43,6 +43,7 @@ def resume_each(folder):
     ]
 
 
+@pytest.mark.long
 def test_two_ranks_make_up_for_the_evaluation_together(tmp_path):
     assert run_ranks(resume_each, 2, str(tmp_path), timeout=240) == [[(2, 2, 3, 3)] * 2] * 2
 

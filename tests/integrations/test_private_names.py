@@ -15,6 +15,7 @@ HOSTS = {
     "lightning": ("lightning.pytorch", ["trainer", "loops", "strategies"]),
     "transformers": ("transformers", ["trainer.py"]),
     "accelerate": ("accelerate", ["accelerator.py"]),
+    "ignite": ("ignite", ["engine"]),
 }
 
 
@@ -42,7 +43,7 @@ def test_the_host_still_has_every_private_name_that_we_use(host):
     assert used and not used - words, f"{host} no longer has {sorted(used - words)}"
 
 
-@pytest.mark.parametrize("adapter", [*HOSTS, "ignite"])
+@pytest.mark.parametrize("adapter", HOSTS)
 def test_an_adapter_uses_no_private_name_of_its_host_or_of_embedding(adapter):
     assert (
         foreign_private_names(Path(import_module(f"functrain.integrations.{adapter}").__file__))

@@ -83,6 +83,21 @@ def version_with_an_older_accelerate(package):
     return "1.12.0" if package == "accelerate" else version(package)
 
 
+def another_class(name, make, sharded, folder):
+    def train(steps, **options):
+        job = make(sharded, options=options)
+        if steps > 2:
+            job.optimizer = lambda: torch.optim.RMSprop(job.model.parameters())
+            job.host_options |= {"optim": "rmsprop"} if name == "transformers" else {}
+        HOSTS[name](ft.chain(RATE, LATEST, policies.stop_after(steps=steps)), folder, job)
+        return job
+
+    train(2)
+    with pytest.raises(errors.ProgramChanged, match=r"optimizer.class +AdamW -> RMSprop"):
+        train(3)
+    assert train(3, accept=["optimizer.*"]).embedding.state.step == 3
+
+
 def trial(layout, sharded, folder):
     name, make = JOBS[layout]
 
@@ -108,6 +123,7 @@ def trial(layout, sharded, folder):
             pytest.raises(errors.ConfigError, match=r"before version 1\.13"),
         ):
             HOSTS[name](RATE, folder / "older", make(sharded))
+    another_class(name, make, sharded, folder / "edited")
     return {
         "two steps": train("resumed", 2, LATEST),
         "resumed": train("resumed", 4, LATEST),
@@ -137,6 +153,7 @@ def all_trials(folder):
     }
 
 
+@pytest.mark.long
 def test_a_sharded_host_resumes_restores_its_best_and_rolls_back_or_is_refused(tmp_path):
     first, second = run_ranks(all_trials, 2, tmp_path, timeout=300)
     assert first == second

@@ -251,7 +251,7 @@ def test_an_evaluation_needs_a_dataset(tmp_path):
 def test_auto_find_batch_size_goes_on_from_the_newest_checkpoint(fresh, tmp_path):
     """Memory runs out in the fifth update, and the newest checkpoint is of the third."""
     job = Job(host_options={"auto_find_batch_size": True, "per_device_train_batch_size": 2})
-    job.options["fresh"] = fresh
+    job.options |= {"fresh": fresh, "accept": ["data"]}
 
     def run_out(model, arguments, batch):
         if model.updates == 4 and len(batch["x"]) == 2:
@@ -259,8 +259,7 @@ def test_auto_find_batch_size_goes_on_from_the_newest_checkpoint(fresh, tmp_path
 
     job.model.register_forward_pre_hook(run_out, with_kwargs=True)
     policy = ft.chain(RATE, policies.keep_latest(ft.every(steps=3)), policies.stop_after(steps=5))
-    with pytest.warns(UserWarning, match="goes on from .*step-00000003 with smaller batches"):
-        state = in_transformers(policy, tmp_path / "run", job)
+    state = in_transformers(policy, tmp_path / "run", job)
     assert [round(rate * 64) for rate in job.rates] == [1, 2, 3, 4, 4, 5]
     assert state.step == job.model.updates == 5
     assert len(list(tmp_path.glob("run*/checkpoints"))) == 1

@@ -2,24 +2,29 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
+from functrain.core.checks import unused
+from functrain.core.effects import SetRate
 from functrain.core.events import Event
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, EffectError
-from functrain.integrations import Embedding
+from functrain.integrations._adapter import Adapter
 from functrain.integrations._hosts import requires
 from functrain.integrations.accelerate import _private as private
 from functrain.runtime import runner
-from functrain.serialization.objects import Cursor, check_objects
+from functrain.serialization.objects import Cursor, check_objects, module_of
+from functrain.tensors.param_groups import bare
 from functrain.trackers import ProgressBar, TensorBoard, Tracker
 
 with requires("accelerate", "accelerate"):
-    from accelerate import Accelerator
+    from accelerate import Accelerator, DistributedType
+    from accelerate.scheduler import AcceleratedScheduler
 
 from functrain.integrations.accelerate._fsdp import check_fsdp
 from functrain.trackers.accelerate_trackers import TensorBoardTracker, as_tracker
@@ -69,6 +74,7 @@ class Runner(runner.Runner):
         self._hosted = {n: each for n, each in named.items() if private.saves(accelerator, each)}
         extras = {name: each for name, each in named.items() if name not in self._hosted}
         self._accelerator, self._hooks = accelerator, list[Any]()
+        self._hidden = ExitStack()
         self._feed: Any = None
         self._host = _Host(accelerator, policy, folder, objects=extras, **options)
         self.folder = self._host.folder
@@ -84,6 +90,8 @@ class Runner(runner.Runner):
     def __enter__(self) -> Self:
         self._host.open_run(self._hosted)
         self.folder = self._host.folder
+        # Under FSDP, load_state has loaded the optimizer before it calls a hook.
+        self._host.before_loading(None, self._hosted)
         self._hooks += [
             self._accelerator.register_save_state_pre_hook(self._write_record),
             self._accelerator.register_load_state_pre_hook(self._read_record),
@@ -93,6 +101,7 @@ class Runner(runner.Runner):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+        self._hidden.close()
         self._host.close_run(error)
 
     def _carry(self, cursor: Cursor) -> None:
@@ -103,7 +112,10 @@ class Runner(runner.Runner):
         if not self._hooks or host.is_running:
             raise ConfigError("call start() once, inside `with Runner(...) as runner:`")
         if not host.will_resume and (path := Ranks.of().on_main(host.latest_checkpoint)):
+            self._before_loading(path)
             self._accelerator.load_state(path)
+        self._hidden.close()
+        host.has_feed = self._feed is not None
         host.start(self._hosted, feed=self._feed, scaler=self._accelerator.scaler, at=at)
         return host.state
 
@@ -132,14 +144,26 @@ class Runner(runner.Runner):
             Path(folder, _FILE).write_text(text, encoding="utf-8")
 
     def _read_record(self, models: object, folder: str) -> None:
-        if (path := Path(folder, _FILE)).exists():
+        if (path := Path(folder, _FILE)).exists() and not self._host.is_running:
             saved = json.loads(path.read_bytes())
-            self._host.enter_stages(saved, self._hosted)
+            self._before_loading(saved)
             self._host.load_state_dict(saved)
 
+    def _before_loading(self, saved: Mapping[str, Any] | str) -> None:
+        host = self._host
+        self._hidden.close()
+        host.before_loading(saved, self._hosted)
+        left_out = [
+            each for name, each in host.compared(self._hosted).items() if name in host.begins_anew
+        ]
+        self._hidden.enter_context(private.without(self._accelerator, left_out))
 
-class _Host(Embedding):
-    how_to_resume = "To resume, leave the loading to start()."
+
+class _Host(Adapter):
+    how_to_resume = how_to_prepare = "To resume, leave the loading to start()."
+    has_feed = False
+
+    _may_load_streams = True
 
     def __init__(
         self,
@@ -150,8 +174,43 @@ class _Host(Embedding):
     ) -> None:
         trackers = [TensorBoard(), ProgressBar()] if trackers is None else trackers
         super().__init__(*arguments, trackers=trackers, **options)
-        self._accelerator = accelerator
+        self._accelerator, self._extras = accelerator, list(options["objects"])
         check_fsdp(accelerator, handles_stages=self.handles_stages)
+
+    def compared(self, objects: Mapping[str, Any]) -> Mapping[str, Any]:
+        """All that was prepared is saved, whether or not a policy knows it by a name."""
+        found = {
+            name: each.scheduler if isinstance(each, AcceleratedScheduler) else each
+            for name, each in objects.items()
+        }
+        known = {id(bare(each)) for each in found.values()}
+        has_model = any(module_of(each) is not None for each in found.values())
+        for kind, values in private.prepared(self._accelerator).items():
+            for each in () if kind == "model" and has_model else values:
+                if id(bare(each)) not in known:
+                    found[unused(kind, [*found, *self._extras])] = each
+        return found
+
+    def also_saved(self) -> Sequence[Any] | None:
+        if self._accelerator.distributed_type in (
+            DistributedType.DEEPSPEED,
+            DistributedType.MEGATRON_LM,
+        ):
+            return None
+        kinds = private.prepared(self._accelerator).values()
+        return [*(e for values in kinds for e in values), *private.registered(self._accelerator)]
+
+    def is_repeatable(self, state: TrainState) -> bool:
+        """A prepared loader reads ahead, and draws a seed when it skips to its place."""
+        return self.has_feed or not state.batch
+
+    def set_rate(self, effect: SetRate) -> None:
+        """With no optimizer at all, the loop reads `state.lr`."""
+        if private.prepared(self._accelerator)["optimizer"] or effect != SetRate(effect.value):
+            raise EffectError(
+                f"a policy sets {effect.setting!r}, and objects has no optimizer to set it on. "
+                "Pass objects={..., 'optimizer': optimizer}."
+            )
 
     def evaluate(self) -> Mapping[str, Any]:
         raise EffectError("a policy asks for an evaluation, but the runner has no evaluator")

@@ -6,7 +6,7 @@ from accelerate import DistributedType
 from accelerate.utils import compare_versions
 
 from functrain.errors import ConfigError
-from functrain.integrations._stages import handler_under_sharding
+from functrain.integrations._hosts import handler_under_sharding
 
 
 def check_fsdp(accelerator: Any, *, handles_stages: bool) -> None:

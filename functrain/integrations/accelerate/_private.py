@@ -1,5 +1,7 @@
 """All that the adapter uses of an Accelerator's private names. A test checks that they exist."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,6 +10,7 @@ from torch import nn
 from functrain.integrations._hosts import overridden
 from functrain.serialization.companions import is_companion
 from functrain.serialization.objects import holds_weights
+from functrain.tensors.param_groups import bare
 
 
 def save_state(accelerator: Any, folder: str, weights_only: bool) -> None:
@@ -39,10 +42,38 @@ def load_tensors(accelerator: Any, folder: str, weights_only: bool) -> None:
 def saves(accelerator: Any, value: object) -> bool:
     """Whether `save_state` covers `value`, which may be inside a wrapper or around one."""
     optimizers = accelerator._optimizers
-    inner = (getattr(each, "optimizer", None) for each in optimizers)
+    inner = (*map(bare, optimizers), *prepared(accelerator)["scheduler"])
     known = (*optimizers, *inner, *accelerator._schedulers, *accelerator._custom_objects)
     if any(value is each for each in (*known, *accelerator._models)):
         return True
-    prepared = {id(each) for model in accelerator._models for each in model.parameters()}
+    covered = {id(each) for model in accelerator._models for each in model.parameters()}
     own = {id(each) for each in value.parameters()} if isinstance(value, nn.Module) else set()
-    return bool(own) and own <= prepared
+    return bool(own) and own <= covered
+
+
+def prepared(accelerator: Any) -> dict[str, list[Any]]:
+    """What `save_state` covers and has settings, by kind. Schedulers are without their wrappers."""
+    return {
+        "model": accelerator._models,
+        "optimizer": accelerator._optimizers,
+        "scheduler": [getattr(each, "scheduler", each) for each in accelerator._schedulers],
+    }
+
+
+def registered(accelerator: Any) -> list[Any]:
+    return list(accelerator._custom_objects)
+
+
+@contextmanager
+def without(accelerator: Any, left_out: Sequence[Any]) -> Iterator[None]:
+    """`load_state` goes by position, so this hides only the last ones. It may have begun."""
+    lists = accelerator._optimizers, accelerator._schedulers
+    before = [list(each) for each in lists]
+    for each in lists:
+        while each and any(getattr(each[-1], "scheduler", each[-1]) is e for e in left_out):
+            each.pop()
+    try:
+        yield
+    finally:
+        for each, whole in zip(lists, before, strict=True):
+            each[:] = whole

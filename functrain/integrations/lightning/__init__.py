@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from functrain.core.counts import Count
 from functrain.distributed import progress
+from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, EffectError
-from functrain.integrations import Embedding
-from functrain.integrations._hosts import overridden, requires
-from functrain.integrations._stages import handler_under_sharding
+from functrain.integrations._adapter import EVALUATION, Adapter
+from functrain.integrations._hosts import (
+    call_early,
+    handler_under_sharding,
+    instead,
+    instead_once,
+    is_users,
+    requires,
+)
+from functrain.integrations._notes import Notes, notes_in
+from functrain.integrations.lightning import _hooks as hooks
 from functrain.integrations.lightning import _private as private
+from functrain.tensors import rng
 from functrain.tensors.parallelism import refuse_unaveraged
 from functrain.trackers.lightning_logger import as_tracker
 from functrain.trackers.lightning_packages import classes
@@ -30,9 +41,11 @@ __all__ = ["PolicyCallback", "as_tracker"]
 # Where Lightning's WeightAveraging puts the live weights, as "state_dict" then has the average.
 _LIVE_WEIGHTS = "current_model_state"
 _ONLY_FOR_RESUMING = ("optimizer_states", "lr_schedulers", "callbacks", _LIVE_WEIGHTS)
+# The plateau schedulers that Lightning steps after a validation, by their interval.
+_PLATEAUS = {"step": "schedulers of the step", "epoch": "schedulers of the epoch"}
 
 
-class PolicyCallback(Embedding, Callback):
+class PolicyCallback(Adapter, Callback):
     """Runs `policy` in `trainer.fit`, with its checkpoints and logs in `folder`.
 
     Monitors take the names that `validation_step` logs. A `Count` goes in the dict that
@@ -55,71 +68,190 @@ class PolicyCallback(Embedding, Callback):
     _trainer: Trainer
     _has_started = False
     _evaluating = False
-    _scores: Mapping[str, Any]
-    _put_off = ExitStack()  # stays empty: each fit has its own
-    _waiting: dict[str, Any] | None = None
+    _validated: Mapping[str, Any]
+    # These stay empty: each fit has its own. They undo changes to the Trainer, or to its hooks.
+    _until_fit_start = _until_close = _until_epoch_end = ExitStack()
 
     @property
     def state_key(self) -> str:
         # Not the class's name, so that a subclass resumes the same checkpoints.
         return "functrain"
 
+    # Before the first batch.
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         vars(self).pop("log", None)  # Lightning puts the module's log() on every callback
         if stage != "fit":
             return
+        self.fail(ConfigError("the Trainer started again without finishing"))
         self._trainer, self._has_started = trainer, False
         self.load_state_dict({})
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        if sum(isinstance(each, PolicyCallback) for each in callbacks) > 1:
-            raise ConfigError("a Trainer takes one PolicyCallback. Join the policies with chain.")
+        _check(trainer, handles_stages=self.handles_stages)
         # Like Lightning's own checkpoints, ours must see what the other callbacks did to the model.
         savers = classes("pytorch.callbacks.Checkpoint")
         trainer.callbacks = sorted(  # type: ignore[attr-defined]
-            callbacks, key=lambda each: (isinstance(each, savers), each is self)
+            hooks.callbacks(trainer), key=lambda each: (isinstance(each, savers), each is self)
         )
-        if trainer.min_epochs or trainer.min_steps:
-            raise ConfigError(
-                "with min_epochs or min_steps, Lightning would train on after the policy has "
-                "stopped. Leave them out, and use early_stop(..., grace_evaluations=)."
-            )
-        if isinstance(trainer.strategy.checkpoint_io, classes("pytorch.plugins.AsyncCheckpointIO")):
-            raise ConfigError(
-                "AsyncCheckpointIO returns before a checkpoint is written, so an older one could "
-                "be deleted too early. Leave that plugin out."
-            )
+        self._record: Mapping[str, Any] = {}
+        self._put_off: list[Callable[[], object]] = []
+        self._resumed: Notes = {}
+        self._until_fit_start, self._until_close = ExitStack(), ExitStack()
+        self._until_epoch_end = ExitStack()
+        if trainer.strategy.restore_checkpoint_after_setup:
+            first_load = instead_once(trainer.strategy, "load_checkpoint", self._load_sharded)
+            self._until_epoch_end.enter_context(first_load)
+            return
         if self.handles_stages:
-            if trainer.strategy.restore_checkpoint_after_setup:
-                raise handler_under_sharding(type(trainer.strategy).__name__)
             # The handler comes before the weights, and it needs optimizers that come after them.
-            self._put_off, self._waiting = ExitStack(), None
-            held_back = {"load_model_state_dict": self._hold_back}
-            self._put_off.enter_context(overridden(trainer.strategy, held_back))
+            held_back = instead(trainer.strategy, "load_model_state_dict", self._put_off_weights)
+            self._until_fit_start.enter_context(held_back)
+        for callback in hooks.finetuners(trainer):
+            held_back = instead(callback, "on_fit_start", self._put_off_groups)
+            self._until_fit_start.enter_context(held_back)
 
-    def _hold_back(self, checkpoint: dict[str, Any], strict: bool = True) -> None:
-        self._waiting = checkpoint
+    def _change(self, undo: Any) -> None:
+        self._until_close.enter_context(undo)
+
+    def _load_sharded(self, load: Callable[..., Any], path: Any, **keywords: Any) -> Any:
+        """It loads the model and the optimizers in place, before any hook sees the checkpoint."""
+        trainer = self._trainer
+        self.before_loading(path, self._objects())
+        is_anew = set(_numbered("optimizer", trainer.optimizers)) <= self.begins_anew
+        with private.without_optimizers(trainer) if is_anew else nullcontext():
+            return load(path, **keywords)
+
+    def _put_off_weights(self, load: Callable[..., Any], checkpoint: Any, **keywords: Any) -> None:
+        weights = {"state_dict": checkpoint.get(_LIVE_WEIGHTS, checkpoint["state_dict"])}
+        self._put_off.append(partial(load, weights, **keywords))
+
+    def _put_off_groups(self, restore: Callable[..., Any], *arguments: Any) -> None:
+        """`BaseFinetuning` replaces the program's groups with the saved ones."""
+
+        def later() -> None:
+            built = [each.param_groups for each in self._trainer.optimizers]
+            restore(*arguments)
+            # A checkpoint that names the parameters gets its groups as the optimizer loads.
+            if "hosted" in self._record.get("bookmarks", ()):
+                for optimizer, groups in zip(self._trainer.optimizers, built, strict=True):
+                    optimizer.param_groups = groups
+
+        self._put_off.append(later)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if trainer.state.fn != "fit" or self.is_running:
+            return
+        self._record = checkpoint.get("callbacks", {}).get(self.state_key, {})
+        self._resumed = notes = notes_in(self._record.get("bookmarks", {}), Ranks.of())[0]
+        if notes and self._record["checkpoint"] is None:
+            private.set_position(checkpoint, self._record, notes["batches"])
+        if notes:  # the module's hooks have seen this sanity check, and a real validation since
+            self._change(private.without_sanity_check(trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._put_off.close()
-        checkpoint, self._waiting = self._waiting, None
-        if checkpoint is not None:
-            self.enter_stages(
-                checkpoint.get("callbacks", {}).get(self.state_key), _objects(trainer)
-            )
-            weights = {"state_dict": checkpoint.get(_LIVE_WEIGHTS, checkpoint["state_dict"])}
-            trainer.strategy.load_model_state_dict(weights, strict=pl_module.strict_loading)
+        self._until_fit_start.close()
+        self.before_loading(self._record, self._objects())
+        while self._put_off:
+            self._put_off.pop(0)()
+        self._built_switches = hooks.switches(trainer)
+
+    def _objects(self) -> dict[str, Any]:
+        trainer = self._trainer
+        schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
+        return {
+            "model": trainer.lightning_module,
+            **_numbered("optimizer", trainer.optimizers),
+            **_numbered(self.scheduler_name, schedulers),
+        }
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.fail(ConfigError("the Trainer started again without finishing"))
+        self._begin(trainer)
+        streams = rng.capture() if trainer.global_step else None
+
+        def after_the_modules(original: Callable[[], None]) -> None:
+            original()
+            if streams:
+                rng.restore(streams, same_process=True)
+            self._make_up()
+
+        self._change(instead_once(trainer.strategy, "on_train_start", after_the_modules))
+
+    def _begin(self, trainer: Trainer) -> None:
         self._has_started, self._global_step = True, trainer.global_step
         self._seen: dict[str, Any] = {}
-        self._validation_period = trainer.check_val_every_n_epoch
+        self._until_epoch_end.close()
+        self._before_cut: hooks.Snapshot | None = None
+        self._has_epoch_hooks = False
+        self._batches = self._resumed.get("batches") or private.batches_done(trainer)
+        self._switches = self._resumed.get("switches", {})
+        hooks.set_switches(trainer, self._switches)
+        private.recall_metrics(trainer, self._resumed.get("metrics", {}))
         if self.policy_evaluates:
-            trainer.check_val_every_n_epoch = sys.maxsize
-        self.start(_objects(trainer), resumed=trainer.global_step > 0, scaler=trainer.scaler)
+            self._change(private.changed(trainer, "check_val_every_n_epoch", sys.maxsize))
+        epoch_loop = trainer.fit_loop.epoch_loop
+        self._change(instead(epoch_loop, "update_lr_schedulers", self._step_schedulers))
+        for callback in hooks.finetuners(trainer):
+            self._change(instead(callback, "finetune_function", self._finetune))
+        if self.will_resume:
+            self._change(private.going_on_as_unbroken(trainer, self._is_epoch_anew))
+        self.start(self._objects(), resumed=trainer.global_step > 0, scaler=trainer.scaler)
+
+    def _is_epoch_anew(self) -> bool:
+        return self.has_accepted("data")
+
+    def _finetune(self, function: Callable[..., None], *arguments: Any) -> None:
+        with self.editing_groups():
+            function(*arguments)
+
+    def make_up(self) -> None:
+        """That waits for the module's `on_train_start`."""
+
+    def _make_up(self) -> None:
+        trainer, owed = self._trainer, self.owed
+        is_over = self.epoch_is_over or any(e not in (EVALUATION, _PLATEAUS["step"]) for e in owed)
+        if not self.state.healthy:
+            return
+        with (
+            private.before_the_epochs_end(trainer, self._batches["last"])
+            if is_over
+            else nullcontext()
+        ):
+            if is_over and not self.state.stopped:
+                self._expect_epoch_end(owed)
+            if self.owes_evaluation:
+                private.validate(trainer)
+            self._step_plateaus("step")
+            if is_over and not self.state.stopped:
+                self._repeat_epoch_end()
         # To Lightning, an epoch that a stop cut short is over.
         if trainer.current_epoch > self.state.epoch:
             self.end_epoch()
+
+    def _repeat_epoch_end(self) -> None:
+        trainer = self._trainer
+        for name, owner in hooks.at_epoch_end(trainer).items():
+            if owner is self:
+                self._end_epoch_for_its_hooks()
+            elif name in self.owed:
+                private.call_hook(trainer, owner, hooks.EPOCH_END)
+        private.log_the_epoch(trainer)
+        self._step_plateaus("epoch")
+        self._after_epoch()
+
+    def _step_plateaus(self, interval: str) -> None:
+        if _PLATEAUS[interval] in self.owed and not self._waits_for_a_score(interval):
+            private.step_plateaus(self._trainer, interval)
+            self.paid(_PLATEAUS[interval])
+
+    # Training.
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if not batch_idx:
+            now = hooks.switches(trainer).items()
+            self._switches = {k: each for k, each in now if each != self._built_switches.get(k)}
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -132,27 +264,92 @@ class PolicyCallback(Embedding, Callback):
         if isinstance(outputs, Mapping):
             metrics |= _counts_in(outputs)
         updated, self._global_step = trainer.global_step > self._global_step, trainer.global_step
-        is_due = private.is_about_to_validate(trainer)
-        self.step(metrics, updated=updated, last=trainer.is_last_batch, evaluation_due=is_due)
+        is_due, is_last = private.is_about_to_validate(trainer), trainer.is_last_batch
+        self._batches = private.batches_done(trainer, is_last=is_last)
+        intervals = ["step"] * updated + ["epoch"] * is_last
+        self.owed = [EVALUATION] * is_due
+        self.owed += [_PLATEAUS[each] for each in intervals if hooks.has_plateau(trainer, each)]
+        if is_last:
+            self._expect_epoch_end()
+        call = partial(private.call_hook, trainer, pl_module, "on_train_batch_end")
+        self.early = [
+            partial(call_early, pl_module, "on_train_batch_end", call, outputs, batch, batch_idx)
+        ]
+        self.step(metrics, updated=updated, last=is_last, evaluation_due=is_due)
+        self.early = []
 
     def on_validation_batch_end(self, *arguments: Any, **keywords: Any) -> None:
         progress.tick()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._evaluating:
-            self._scores = private.logged_by_validation(trainer)
+            self._validated = private.logged_by_validation(trainer)
         elif self.is_running and not trainer.sanity_checking:
-            self.evaluated(private.logged_by_validation(trainer))
+            scores = private.logged_by_validation(trainer)
+            call = partial(private.call_hook, trainer, pl_module, "on_validation_end")
+            self.early = [partial(call_early, pl_module, "on_validation_end", call)]
+            self.paid(EVALUATION)
+            self.evaluated(scores)
+            self.early = []
+
+    def _step_schedulers(
+        self, step: Callable[..., None], interval: str, update_plateau_schedulers: bool
+    ) -> None:
+        if not update_plateau_schedulers:
+            step(interval, update_plateau_schedulers=False)
+            return
+        if not self._waits_for_a_score(interval):
+            step(interval, update_plateau_schedulers=True)
+            self.paid(_PLATEAUS[interval])
+        if interval == "step" and self._is_cut_short():
+            self._before_cut = hooks.Snapshot(self._trainer, self)
+
+    def _waits_for_a_score(self, interval: str) -> bool:
+        """A run that has stopped at an epoch's last step evaluates that epoch if it goes on."""
+        return interval == "epoch" and self.policy_evaluates and self.epoch_is_over
+
+    def _is_cut_short(self) -> bool:
+        trainer = self._trainer
+        is_ending = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        return is_ending and not trainer.is_last_batch
+
+    def _expect_epoch_end(self, names: Sequence[str] | None = None) -> None:
+        """From now on, note each of these hooks as it is called. By default they are all."""
+        self._has_epoch_hooks = True
+        for name, owner in hooks.at_epoch_end(self._trainer).items():
+            if owner is self or (names is not None and name not in names):
+                continue
+            self.owed = [*self.owed, name] if names is None else self.owed
+            noted = instead(owner, hooks.EPOCH_END, partial(self._call_epoch_hook, name))
+            self._until_epoch_end.enter_context(noted)
+            if is_users(owner, hooks.EPOCH_END, *hooks.PACKAGES):
+                self.expect_hooks_with_memory()
+
+    def _call_epoch_hook(self, name: str, hook: Callable[..., None], *arguments: Any) -> None:
+        with self.paying(name):
+            hook(*arguments)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        was_cut_short = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-        if was_cut_short and not trainer.is_last_batch:
+        if self._is_cut_short():
             return
-        if self.policy_evaluates and pl_module.automatic_optimization:
-            self.end_epoch()  # now, as a plateau scheduler is about to look for the score
-        else:
-            # No hook comes after the module's own, and after the schedulers that it may step.
-            private.at_the_epochs_end(trainer, self.end_epoch)
+        self._batches = private.batches_done(trainer, is_last=True)
+        if self._has_epoch_hooks:  # and not if a hook has ended the epoch before its last batch
+            self._end_epoch_for_its_hooks()
+        # No hook comes after the module's own, and after the schedulers that it may step.
+        self._until_epoch_end.enter_context(private.at_the_epochs_end(trainer, self._after_epoch))
+
+    def _end_epoch_for_its_hooks(self) -> None:
+        """The module, the monitoring callbacks and a plateau scheduler look for its scores."""
+        if self.policy_evaluates and self.epoch_is_over:
+            self.end_epoch()
+
+    def _after_epoch(self) -> None:
+        self._until_epoch_end.close()
+        self.owed = [
+            each for each in self.owed if each == _PLATEAUS["epoch"] and self.epoch_is_over
+        ]
+        was_expected, self._has_epoch_hooks = self._has_epoch_hooks, False
+        self.after_hooks(ends_epoch=self.epoch_is_over or not was_expected)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.finish()
@@ -161,26 +358,36 @@ class PolicyCallback(Embedding, Callback):
         # Resumed at its limit, Lightning skips all training hooks, and the end is still owed.
         if not self._has_started and self.will_resume:
             trainer.strategy.model_to_device()
-            self.on_train_start(trainer, pl_module)
+            self._begin(trainer)
+            self._make_up()
             self.finish()
             pl_module.cpu()
+        self.after_close()
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._put_off.close()
         self.fail(exception)
+        self.after_close()
 
     def after_entering(self) -> None:
         if self._trainer.model is not None:
             refuse_unaveraged(self._trainer.model)
 
     def after_close(self) -> None:
-        self._trainer.check_val_every_n_epoch = self._validation_period
-        private.at_the_epochs_end(self._trainer, None)
+        for changes in (self._until_epoch_end, self._until_fit_start, self._until_close):
+            changes.close()
 
     def halt(self) -> None:
         self._trainer.should_stop = True
+
+    # The effects.
+
+    def may_evaluate(self) -> bool:
+        trainer = self._trainer
+        owners = hooks.at_epoch_end(trainer).values()
+        has_hooks = any(is_users(each, hooks.EPOCH_END, *hooks.PACKAGES) for each in owners)
+        return trainer.enable_validation or has_hooks
 
     def evaluate(self) -> Mapping[str, Any]:
         trainer = self._trainer
@@ -189,24 +396,45 @@ class PolicyCallback(Embedding, Callback):
                 "a policy asks for an evaluation, and this Trainer cannot validate. It needs a "
                 "validation_step, a validation loader, and limit_val_batches above 0."
             )
-        self._evaluating, self._scores = True, {}
+        self._evaluating, self._validated = True, {}
         try:
             private.validate(trainer)
         finally:
             self._evaluating = False
-        if not self._scores:
+        if not self._validated:
             raise EffectError("a policy asks for an evaluation, and validation_step logs nothing")
-        return self._scores
+        return self._validated
+
+    def also_saved(self) -> Sequence[Any] | None:
+        trainer = self._trainer
+        saves_more = is_users(trainer.lightning_module, "on_save_checkpoint", *hooks.PACKAGES)
+        if saves_more or not trainer.strategy.lightning_restore_optimizer:
+            return None
+        schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
+        callbacks = [each for each in hooks.callbacks(trainer) if each is not self]
+        return [*trainer.optimizers, *schedulers, *callbacks]
+
+    def before_save(self) -> None:
+        if self._has_epoch_hooks and self.owed:
+            private.reduce_the_epochs_metrics(self._trainer)
+
+    def notes(self) -> Notes:
+        metrics = private.metrics_for_hooks(self._trainer)
+        return {"batches": self._batches, "switches": self._switches, "metrics": metrics}
 
     def save(self, folder: Path, weights_only: bool) -> None:
         # As trainer.save_checkpoint, without a barrier that a failed write would never reach.
         # Its weights-only form passes over callbacks, so it would lack the average that scored.
-        checkpoint = private.whole_checkpoint(self._trainer)
+        before = self._before_cut
+        with before.rates_put_back() if before else nullcontext():
+            checkpoint = private.whole_checkpoint(self._trainer)
+        if before:
+            before.put_into(checkpoint)
         for key in _ONLY_FOR_RESUMING if weights_only else ():
             checkpoint.pop(key, None)
         record = self.state_dict()
         checkpoint.setdefault("callbacks", {})[self.state_key] = record
-        private.set_position(checkpoint, record)
+        private.set_position(checkpoint, record, self._batches)
         self._trainer.strategy.save_checkpoint(checkpoint, folder / self.checkpoint_file)
 
     def restore(self, folder: Path, weights_only: bool) -> None:
@@ -220,12 +448,25 @@ class PolicyCallback(Embedding, Callback):
             strategy.load_optimizer_state_dict(checkpoint)
 
 
-def _objects(trainer: Trainer) -> dict[str, Any]:
-    optimizers = {
-        f"optimizer_{index}" if index else "optimizer": optimizer
-        for index, optimizer in enumerate(trainer.optimizers)
-    }
-    return {"model": trainer.lightning_module, **optimizers}
+def _check(trainer: Trainer, *, handles_stages: bool) -> None:
+    if sum(isinstance(each, PolicyCallback) for each in hooks.callbacks(trainer)) > 1:
+        raise ConfigError("a Trainer takes one PolicyCallback. Join the policies with chain.")
+    if trainer.min_epochs or trainer.min_steps:
+        raise ConfigError(
+            "with min_epochs or min_steps, Lightning would train on after the policy has "
+            "stopped. Leave them out, and use early_stop(..., grace_evaluations=)."
+        )
+    if isinstance(trainer.strategy.checkpoint_io, classes("pytorch.plugins.AsyncCheckpointIO")):
+        raise ConfigError(
+            "AsyncCheckpointIO returns before a checkpoint is written, so an older one could "
+            "be deleted too early. Leave that plugin out."
+        )
+    if handles_stages and trainer.strategy.restore_checkpoint_after_setup:
+        raise handler_under_sharding(type(trainer.strategy).__name__)
+
+
+def _numbered(name: str, values: Sequence[Any]) -> dict[str, Any]:
+    return {f"{name}_{index}" if index else name: each for index, each in enumerate(values)}
 
 
 def _counts_in(outputs: Mapping[Any, Any], prefix: str = "") -> dict[str, Count]:

@@ -1,13 +1,16 @@
 """All that the adapter uses of Lightning's private names. A test checks that they exist."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from inspect import signature
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from functrain.integrations._hosts import overridden
+import torch
 
-_LAST_IN_EPOCH = "update_train_epoch_metrics"
+from functrain.integrations._hosts import instead_once, overridden
 
 # `trainer.callback_metrics` would be simpler than the next two, but it has stale values too.
 
@@ -39,6 +42,28 @@ def logged_by_validation(trainer: Any) -> dict[str, Any]:
     return logged
 
 
+def metrics_for_hooks(trainer: Any) -> dict[str, float]:
+    """The latest of each metric, which is what schedulers and callbacks monitor."""
+    latest = trainer._logger_connector._callback_metrics.items()
+    return {
+        name: float(each)
+        for name, each in latest
+        if isinstance(each, Real) or (torch.is_tensor(each) and not each.ndim)
+    }
+
+
+def recall_metrics(trainer: Any, metrics: Mapping[str, float]) -> None:
+    device = trainer.strategy.root_device
+    tensors = {name: torch.tensor(each, device=device) for name, each in metrics.items()}
+    trainer._logger_connector._callback_metrics.update(tensors)
+
+
+def reduce_the_epochs_metrics(trainer: Any) -> None:
+    """On every rank. Lightning would do so just before the hooks of the epoch's end."""
+    logged = trainer.fit_loop.epoch_loop._results.metrics(on_step=False)["callback"]
+    trainer._logger_connector._callback_metrics.update(logged)
+
+
 def is_about_to_validate(trainer: Any) -> bool:
     return bool(trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher))
 
@@ -55,18 +80,74 @@ def validate(trainer: Any) -> None:
         trainer.state.stage, connector._first_loop_iter = interrupted
 
 
-def at_the_epochs_end(trainer: Any, then: Callable[[], None] | None) -> None:
-    """Call `then` once, after all of this epoch's hooks and schedulers. None cancels that."""
-    connector = trainer._logger_connector
-    vars(connector).pop(_LAST_IN_EPOCH, None)
-    if then is not None:
+def call_hook(trainer: Any, owner: Any, hook: str, *arguments: Any) -> None:
+    """As Lightning would, so that it can log."""
+    module = trainer.lightning_module
+    with changed(module, "_current_fx_name", hook):
+        getattr(owner, hook)(*(arguments if owner is module else (trainer, module, *arguments)))
 
-        def once() -> None:
-            del vars(connector)[_LAST_IN_EPOCH]
-            getattr(connector, _LAST_IN_EPOCH)()
-            then()
 
-        vars(connector)[_LAST_IN_EPOCH] = once
+def step_plateaus(trainer: Any, interval: str) -> None:
+    trainer.fit_loop.epoch_loop._update_learning_rates(interval, update_plateau_schedulers=True)
+
+
+def log_the_epoch(trainer: Any) -> None:
+    trainer._logger_connector.on_epoch_end()
+    trainer._logger_connector.update_train_epoch_metrics()
+
+
+def at_the_epochs_end(trainer: Any, then: Callable[[], None]) -> ExitStack:
+    """Call `then` once, after all of this epoch's hooks and schedulers."""
+
+    def last(original: Callable[[], None]) -> None:
+        original()
+        then()
+
+    return instead_once(trainer._logger_connector, "update_train_epoch_metrics", last)
+
+
+@contextmanager
+def changed(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def without_sanity_check(trainer: Any) -> ExitStack:
+    return instead_once(trainer, "_run_sanity_check", lambda original: None)
+
+
+@contextmanager
+def before_the_epochs_end(trainer: Any, batches: int) -> Iterator[None]:
+    """The counters as they stood after the last batch, of so many, of the epoch that is over."""
+    epochs = trainer.fit_loop.epoch_progress.current
+    with (
+        changed(epochs, "processed", epochs.processed - 1),
+        changed(epochs, "completed", epochs.completed - 1),
+        changed(trainer.fit_loop.epoch_loop.batch_progress.current, "ready", batches),
+    ):
+        yield
+
+
+def going_on_as_unbroken(trainer: Any, begins_anew: Callable[[], bool]) -> ExitStack:
+    """Lightning treats the first epoch of a resume apart, and leaves out its plateau schedulers."""
+    fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+
+    def reset(original: Callable[[], None]) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
+            original()
+        if begins_anew():
+            loop.batch_progress.reset_on_run()
+        for each in (fit_loop, loop, loop.val_loop):
+            each._restarting = each._resuming_from_checkpoint = False
+        if not trainer.current_epoch:  # in which Lightning keeps the iterator that it made earlier
+            iter(fit_loop._data_fetcher)
+
+    return instead_once(loop, "reset", reset)
 
 
 def whole_checkpoint(trainer: Any) -> Any:
@@ -79,33 +160,49 @@ def load(trainer: Any, path: Path, weights_only: bool) -> Any:
     # Verified against its manifest just now, and it may hold any hyperparameter of the user's.
     takes_option = "weights_only" in signature(strategy.load_checkpoint).parameters  # from 2.6
     options = {"weights_only": False} if takes_option else {}
-    with (
-        overridden(strategy, {"_optimizers": []} if weights_only else {}),
-        overridden(
-            trainer.state, {"fn": type(trainer.state.fn).VALIDATING} if weights_only else {}
-        ),
-    ):
+    with without_optimizers(trainer) if weights_only else nullcontext():
         return strategy.load_checkpoint(path, **options)
 
 
-def set_position(checkpoint: dict[str, Any], record: Mapping[str, Any]) -> None:
+@contextmanager
+def without_optimizers(trainer: Any) -> Iterator[None]:
+    with (
+        overridden(trainer.strategy, {"_optimizers": []}),
+        overridden(trainer.state, {"fn": type(trainer.state.fn).VALIDATING}),
+    ):
+        yield
+
+
+def batches_done(trainer: Any, *, is_last: bool = False) -> dict[str, int]:
+    """In all, in the epoch that a resume would go on with, and in the epoch of the last one."""
+    batches = trainer.fit_loop.epoch_loop.batch_progress
+    done = batches.current.ready
+    return {"total": batches.total.ready, "current": 0 if is_last else done, "last": done}
+
+
+def set_position(
+    checkpoint: dict[str, Any], record: Mapping[str, Any], done: Mapping[str, int]
+) -> None:
     """Make Lightning resume with the batch after the last one that the policy has seen.
 
     It infers that from where its counters stood, which is wrong for some of the hooks that a
     policy saves in: after a stop in mid-epoch, for one, it would skip the rest of the epoch.
     """
-    state, epoch_over = record["state"], record["ledger"]["epoch_over"]
-    loop = checkpoint["loops"]["fit_loop"]
-    epochs, mid_epoch = state["epoch"] + epoch_over, state["batch"] > 0 and not epoch_over
-    checkpoint["epoch"] = epochs
+    state, loop = record["state"], checkpoint["loops"]["fit_loop"]
+    mid_epoch = done["current"] > 0
+    is_over = record["ledger"]["epoch_over"] or (state["batch"] > 0 and not mid_epoch)
+    checkpoint["epoch"] = epochs = state["epoch"] + is_over
     loop["epoch_loop.state_dict"]["_batches_that_stepped"] = state["step"] - mid_epoch
     batches = loop["epoch_loop.batch_progress"]
     batches["is_last_batch"] = False
     for span in ("total", "current"):
-        begun = epochs + mid_epoch
+        begun, count = epochs + mid_epoch, done[span]
         loop["epoch_progress"][span].update(
             ready=begun, started=begun, processed=epochs, completed=epochs
         )
-        done = batches[span]["ready"] if mid_epoch or span == "total" else 0
         # One short of completed is how a checkpoint from on_train_batch_end looks.
-        batches[span].update(ready=done, started=done, processed=done, completed=done - mid_epoch)
+        batches[span].update(
+            ready=count, started=count, processed=count, completed=count - mid_epoch
+        )
+    if not mid_epoch:
+        loop["state_dict"].pop("combined_loader", None)  # with which the next epoch would be empty

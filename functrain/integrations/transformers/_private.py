@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate.utils import save_fsdp_model
+from transformers.trainer import SCHEDULER_NAME
 
-from functrain.integrations._hosts import overridden
+from functrain.integrations._hosts import instead, overridden
 
 _METHODS = {
     "epoch": "_run_epoch",
@@ -15,6 +18,9 @@ _METHODS = {
     "rate": "_get_learning_rate",
     "evaluation": "_evaluate",
     "save": "_save_checkpoint",
+    "after_step": "_maybe_log_save_evaluate",
+    "streams": "_load_rng_state",
+    "batches": "get_batch_samples",
 }
 
 
@@ -30,16 +36,34 @@ def wrap_attempts(trainer: Any, wrapper: Callable[..., Any]) -> None:
     trainer._inner_training_loop = partial(wrapper, trainer._inner_training_loop)
 
 
-def before_loading(trainer: Any, first: Callable[[str], None]) -> AbstractContextManager[None]:
-    """Call `first` with the checkpoint from which the optimizer is about to be loaded."""
-    load_optimizer = trainer._load_optimizer_and_scheduler
+def loading_optimizer(trainer: Any, wrapper: Callable[..., None]) -> AbstractContextManager[None]:
+    return instead(trainer, "_load_optimizer_and_scheduler", wrapper)
 
-    def both(checkpoint: str | None) -> None:
-        if checkpoint is not None:
-            first(checkpoint)
-        load_optimizer(checkpoint)
 
-    return overridden(trainer, {"_load_optimizer_and_scheduler": both})
+def load_scheduler(trainer: Any, folder: str) -> None:
+    trainer.lr_scheduler.load_state_dict(
+        torch.load(Path(folder, SCHEDULER_NAME), weights_only=True)
+    )
+
+
+def load_streams(trainer: Any, folder: str) -> None:
+    trainer._load_rng_state(folder)
+
+
+def evaluate_as_scheduled(trainer: Any, ignored_keys: list[str] | None) -> None:
+    """With all that follows from it, such as a plateau scheduler's step."""
+    trainer._determine_best_metric(metrics=trainer._evaluate(None, ignored_keys), trial=None)
+
+
+def groups_as_built(trainer: Any) -> Any:
+    """Those of the optimizer that the Trainer would make, if it had been given none."""
+    with overridden(trainer, {"optimizer": None}):
+        trainer.create_optimizer()
+        return trainer.optimizer.param_groups
+
+
+def batch_size(trainer: Any) -> int:
+    return int(trainer._train_batch_size)
 
 
 def note_batch_size(trainer: Any) -> None:
