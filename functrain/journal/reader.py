@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any
 
@@ -84,18 +85,23 @@ class Backwards:
         return {}, 0.0
 
     def events_after(self, position: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        """The events that followed a position in its own segment, as their lines have them."""
+        """The events that followed a position in its own segment, as their lines have them.
+
+        They end at a spoiled line, since a power cut may have taken any number of them there.
+        """
         lines: list[bytes] = []
         for line in self._lines():
             if not line.startswith(_NOTE):
                 lines.append(line)
             elif (note := self._parse(line)).get("position") == position:
                 found = map(self._parse, reversed(lines))
-                return (event for event in found if isinstance(event.get("event"), str))
+                return takewhile(lambda event: isinstance(event.get("event"), str), found)
             elif note.get("segment") == position["segment"]:
                 break
             elif note.get("record") == "start":
                 lines.clear()
+            elif not note:
+                lines.append(b"")
         return iter(())
 
     def _parse(self, line: bytes) -> dict[str, Any]:
