@@ -182,7 +182,7 @@ def test_every_folder_that_a_power_cut_leaves_ends_as_the_unbroken_run(tmp_path,
 def remove_each_sync(root, program):
     trial = Trial(root, program)
     trial.check()
-    return {site: trial.notices_without(site) for site in trial.recording.sites(depth=2)}
+    return {site: trial.notices_without(site) for site in trial.recording.sites(depth=3)}
 
 
 @pytest.mark.long
