@@ -18,6 +18,7 @@ __all__ = [
     "ResumeWarning",
     "RunFolderError",
     "StateError",
+    "TrackerError",
 ]
 
 
@@ -75,6 +76,10 @@ class RankError(FunctrainError):
 
 class CommandError(FunctrainError):
     """A run has refused what it was told, and goes on as before."""
+
+
+class TrackerError(FunctrainError):
+    """A tracker cannot begin a new run, or cannot catch up with one."""
 
 
 class HistoryError(FunctrainError, ValueError):

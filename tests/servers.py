@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from unittest import mock
 
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Response
@@ -74,6 +75,24 @@ def s3():
         valve.client = fsspec.filesystem("s3", **valve.options)
         valve.client.call_s3("create_bucket", Bucket="functrain-test")
         yield valve
+
+
+@contextmanager
+def mlflow(folder):
+    """MLflow's own, on SQLite. A process can have only one."""
+    from mlflow import server, set_tracking_uri
+
+    settings = {
+        server.BACKEND_STORE_URI_ENV_VAR: f"sqlite:///{folder}/mlflow.db",
+        server.ARTIFACT_ROOT_ENV_VAR: "mlflow-artifacts:/",
+        server.ARTIFACTS_DESTINATION_ENV_VAR: f"{folder}/artifacts",
+        server.SERVE_ARTIFACTS_ENV_VAR: "true",
+    }
+    with mock.patch.dict(os.environ, settings), serving(server.app) as valve:
+        try:
+            yield valve
+        finally:
+            set_tracking_uri(None)  # which the server has set to its own store
 
 
 def stay_on_this_machine():

@@ -5,7 +5,7 @@ import shutil
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from functrain.checkpoint.catalog import Catalog
 from functrain.checkpoint.manifest import Manifest
 from functrain.core.redaction import redact_program, redact_text
 from functrain.history.readers.text import numbered_lines
-from functrain.journal.format import EVENT, FILE_NAME, LONGEST_LINE, NOTE, parse_object
+from functrain.journal.format import EVENT, FILE_NAME, LOG, LONGEST_LINE, MEDIA, NOTE, parse_object
 from functrain.journal.reader import BadLine, event_lines, read_segments
 from functrain.journal.writer import start_line
 from functrain.storage.log_mirror import CURVES, Mirror
@@ -40,7 +40,10 @@ def inherit_logs(
     details = redact_program(details)
     with files.replacing(folder / FILE_NAME) as journal:
         if position and (source / FILE_NAME).is_file():
-            journal.writelines(line.encode() for line in _lines_up_to(source / FILE_NAME, position))
+            for line in _lines_up_to(source / FILE_NAME, position):
+                journal.write(line.encode())
+                if line.startswith(LOG) and '"file"' in line:
+                    _copy_media(line, source, folder)
         journal.write(f"{start_line(mark, position, details, origin.state)}\n".encode())
     if last := bookmarks.get("trackers", {}).get("TensorBoard"):
         for path in source.glob(CURVES):
@@ -59,8 +62,21 @@ def _lines_up_to(path: Path, position: Mapping[str, Any]) -> Iterator[str]:
                 cut = [evolve(each, events=position["events"])]
                 lines = event_lines(numbered_lines(path, LONGEST_LINE), cut, path)
                 count = max((number for number, _, _ in lines), default=each.line)
-    for _, line in islice(numbered_lines(path, LONGEST_LINE), count):
+    texts = (line for _, line in numbered_lines(path, LONGEST_LINE))
+    for line in islice(texts, count):
         yield _without_secrets(line) if line.startswith(_MAY_HAVE_SECRETS) else line
+    if count:  # what the last event had logged
+        yield from takewhile(lambda line: line.startswith(LOG) and line.endswith("\n"), texts)
+
+
+def _copy_media(line: str, source: Path, folder: Path) -> None:
+    with suppress(AttributeError, KeyError, TypeError, ValueError):
+        values = parse_object(line)["values"].values()
+        for name in (Path(v["file"]).name for v in values if isinstance(v, dict) and "file" in v):
+            with suppress(FileNotFoundError):
+                content = (source / MEDIA / name).read_bytes()
+                with files.replacing(folder / MEDIA / name) as copy:
+                    copy.write(content)
 
 
 def _without_secrets(line: str) -> str:

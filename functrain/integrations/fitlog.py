@@ -1,5 +1,6 @@
 """A tracker that writes fitlog's records."""
 
+import json
 import math
 import os
 import warnings
@@ -21,7 +22,8 @@ with requires("fitlog", "fitlog", "requests"):
 
 __all__ = ["Fitlog"]
 
-# Points logged after the checkpoint that a run resumes from are cut from these.
+# Points logged after the checkpoint that a run resumes from are cut from these. Those of its own
+# step, such as a test score after the end, stay unless they are logged again.
 _CURVES = ("loss.log", "metric.log", "best_metric.log")
 
 
@@ -52,11 +54,14 @@ class Fitlog(Outlet):
     def start(self, run: RunInfo) -> None:
         folder, mark = self._log_dir or run.folder.absolute() / "fitlog", run.bookmark
         folder.mkdir(parents=True, exist_ok=True)
+        self._late: dict[Path, int] = {}
+        self._first_step = run.state.step
         if mark and (folder / mark["record"] / "meta.log").exists():
             folder /= mark["record"]
             for name in _CURVES:
                 if (folder / name).exists() and (folder / name).stat().st_size > mark[name]:
-                    os.truncate(folder / name, mark[name])
+                    self._late[folder / name] = mark[name]
+            self._cut()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Append to an already exist log")
             fitlog.set_log_dir(str(folder), new_log=True)
@@ -68,12 +73,27 @@ class Fitlog(Outlet):
         self._open(run, self, None)
         self._show_best(run.state)
 
+    def _cut(self) -> None:
+        """After each file's bookmark, keep only the last point of each name at the first step."""
+        for path, size in self._late.items():
+            with path.open("r+b") as file:
+                file.seek(size)
+                late = (e for e in file if e.startswith(b"Step:%d\t" % self._first_step))
+                kept = {_name_in(line): line for line in late if line.endswith(b"\n")}
+                file.seek(size)
+                file.writelines(kept.values())
+                file.truncate()
+
     # fitlog fails on a dict under current NumPy, so each value goes by itself, with a name.
 
     def _numbers(self, values: dict[str, float], step: int) -> None:
         for name, value in values.items():
             add = fitlog.add_loss if name.startswith(self._loss_prefix) else fitlog.add_metric
             add(_readable(value), step=step, name=name)
+        if step == self._first_step:
+            self._cut()
+        else:
+            self._late = {}
 
     def _hyperparameters(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
@@ -101,6 +121,7 @@ class Fitlog(Outlet):
             fitlog.add_best_metric(_readable(value), name=name)
 
     def flush(self) -> Any:
+        self._late = {}
         sizes = {name: (self._record / name).stat().st_size for name in _CURVES}
         return {"record": self._record.name, **sizes}
 
@@ -116,6 +137,11 @@ class Fitlog(Outlet):
                 f"this run does not rank by {self._monitor!r}, so fitlog has no best scores. "
                 + checks.alternatives(self._monitor, state.best)
             )
+
+
+def _name_in(line: bytes) -> str:
+    point = json.loads(line.partition(b"\t")[2])
+    return str(*point.get("loss", point.get("metric", ())))
 
 
 def _readable(value: float) -> float | str:

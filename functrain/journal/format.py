@@ -9,6 +9,8 @@ A line is an event, `{"event": name, ...its fields}`, or a *note*, `{"record": k
     removed   `remove_checkpoints` is about to act, on the `checkpoints` named since format 2.
     accepted  changes of the program, or set-ups, that would otherwise have been refused.
     time      where the time has gone, as in each start and end, at the Unix time `at`.
+    log       `values` were logged at `step`, while the run was at `run_step`. It has a `number`
+              within its `segment`. A text or a picture is the name of a file in `MEDIA`.
     end       the runner closed. It has the final state.
 
 A position is a segment and a count of its events. A segment that resumes from a checkpoint has
@@ -33,6 +35,8 @@ from functrain.errors import StateError
 
 FORMAT = 2
 FILE_NAME = "journal.jsonl"
+#: The folders beside it: for what is logged as files, and for how far each service has read.
+MEDIA, BOOKMARKS = "media", "trackers"
 
 # A start line holds a whole state, with all its tables.
 LONGEST_LINE = 1 << 24
@@ -45,11 +49,13 @@ _NOTE_FIELDS: Mapping[str, Mapping[str, Any]] = {
     "saved": {"checkpoint": str, "kind": str},
     "restored": {},
     "removed": {},
+    "log": {"segment": str, "number": int, "run_step": int, "step": int, "values": dict},
     "end": {"finished": bool, "state": dict},
 }
 
 # How lines begin, for readers that need not parse them all.
 NOTE = '{"record":'
+LOG = NOTE + '"log"'
 EVENT = '{"event":"'
 STEP = EVENT + 'StepEnded"'
 MEASURED = EVENT + 'Measured"'
@@ -86,6 +92,14 @@ _quoted = json.encoder.encode_basestring_ascii
 def note_line(record: str, fields: Mapping[str, Any]) -> str:
     time = datetime.now(UTC).isoformat(timespec="seconds")
     return _checked({"record": record, "format": FORMAT, "time": time, **fields})
+
+
+def log_line(fields: Mapping[str, Any]) -> str:
+    try:
+        line = _to_line({"record": "log", **fields})
+    except ValueError:  # which is rare, and tagging costs more than all the rest
+        line = _to_line({"record": "log", **encode(fields)})
+    return line if len(line) < LONGEST_LINE else _checked(encode(fields))
 
 
 def _checked(content: Mapping[str, Any]) -> str:

@@ -17,6 +17,7 @@ from functrain.journal.format import (
     BUILT_IN_LINES,
     EVENT,
     FILE_NAME,
+    LOG,
     LONGEST_LINE,
     NOTE,
     STEP,
@@ -24,7 +25,7 @@ from functrain.journal.format import (
 )
 
 _BLOCK = 1 << 16
-_NOTE = NOTE.encode()
+_NOTE, _LOG = NOTE.encode(), LOG.encode()
 
 Note = dict[str, Any]
 
@@ -47,6 +48,12 @@ class Backwards:
     @classmethod
     def of_file(cls, path: Path) -> "Backwards":
         return cls(partial(_blocks_backwards, path), str(path))
+
+    @classmethod
+    def of_open_file(cls, file: IO[bytes]) -> tuple[int, "Backwards"]:
+        """Its size, and the journal as it was at that size."""
+        size = file.seek(0, os.SEEK_END)
+        return size, cls(lambda: (block for _, block in _blocks_of(file, size)), FILE_NAME)
 
     def notes(self, kind: str = "") -> Iterator[Note]:
         start = _NOTE + (f'"{kind}"'.encode() if kind else b"")
@@ -90,18 +97,18 @@ class Backwards:
         They end at a spoiled line, since a power cut may have taken any number of them there.
         """
         lines: list[bytes] = []
-        for line in self._lines():
-            if not line.startswith(_NOTE):
+        for _, line in self.lines_with_depth():
+            if not (line.startswith(_NOTE) and (note := self._parse(line))):
                 lines.append(line)
-            elif (note := self._parse(line)).get("position") == position:
+            elif note.get("position") == position:
                 found = map(self._parse, reversed(lines))
                 return takewhile(lambda event: isinstance(event.get("event"), str), found)
+            elif note["record"] == "log":
+                continue
             elif note.get("segment") == position["segment"]:
                 break
             elif note.get("record") == "start":
                 lines.clear()
-            elif not note:
-                lines.append(b"")
         return iter(())
 
     def _parse(self, line: bytes) -> dict[str, Any]:
@@ -110,17 +117,26 @@ class Backwards:
         return {}
 
     def _lines(self) -> Iterator[bytes]:
-        """Without the half line that a kill may have left, and without any that is too long."""
-        rest, length = list[bytes](), LONGEST_LINE + 1
+        """Without logs, which say nothing of how the run stands."""
+        return (line for _, line in self.lines_with_depth() if not line.startswith(_LOG))
+
+    def lines_with_depth(self) -> Iterator[tuple[int, bytes]]:
+        """Each with the count of bytes from its beginning to the journal's end.
+
+        The half line that a kill may have left comes as empty, and so does any that is too long.
+        """
+        rest, length, depth = list[bytes](), LONGEST_LINE + 1, 0
         for block in self.blocks():
             *lines, last = block.split(b"\n")
-            length += len(last)
+            length, depth = length + len(last), depth + len(last)
             rest = [last, *rest] if length <= LONGEST_LINE else []
             if lines:
-                yield b"".join(rest)
-                yield from reversed(lines[1:])
-                rest, length = [lines[0]], len(lines[0])
-        yield b"".join(rest)
+                yield depth, b"".join(rest)
+                for line in reversed(lines[1:]):
+                    depth += len(line) + 1
+                    yield depth, line
+                rest, length, depth = [lines[0]], len(lines[0]), depth + len(lines[0]) + 1
+        yield depth, b"".join(rest)
 
 
 def final_state_in(note: Mapping[str, Any]) -> TrainState | None:
@@ -139,8 +155,8 @@ def _blocks_backwards(path: Path) -> Iterator[bytes]:
         raise RunFolderError(f"cannot read {path}: {error}. Nothing was changed.") from error
 
 
-def _blocks_of(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
-    end = file.seek(0, os.SEEK_END)
+def _blocks_of(file: IO[bytes], end: int | None = None) -> Iterator[tuple[int, bytes]]:
+    end = file.seek(0, os.SEEK_END) if end is None else end
     while end:
         start = file.seek(max(0, end - _BLOCK))
         yield start, file.read(end - start)
@@ -264,7 +280,10 @@ def event_lines(
             if not line:
                 raise BadLine(None, "the journal was replaced while it was read.")
             if number > segment.line and (
-                line.startswith(EVENT) or (line.strip() and "record" not in parse(line, where))
+                line.startswith(EVENT)
+                or (
+                    line.strip() and not line.startswith(LOG) and "record" not in parse(line, where)
+                )
             ):
                 left -= 1
                 yield number, line, segment.line

@@ -67,7 +67,7 @@ class Effects:
                 self._logs.log_with_throughput(effect, state)
             case LogStatistics():
                 values = statistics(self._object(effect), effect)
-                self._logs.trackers.log(values, state.step, state.step)
+                self._logs.log(values, state.step, state.step)
             case StepObject():
                 self._object(effect).step(*(() if effect.value is None else (effect.value,)))
             case Trace():

@@ -1,6 +1,6 @@
 """What a run writes about itself, on the main rank: its journal, its outline and its trackers."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +11,31 @@ from functrain.core.declaration import declaration_of
 from functrain.core.description import as_text
 from functrain.core.effects import Log
 from functrain.core.events import Evaluated, Event, Measured, RunStarted, StepEnded
+from functrain.core.serialize import to_plain
 from functrain.core.state import TrainState
+from functrain.errors import MetricError, TrackerError
 from functrain.journal.commands import Mailbox
 from functrain.journal.outline import this_machine, write_outline
 from functrain.journal.writer import Journal, start_line
 from functrain.storage.local import LocalStorage
 from functrain.storage.log_mirror import read_parent
+from functrain.tensors import rng
 from functrain.trackers.broadcast import Broadcast
+from functrain.trackers.media import Media
+from functrain.trackers.order import InOrder
 from functrain.trackers.protocol import RunInfo, Tracker
 from functrain.trackers.report import Throughput
-from functrain.trackers.values import loggable
+from functrain.trackers.values import is_picture, loggable, png
 
 
 class Logs:
     """On the other ranks it is never opened, and has no journal or `mailbox`."""
 
-    def __init__(self, trackers: Iterable[Tracker] | None, *, is_main: bool) -> None:
-        self.trackers = Broadcast(trackers, active=is_main)
+    def __init__(
+        self, trackers: Iterable[Tracker] | None, *, is_main: bool, is_signalled: Callable[[], bool]
+    ) -> None:
+        self._trackers = Broadcast(trackers, active=is_main, is_signalled=is_signalled)
+        self._in_order = InOrder(self._send)
         self.throughput = Throughput(TrainState())
         self.mailbox: Mailbox | None = None
         self._journal: Journal | None = None
@@ -60,7 +68,13 @@ class Logs:
             plan.name,
             forked_from=parent.folder if parent else None,
         )
-        self.trackers.start(info, plan.bookmarks.get("trackers", {}), is_parents=bool(plan.forked))
+        self._media = Media(root)
+        self._in_order.measured(plan.state.step)
+        try:
+            self._trackers.start(info, plan.bookmarks.get("trackers", {}), bool(plan.forked))
+        except TrackerError as error:
+            self.note("end", finished=False, state=to_plain(plan.state.stop("failed", str(error))))
+            raise
 
     def record(self, event: Event, state: TrainState) -> None:
         if (journal := self._journal) is None:
@@ -68,7 +82,7 @@ class Logs:
         self._event = event
         journal.waiting.append(event)
         if type(event) is Measured:
-            self.trackers.measured(event.step)
+            self._in_order.measured(event.step)
         elif type(event) is not StepEnded:
             journal.flush()  # a user's event may be mutable, so it cannot wait
             if type(event) is RunStarted:
@@ -83,11 +97,34 @@ class Logs:
         is_by_step = effect.step == (self._event if type(self._event) is Measured else state).step
         has_pace = is_by_step and not isinstance(self._event, Evaluated)
         pace = self.throughput.read(state) if has_pace else {}
-        self.trackers.log(loggable({**pace, **effect.values}), effect.step, state.step)
+        self.log({**pace, **effect.values}, effect.step, state.step)
+
+    def log(self, values: Mapping[str, Any], step: int, run_step: int) -> None:
+        """A `step` beyond the run's own is on another axis, such as tokens."""
+        flat = loggable(values)  # on every rank, so that a bad value does not part them
+        if self._journal is not None:
+            drawn = {n: v if type(v) is float else _drawn(n, v) for n, v in flat.items()}
+            self._in_order.log(min(step, run_step), flat, drawn, step, run_step)
+
+    def _send(
+        self, values: dict[str, Any], drawn: dict[str, Any], step: int, run_step: int
+    ) -> None:
+        if self._journal is not None:
+            self._journal.log(self._media.for_journal(drawn, int(step)), int(step), run_step)
+        self._trackers.log(values, step, drawn)
+
+    def settle(self) -> None:
+        """Write the logs that still wait for metrics, and make their files durable."""
+        if self._journal is not None:
+            self._in_order.release()
+            self._media.sync()
+
+    def close_trackers(self, state: TrainState, summary: str) -> None:
+        self._trackers.close(state, summary)
 
     def show_progress(self, state: TrainState, latest: Measured) -> None:
         rate = {} if latest.lr is None else {"lr": latest.lr}
-        self.trackers.progress(state, {**latest.metrics, **rate})
+        self._trackers.progress(state, {**latest.metrics, **rate})
         if self._journal is not None:
             self._journal.flush()
 
@@ -111,15 +148,26 @@ class Logs:
 
     def bookmarks(self) -> dict[str, Any]:
         """For a checkpoint: how far the logs have come."""
+        self.settle()
         told = self.mailbox and self.mailbox.done
         return {
             "journal": self._journal and self._journal.position(),
             "accepted": list(self._accepted),
             "machine": this_machine(),
-            "trackers": self.trackers.flush(),
+            "trackers": self._trackers.flush(),
             **({"told": dict(told)} if told else {}),
         }
 
     def close(self) -> None:
         if self._journal is not None:
             self._journal.close()
+
+
+def _drawn(name: str, value: Any) -> Any:
+    if not is_picture(value):
+        return value
+    try:
+        with rng.shielded(resets_devices=False):  # a figure runs its artists' code
+            return png(value)
+    except Exception as error:
+        raise MetricError(f"cannot log {name!r}, as it cannot be drawn: {error!r}") from error

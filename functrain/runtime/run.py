@@ -47,7 +47,6 @@ from functrain.serialization.objects import Cursor, cursors
 from functrain.storage import lock
 from functrain.tensors.fillers import forget_fillers
 from functrain.trackers.report import summary
-from functrain.trackers.values import loggable
 
 _PROGRESS_SECONDS = 0.2
 # How long an exception waits for a background save, which may be stuck on a dead rank.
@@ -300,7 +299,7 @@ class Run:
         if self.driver is None or self.phase == "closed":
             raise ConfigError("log() works between start() and the end of the with block")
         step = self.driver.state.step
-        self.world.logs.trackers.log(loggable(values), step, step)
+        self.world.logs.log(values, step, step)
 
     def finish(self, state: TrainState) -> TrainState:
         driver = self.driver_at(state)
@@ -357,6 +356,8 @@ class Run:
                 driver.dispatch(failed)
             driver.state = driver.state.stop("failed", failed.message)
         state, resumable = driver.state, checkpointer.index.resumable
+        with as_warning("could not write the last logs"):
+            self.world.logs.settle()
         with as_warning("could not complete the journal"):
             is_finished = self.phase == "finished"
             self.world.logs.note(
@@ -369,7 +370,7 @@ class Run:
         report = summary(
             state, checkpointer.catalog.describe, resumable.name if resumable else None
         )
-        self.world.logs.trackers.close(state, report)
+        self.world.logs.close_trackers(state, report)
         if error is None:
             checkpointer.background.wait()
 

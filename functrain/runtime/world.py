@@ -126,7 +126,11 @@ class RealWorld:
         self.objects = check_objects({**host.objects, **self.own})
         saves_more = options.export is not None or host.payload is not None
         self.validation = Validation(self.own, host.objects, saves_more=saves_more)
-        self.logs = Logs(options.trackers, is_main=self.ranks.is_main)
+        self.logs = Logs(
+            options.trackers,
+            is_main=self.ranks.is_main,
+            is_signalled=lambda: bool(signals.received),
+        )
         self._consent = options.consent(folder, self._config)
         self.setup = Setup(
             policy, self.objects, self._consent, host.call, self.logs.note_accepted, host.others

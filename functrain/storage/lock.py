@@ -182,20 +182,11 @@ def _flock(folder: Path) -> BaseFileLock | None:
 
 def _lease(folder: Path) -> BaseFileLock:
     """For a file system without flock: a claim that ends unless its owner goes on renewing it."""
-
-    def warn_of_loss(_: object) -> None:
-        warnings.warn(
-            f"this run has lost its lock on {folder}, whose file system has no flock. If another "
-            "run has started there, stop one of them.",
-            stacklevel=1,
-        )
-
     (folder / LOCK_NAME).touch()  # the other ranks look for it
     held = SoftFileLease(
         folder / _LEASE_NAME,
         lease_duration=_LEASE_SECONDS,
         heartbeat_interval=_LEASE_SECONDS / 10,
-        on_compromise=warn_of_loss,
         thread_local=False,
     )
     try:

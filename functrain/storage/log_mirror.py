@@ -1,10 +1,14 @@
-"""A copy of the journal and the curves beside the checkpoints, for a run that changes machines.
+"""A copy of a run's logs beside its checkpoints, for a run that changes machines.
 
-Files are kept in pieces that are named by their content, so a commit sends only what is new.
+A commit sends only what is new, in few requests. Files that grow are kept in pieces that are named
+by their content, and the many small files of `media/` in packs.
 """
 
+import io
+import json
 import re
 import shutil
+import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,8 +17,8 @@ from pathlib import Path
 import xxhash
 
 from functrain import files
+from functrain.journal.format import BOOKMARKS, MEDIA, parse
 from functrain.journal.format import FILE_NAME as JOURNAL
-from functrain.journal.format import parse
 from functrain.journal.parent import FILE_NAME as PARENT
 from functrain.journal.parent import Parent
 from functrain.journal.reader import Backwards, whole_lines_end
@@ -26,7 +30,12 @@ CURVES = "tensorboard/events.out.tfevents.*.functrain"
 _PIECE = re.compile(
     r"(journal\.jsonl|tensorboard/events\.out\.tfevents\.\d+\.functrain)@(\d+)-(\d+)-([0-9a-f]+)"
 )
-_PIECE_BYTES = 1 << 20
+_PACK = re.compile(r"media-[0-9a-f]+\.zip")
+_BOOKMARK = re.compile(rf"{BOOKMARKS}/[\w-]+\.json")
+_MEDIUM = re.compile(r"[\w-]+\.(png|txt)")
+# A line for each pack that this folder has sent or fetched, with the names in it.
+_PACKED = f"{MEDIA}/.packed.jsonl"
+_PIECE_BYTES, _PACK_BYTES = 1 << 20, 1 << 24
 _TRIES = 5
 
 
@@ -34,24 +43,49 @@ class Mirror:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._stored: set[str] | None = None
-        # The names of each file's full pieces. Within one start, files only grow.
+        # The names of each file's full pieces. They hold for as long as the file only grows.
         self._full: dict[str, list[str]] = defaultdict(list)
+        self._sizes: dict[str, int] = {}
+        self._packed: set[str] = set()
+        self._bookmarks: dict[str, bytes] = {}
 
     def send(self, folder: Path) -> None:
         if self._stored is None:
             if parent := read_parent(LocalStorage(folder)):
                 self._storage.replace(PARENT, parent.to_bytes())
-            self._stored = set(filter(_PIECE.fullmatch, self._storage.files(_FOLDER)))
+            listed, packs = self._storage.files(_FOLDER), _packs_in(folder)
+            self._packed = {name for pack in packs.keys() & listed for name in packs[pack]}
+            self._stored = set(filter(_PIECE.fullmatch, listed))
         wanted: set[str] = set()
         for path in (folder / JOURNAL, *folder.glob(CURVES)):
             wanted.update(self._send_file(path, path.relative_to(folder).as_posix(), self._stored))
         for name in self._stored - wanted:
             self._storage.delete(f"{_FOLDER}/{name}")
             self._stored.remove(name)
+        self._send_media(folder)
+        for path in folder.glob(f"{BOOKMARKS}/*.json"):
+            if (content := path.read_bytes()) != self._bookmarks.get(path.name):
+                self._storage.replace(f"{_FOLDER}/{BOOKMARKS}/{path.name}", content)
+                self._bookmarks[path.name] = content
+
+    def _send_media(self, folder: Path) -> None:
+        new = set(files.names_in(folder / MEDIA)) - self._packed
+        waiting = sorted(filter(_MEDIUM.fullmatch, new))
+        while waiting:
+            with zipfile.ZipFile(data := io.BytesIO(), "w", strict_timestamps=False) as archive:
+                while waiting and data.tell() < _PACK_BYTES:
+                    archive.write(folder / MEDIA / (name := waiting.pop()), name)
+            pack = f"media-{xxhash.xxh3_64_hexdigest(data.getvalue())}.zip"
+            self._storage.replace(f"{_FOLDER}/{pack}", data.getvalue())
+            _note_pack(folder, pack, archive.namelist())
+            self._packed.update(archive.namelist())
 
     def _send_file(self, path: Path, relative: str, stored: set[str]) -> list[str]:
         full = self._full[relative]
         with path.open("rb") as file:
+            if (size := file.seek(0, io.SEEK_END)) < self._sizes.get(relative, 0):
+                full.clear()
+            self._sizes[relative] = size
             file.seek(len(full) * _PIECE_BYTES)
             while piece := file.read(_PIECE_BYTES):
                 name = f"{relative}@{len(full)}-{len(piece)}-{xxhash.xxh3_64_hexdigest(piece)}"
@@ -63,12 +97,15 @@ class Mirror:
                 full.append(name)
         return full
 
-    def _pieces(self) -> dict[str, dict[int, list[str]]]:
-        """By file and number. A kill can leave two versions of one, and the longer comes first."""
+    def _listed(self) -> list[str]:
         try:
-            matches = filter(None, map(_PIECE.fullmatch, self._storage.files(_FOLDER)))
+            return self._storage.files(_FOLDER)
         except OSError as error:
             raise cannot_read(self._storage.describe(_FOLDER), error) from error
+
+    def _pieces(self, listed: list[str] | None = None) -> dict[str, dict[int, list[str]]]:
+        """By file and number. A kill can leave two versions of one, and the longer comes first."""
+        matches = filter(None, map(_PIECE.fullmatch, self._listed() if listed is None else listed))
         pieces: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
         for match in sorted(matches, key=lambda match: -int(match[3])):
             pieces[match[1]][int(match[2])].append(match[0])
@@ -99,11 +136,16 @@ class Mirror:
 
     def fetch(self, folder: Path) -> None:
         """Put the copy in the folder. What the folder had besides was undone, and is set aside."""
-        pieces = self._pieces()
+        pieces = self._pieces(listed := self._listed())
         if parent := read_parent(self._storage):
             LocalStorage(folder).replace(PARENT, parent.to_bytes())
         if JOURNAL not in pieces:
             return
+        for name in filter(_BOOKMARK.fullmatch, listed):
+            with self._storage.open(f"{_FOLDER}/{name}") as file:
+                LocalStorage(folder).replace(name, files.read_up_to(file, _PIECE_BYTES))
+        for pack in sorted(set(filter(_PACK.fullmatch, listed)) - _packs_in(folder).keys()):
+            self._fetch_pack(pack, folder)
         # The journal last, since it tells the next start whether this was done.
         names = sorted(pieces, key=lambda name: (name == JOURNAL, name))
         for path in folder.glob(CURVES):
@@ -113,6 +155,21 @@ class Mirror:
                 _set_aside(path, folder)
         for relative in names:
             self._fetch_file(relative, pieces[relative], folder)
+
+    def _fetch_pack(self, pack: str, folder: Path) -> None:
+        """Like a piece, one that is damaged is left out."""
+        with (
+            suppress(zipfile.BadZipFile),
+            self._storage.local_copy(f"{_FOLDER}/{pack}") as copy,
+            zipfile.ZipFile(copy) as archive,
+        ):
+            for name in filter(_MEDIUM.fullmatch, archive.namelist()):
+                path, content = folder / MEDIA / name, archive.read(name)
+                if path.exists() and path.read_bytes() != content:
+                    _set_aside(path, folder)
+                with files.replacing(path) as file:
+                    file.write(content)
+            _note_pack(folder, pack, archive.namelist())
 
     def _fetch_file(self, relative: str, pieces: dict[int, list[str]], folder: Path) -> None:
         path = folder / relative
@@ -135,6 +192,21 @@ def read_parent(storage: Storage) -> Parent | None:
     with suppress(FileNotFoundError, NotADirectoryError), storage.open(PARENT) as file:
         return Parent.from_bytes(files.read_up_to(file, _PIECE_BYTES), storage.describe(PARENT))
     return None
+
+
+def _packs_in(folder: Path) -> dict[str, list[str]]:
+    packs: dict[str, list[str]] = {}
+    with suppress(FileNotFoundError), (folder / _PACKED).open("rb") as file:
+        for line in file:
+            with suppress(TypeError, ValueError):  # its files are then sent again
+                packs |= json.loads(line)
+    return packs
+
+
+def _note_pack(folder: Path, pack: str, names: list[str]) -> None:
+    files.make_folder(folder / MEDIA)
+    with (folder / _PACKED).open("a") as file:
+        file.write(json.dumps({pack: names}) + "\n")
 
 
 def _set_aside(path: Path, folder: Path) -> None:

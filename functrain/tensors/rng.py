@@ -33,12 +33,19 @@ def restore(streams: Mapping[str, Any], *, same_process: bool = False) -> None:
 
 
 @contextmanager
-def shielded() -> Iterator[None]:
-    """Whatever the block draws or seeds, the streams go on afterwards as if it had not run."""
+def shielded(*, resets_devices: bool = True) -> Iterator[None]:
+    """Whatever the block draws or seeds, the streams go on afterwards as if it had not run.
+
+    Setting a device's stream, even to the same state, makes cuDNN's RNNs seed their dropout anew.
+    A save needs that, as its resume will do the same. Work that goes by the clock must avoid it.
+    """
     streams = capture()
     try:
         yield
     finally:
+        then = streams.get("devices")
+        if not (resets_devices or then is None) and then.equal(device_streams.capture()["devices"]):
+            del streams["devices"]
         restore(streams, same_process=True)
 
 

@@ -16,7 +16,7 @@ from functrain.trackers import RunInfo, Tracker
 from functrain.trackers.broadcast import Broadcast
 from functrain.trackers.mlflow import allowed
 from functrain.trackers.outlet import Outlet, ThroughWriter, picture
-from functrain.trackers.values import file_name, loggable
+from functrain.trackers.values import file_name, loggable, valid_run
 
 # Their log() discards text.
 _NUMBERS_ONLY = ("clearml", "dvclive", "mlflow")
@@ -67,7 +67,7 @@ class TensorBoardTracker(GeneralTracker):  # type: ignore[misc]
     def store_init_configuration(self, values: Any) -> None:
         if self.tracker is not None:
             run = RunInfo(Path(self.logging_dir), TrainState(), plain_config(values))
-            ThroughWriter(self.tracker).start(run)
+            ThroughWriter(self.tracker).start(valid_run(run))
             self.tracker.flush()
 
     def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
@@ -185,7 +185,7 @@ class AcceleratorTrackers(Tracker):
         self._all.start(run, {})
 
     def log(self, values: Mapping[str, Any], step: int) -> None:
-        self._all.log(values, step, now=0)  # they come in order already
+        self._all.log(values, step)
 
     def flush(self) -> None:
         self._all.flush()

@@ -24,8 +24,9 @@ class Image:
         pixels: A tensor on any device, an array or a Pillow image. Its shape is (height, width),
             or has 1, 3 or 4 channels before those or else after them. One more dimension in front
             is a batch, which is laid out as a grid. The pixels are copied at once.
-        value_range: The values of black and of white, such as `(-1, 1)` after a tanh. By default
-            they are 0 and 255 for integers, and 0 and 1 otherwise. Values beyond them are clipped.
+        value_range: The values of black and of white, such as `(-1, 1)` after a tanh. Values beyond
+            them are clipped. By default they are 0 and 255 for integers, and 0 and 1 otherwise,
+            and are widened to take in pixels that are far outside.
 
     >>> import torch
     >>> Image(torch.rand(4, 3, 8, 16))
@@ -95,10 +96,13 @@ def _as_bytes(batch: Any, value_range: tuple[float, float] | None) -> Any:
     scaled = (batch.float() - black) / (white - black)
     if scaled.isnan().any():
         warnings.warn("an Image has NaN among its pixels, which is drawn black", stacklevel=3)
-    elif value_range is None and (scaled - 0.5).abs().max() > 0.5 + _MOST_STRAY:
+    finite = scaled.nan_to_num(0.0, 1.0, 0.0)
+    low, high = min(0.0, finite.min().item()), max(1.0, finite.max().item())
+    if value_range is None and max(-low, high - 1) > _MOST_STRAY:
+        scaled = (scaled - low) / (high - low)
         warnings.warn(
-            f"an Image has pixels far outside 0 to {white:g}, which are clipped. Give the values "
-            "of black and white, as in value_range=(-1, 1).",
+            f"an Image has pixels far outside 0 to {white:g}, so its own extremes are used. "
+            "For one scale in all pictures, give black and white, as in value_range=(-1, 1).",
             stacklevel=3,
         )
     return (scaled.nan_to_num(0.0).clamp(0, 1) * 255).round().to(torch.uint8)

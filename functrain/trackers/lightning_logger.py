@@ -6,7 +6,9 @@ from functrain.core.state import TrainState
 from functrain.errors import ConfigError
 from functrain.trackers import RunInfo, Tracker
 from functrain.trackers.lightning_packages import classes
+from functrain.trackers.media import Media
 from functrain.trackers.outlet import Outlet, picture
+from functrain.trackers.values import file_name
 
 
 def as_tracker(logger: Any) -> Tracker:
@@ -38,7 +40,8 @@ class LightningLogger(Outlet):
             self._logger.log_hyperparams(values)
         except NotImplementedError:  # as Fabric's CSVLogger does
             text = "".join(f"{name}: {value!r}\n" for name, value in values.items())
-            self._keep("config", 0, "txt", text.encode(errors="replace"))
+            Media(self._folder).store(file_name("config", 0, "txt"), text.encode())
+            self._warn_of_no_place("config")
 
     def _text(self, name: str, text: str, step: int) -> bool:
         if takes_it := hasattr(self._logger, "log_text"):

@@ -1,14 +1,11 @@
-"""MLflow.
-
-Numbers are sent in batches from the training thread. A thread of their own would move Python's
-random stream whenever a request was tried again, and a resume would no longer be exact.
-"""
+"""MLflow."""
 
 import io
+import json
 import os
 import re
-import warnings
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic, time
 from typing import Any
 
@@ -16,26 +13,28 @@ import xxhash
 
 from functrain.core import checks
 from functrain.core.config import plain_config
-from functrain.core.redaction import redact_text
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
-from functrain.trackers.outbox import Row
-from functrain.trackers.protocol import RunInfo
-from functrain.trackers.remote import Remote, outcome, parentage, parents_id
-from functrain.trackers.values import as_numbers, file_name, flat_config
+from functrain.trackers._service import Service
+from functrain.trackers.backlog import Position
+from functrain.trackers.connection import POSITION, Connection, Row, outcome, was_interrupted
+from functrain.trackers.follower import Bookmark, Connect
+from functrain.trackers.media import content
+from functrain.trackers.protocol import Histogram, RunInfo
+from functrain.trackers.values import as_numbers, file_name, flat_config, valid_text
 
-_SEND_SECONDS = 5.0
-# After a request that failed, the run trains for this many times as long before it tries again.
+# After files were refused, numbers have the thread to themselves for this many times as long.
 _PATIENCE = 10
-_ROWS_TAG = "functrain/rows"
+_OUTBOX_ROWS = "functrain/rows"
 _LONGEST_NAME, _LONGEST_VALUE = 200, 6000
+_IN_ONE_REQUEST = 900  # MLflow's client splits what has over 1,000 metrics and tags
 
 
-class MLflow(Remote):
+class MLflow(Service):
     """Logs to one run in MLflow, which a resume continues. It needs the extra `mlflow`.
 
     The run gets the runner's `config` as parameters, every log, the best scores and its status.
-    From the start on, the main rank has `client`, an `MlflowClient`, and the `run_id` to use it on.
+    It follows the run's folder on a thread, and catches up after an outage.
 
     Args:
         experiment: The experiment's name. It is made if there is none. By default it is the one in
@@ -47,6 +46,8 @@ class MLflow(Remote):
 
     >>> trackers = [MLflow("digits", tracking_uri="sqlite:///mlflow.db")]
     """
+
+    _seconds = 5.0
 
     def __init__(
         self,
@@ -63,163 +64,173 @@ class MLflow(Remote):
         self._name = None if name is None else checks.text("name", name)
         self._uri = None if tracking_uri is None else checks.text("tracking_uri", tracking_uri)
         self._tags = flat_config(plain_config(tags))
-        self.client: Any = None
-        self.run_id: str | None = None
+        self._client: Any = None
 
-    def _open(self, run: RunInfo, wanted: str | None, last: Mapping[str, Any]) -> dict[str, Any]:
+    @property
+    def client(self) -> Any:
+        """An `MlflowClient`, on the main rank from the start on. It waits for the first answer."""
+        self._connection()
+        return self._client
+
+    @property
+    def run_id(self) -> str | None:
+        """The run to use `client` on."""
+        self._connection()
+        bookmark = self._follower and self._follower.bookmark
+        return bookmark["id"] if bookmark else None
+
+    def _connector(self, run: RunInfo, parent: Mapping[str, Any], left: Bookmark) -> Connect:
         from mlflow import MlflowClient
-
-        self.client = MlflowClient(self._uri)
-        found = self._find(wanted)
-        if wanted and found is None:
-            warnings.warn(f"MLflow no longer has the run {wanted}, so this makes one", stacklevel=2)
-        if found is None:
-            left = self._find(last.get("id"))
-            if left is not None and left.info.status == "RUNNING":
-                self.client.set_terminated(left.info.run_id, "KILLED")  # nothing will resume it
-            found = self._create(run)
-        self.run_id, tags = found.info.run_id, found.data.tags
-        self.client.update_run(self.run_id, status="RUNNING")
-        for name in {"stop/reason", "stop/message"} & tags.keys():
-            self.client.delete_tag(self.run_id, name)
-        self._set_tags(self._tags | self._record_config(run, found.data.params, tags))
-        self._rows = self._rows_there = int(tags.get(_ROWS_TAG, 0))
-        self._waiting: list[Any] = []
-        self._send_at, self._is_failing = 0.0, False
-        self._warned: set[str] = set()
-        return {"id": self.run_id}
-
-    def _find(self, run_id: str | None) -> Any:
-        from mlflow.exceptions import MlflowException
-
-        try:
-            found = self.client.get_run(run_id) if run_id else None
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            return None
-        return found if found and found.info.lifecycle_stage == "active" else None
-
-    def _create(self, run: RunInfo) -> Any:
         from mlflow.tracking.context.registry import resolve_tags
 
-        tags = {f"forked_from/{key}": str(each) for key, each in parentage(run).items()}
-        if parent := parents_id(run):
-            tags["mlflow.parentRunId"] = parent  # which nests it in MLflow's list
-        name = self._name or run.folder.absolute().name
-        return self.client.create_run(self._experiment_id(), tags=resolve_tags(tags), run_name=name)
+        tags = {f"forked_from/{key}": _text(each) for key, each in parent.items()}
+        if "run_id" in parent:
+            tags["mlflow.parentRunId"] = parent["run_id"]  # which nests it in MLflow's list
+        name, self._client = valid_text(self._name or run.folder.absolute().name), None
 
-    def _experiment_id(self) -> Any:
+        def connect(last: Bookmark) -> Connection | None:
+            client = self._client = self._client or MlflowClient(self._uri)
+            if last:
+                found = _find(client, last["id"])
+                return found and _Run(client, found, run.config, self._tags)
+            if left and (old := _find(client, left["id"])) and old.info.status == "RUNNING":
+                client.set_terminated(left["id"], "KILLED")
+            experiment = self._experiment_id(client)
+            made = client.create_run(experiment, tags=resolve_tags(tags), run_name=name)
+            return _Run(client, made, run.config, self._tags)
+
+        return connect
+
+    def _experiment_id(self, client: Any) -> Any:
         from mlflow.exceptions import MlflowException
 
         if not (name := self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")):
             return os.environ.get("MLFLOW_EXPERIMENT_ID", "0")
-        if (found := self.client.get_experiment_by_name(name)) is None:
+        if (found := client.get_experiment_by_name(name)) is None:
             try:
-                return self.client.create_experiment(name)
+                return client.create_experiment(name)
             except MlflowException:  # the jobs of a sweep all try at once
-                if (found := self.client.get_experiment_by_name(name)) is None:
+                if (found := client.get_experiment_by_name(name)) is None:
                     raise
         return found.experiment_id
 
-    def _record_config(
-        self, run: RunInfo, old: Mapping[str, str], tags: Mapping[str, str]
-    ) -> dict[str, str]:
-        """MLflow refuses to change a parameter, so return a tag for each that has a new value."""
+
+def _find(client: Any, run_id: str) -> Any:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        found = client.get_run(run_id)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None
+    return found if found.info.lifecycle_stage == "active" else None
+
+
+class _Run(Connection):
+    """A point that is sent again with the time that it first had is not stored again."""
+
+    def __init__(
+        self, client: Any, found: Any, config: Mapping[str, Any], tags: Mapping[str, Any]
+    ) -> None:
+        self._client, self._id, self._data = client, found.info.run_id, found.data
+        self._config, self._tags = config, tags
+        self.address = {"id": self._id}
+        # The files still to be sent, each with the position before its row.
+        self._files: deque[tuple[Position, str, Any, int]] = deque()
+        self._files_wait_until, self._uploaded = 0.0, 0
+
+    def arrived(self, last: Mapping[str, Any]) -> Position | int:
+        if POSITION not in (tags := self._data.tags):
+            return int(tags.get(_OUTBOX_ROWS, 0))
+        position: Position = json.loads(tags[POSITION])
+        return position
+
+    def prepare(self, position: Position, warn: Callable[[str], None]) -> None:
         from mlflow.entities import Param
 
-        config = {allowed(key): _text(each) for key, each in flat_config(run.config).items()}
+        self._position, self._warn = position, warn
+        old, tags = self._data.params, self._data.tags
+        self._client.update_run(self._id, status="RUNNING")
+        for name in {"stop/reason", "stop/message"} & tags.keys():
+            self._client.delete_tag(self._id, name)
+        config = {allowed(key): _text(each) for key, each in flat_config(self._config).items()}
+        # MLflow refuses to change a parameter, so a new value goes in a tag.
+        both = {f"changed/{key}": (old[key], config[key]) for key in config.keys() & old.keys()}
+        changed = {tag: now for tag, (first, now) in both.items() if tags.get(tag, first) != now}
         new = [Param(key, each) for key, each in config.items() if key not in old]
-        self.client.log_batch(self.run_id, params=new, synchronous=True)
-        changed = {f"changed/{key}": (old[key], config[key]) for key in config.keys() & old.keys()}
-        return {tag: now for tag, (first, now) in changed.items() if tags.get(tag, first) != now}
+        self._log({**self._tags, **changed}, params=new)
 
-    def _set_tags(self, tags: Mapping[str, Any]) -> None:
+    def _log(self, tags: Mapping[str, Any], **more: Any) -> None:
         from mlflow.entities import RunTag
 
         each = [RunTag(allowed(key), _text(value)) for key, value in tags.items()]
-        self.client.log_batch(self.run_id, tags=each, synchronous=True)
+        self._client.log_batch(self._id, tags=each, synchronous=True, **more)
 
-    def _arrived(self, last: Mapping[str, Any]) -> int:
-        return self._rows_there
+    def send(self, rows: Sequence[Row]) -> None:
+        metrics = []
+        for row in rows:
+            metrics += _metrics(as_numbers(row.values), row.step, row.time)
+            others = (
+                e for e in row.values.items() if not isinstance(e[1], float | int | Histogram)
+            )
+            self._files += ((self._position, *each, row.step) for each in others)
+            self._position = row.position
+        if monotonic() >= self._files_wait_until:
+            self._send_files()
+        # The last ones and the position go in one request, so that a kill cannot part them.
+        if earlier := metrics[:-_IN_ONE_REQUEST]:
+            self._log({}, metrics=earlier)
+        self._log(self._reached(), metrics=metrics[-_IN_ONE_REQUEST:])
 
-    def _next_index(self) -> int:
-        return self._rows
+    def _reached(self) -> dict[str, str]:
+        return {POSITION: json.dumps(self._files[0][0] if self._files else self._position)}
 
-    def _send(self, row: Row) -> None:
-        self._rows += 1
-        self._add(as_numbers(row.values), row.step, row.time)
-        for name, value in row.values.items():
-            if isinstance(value, str | bytes):
-                self._send_file(name, value, row.step)
-                if not self._is_failing:
-                    self._send_at = 0.0  # to note that it has come, or a resume sends it again
-        self._send_if_due()
+    def _send_files(self) -> None:
+        """They go to another store, whose failure must not hold up the numbers."""
+        began = monotonic()
+        try:
+            while self._files:
+                _, name, value, step = self._files[0]
+                began = monotonic()
+                self._send_file(name, content(value), step)
+                self._files.popleft()
+                self._uploaded += 1
+        except Exception as error:
+            if not self._files_wait_until:
+                self._warn(f"cannot store files, and will catch up from the folder: {error!r}")
+            self._files_wait_until = (now := monotonic()) + _PATIENCE * (now - began)
 
-    def _add(self, numbers: Mapping[str, float], step: int, when: float) -> None:
-        from mlflow.entities import Metric
-
-        # With the time that it first had, a point that is sent again is not stored again.
-        self._waiting += [Metric(allowed(n), v, int(when * 1000), step) for n, v in numbers.items()]
-
-    def _send_file(self, name: str, value: str | bytes, step: int) -> None:
+    def _send_file(self, name: str, value: str | bytes | None, step: int) -> None:
         from PIL import Image
 
-        try:
-            if isinstance(value, str):
-                text = value.encode(errors="replace").decode()
-                self.client.log_text(self.run_id, text, "text/" + file_name(name, step, "txt"))
-            else:
-                image, key = Image.open(io.BytesIO(value)), allowed(name, ascii_only=True)
-                self.client.log_image(self.run_id, image, key=key, step=step, synchronous=True)
-        except Exception as error:  # files go to another store, which must not cost the numbers
-            self._warn("files", f"MLflow could not store {name!r}, and the run goes on: {error!r}")
+        if isinstance(value, str):
+            path = "text/" + file_name(name, step, "txt")
+            self._client.log_text(self._id, valid_text(value), path)
+        elif value is not None:
+            image, key = Image.open(io.BytesIO(value)), allowed(name, ascii_only=True)
+            self._client.log_image(self._id, image, key=key, step=step, synchronous=True)
 
-    def _send_if_due(self) -> None:
-        if (self._waiting or self._rows > self._rows_there) and monotonic() >= self._send_at:
-            self._send_waiting()
+    def show(self, best: Mapping[str, float], step: int) -> None:
+        self._log({}, metrics=_metrics(best, step, time()))
 
-    def _send_waiting(self) -> None:
-        started = monotonic()
-        try:
-            self.client.log_batch(self.run_id, metrics=self._waiting, synchronous=True)
-            self._waiting = []
-            if self._rows > self._rows_there:
-                self._set_tags({_ROWS_TAG: self._rows})
-            self._rows_there, self._is_failing = self._rows, False
-        except Exception as error:
-            self._is_failing = True
-            self._warn("numbers", f"MLflow took no numbers, so they are kept for later: {error!r}")
-        now = monotonic()
-        self._send_at = now + max(_SEND_SECONDS, _PATIENCE * (now - started))
+    def finish(self, state: TrainState) -> bool:
+        self._send_files()
+        self._log({**outcome(state), **self._reached()})
+        status = "FINISHED" if state.healthy else "KILLED" if was_interrupted(state) else "FAILED"
+        self._client.set_terminated(self._id, status)
+        if self._files:
+            raise OSError(f"its store of files has not taken {len(self._files)} of them")
+        return True
 
-    def _warn(self, about: str, message: str) -> None:
-        if about not in self._warned:
-            self._warned.add(about)
-            warnings.warn(redact_text(message), stacklevel=2)
+    def uploaded(self) -> int:
+        return self._uploaded
 
-    def _show(self, best: Mapping[str, float], step: int) -> None:
-        self._add(best, step, time())
 
-    def progress(self, state: TrainState, metrics: Mapping[str, float]) -> None:
-        super().progress(state, metrics)
-        self._send_if_due()
+def _metrics(numbers: Mapping[str, float], step: int, when: float) -> list[Any]:
+    from mlflow.entities import Metric
 
-    def flush(self) -> Any:
-        # The run may resume on another machine, which would not have the outbox.
-        if self._outbox is not None and not self._is_failing:
-            self._send_waiting()
-        return super().flush()
-
-    def _finish(self, state: TrainState) -> bool:
-        self._send_waiting()
-        if self._is_failing:
-            self._warn("end", "MLflow lacks this run's last numbers. A resume will send them.")
-        self._set_tags(outcome(state))
-        is_interrupted = state.stopped and state.stopped.reason == "interrupted"
-        status = "FINISHED" if state.healthy else "KILLED" if is_interrupted else "FAILED"
-        self.client.set_terminated(self.run_id, status)
-        return not self._is_failing
+    return [Metric(allowed(name), each, int(when * 1000), step) for name, each in numbers.items()]
 
 
 def allowed(name: str, *, ascii_only: bool = False) -> str:
@@ -239,5 +250,5 @@ def allowed(name: str, *, ascii_only: bool = False) -> str:
 
 
 def _text(value: object) -> str:
-    text = str(value).encode(errors="replace").decode()
+    text = valid_text(str(value))
     return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."

@@ -12,20 +12,20 @@ from typing import Any
 
 
 class InOrder:
-    """Hands each log to `send` once no earlier step's metrics are still to come."""
+    """Calls `send` with each log's values and the rest, once no earlier metrics are to come."""
 
-    def __init__(self, send: Callable[[Mapping[str, Any], int], None]) -> None:
+    def __init__(self, send: Callable[..., None]) -> None:
         self._send, self._measured = send, 0
-        self._waiting: list[tuple[int, int, Mapping[str, Any], int]] = []
+        self._waiting: list[tuple[Any, ...]] = []
         self._arrivals = itertools.count()
 
-    def log(self, values: Mapping[str, Any], step: int, now: int) -> None:
-        """`now` is the run's step. A `step` beyond it is on another axis, such as tokens."""
-        if (due := min(step, now)) <= self._measured:
-            self._send(values, step)
+    def log(self, due: int, values: Mapping[str, Any], *rest: Any) -> None:
+        """It waits for the metrics of the step `due`."""
+        if due <= self._measured:
+            self._send(values, *rest)
         else:
             kept = {name: _as_it_is_now(value) for name, value in values.items()}
-            heapq.heappush(self._waiting, (due, next(self._arrivals), kept, step))
+            heapq.heappush(self._waiting, (due, next(self._arrivals), kept, *rest))
 
     def measured(self, step: int) -> None:
         """The metrics of this step have arrived."""

@@ -1,110 +1,54 @@
-"""A file of the logs that were handed to a service, so that a kill neither loses nor repeats any.
+"""Reads the *outbox* in which a run of format 2 noted all that it handed to a service.
 
-A service's client sends late, so a kill loses logs from before the checkpoint. And a service takes
-nothing back, so it keeps logs from after it. A resume learns from this file which those are.
-
-The first line is a header that names the remote run. Each other line is a `Row`.
+The first line names the remote run. Each other is a row: its number among the run's logs, its index
+in what the service was sent or None if it is known to be there, a step, a time and the values.
 """
 
 import base64
 import json
-import math
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from attrs import asdict, astuple, frozen
+from functrain.journal.logs import Entry
 
-from functrain.trackers.protocol import Histogram
-
-
-@frozen
-class Row:
-    """One call of `log`. `values` are floats, strings, histograms, and bytes for pictures.
-
-    `number` counts the run's logs, and goes back with a resume. `index` is the row's place in what
-    the service has been sent, or None once it is known to be there.
-    """
-
-    number: int
-    index: int | None
-    step: int
-    time: float
-    values: Mapping[str, Any]
-
-    def is_among_first(self, arrived: float) -> bool:
-        return self.index is None or self.index < arrived
+#: Its rows are followed as a segment of this name, which comes before the journal's.
+SEGMENT = "outbox"
 
 
-class Outbox:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._file: IO[bytes] | None = None
-
-    def header(self) -> dict[str, Any]:
-        """Empty if there is no outbox."""
-        found = next(self._lines(), None)
-        return found if isinstance(found, dict) else {}
-
-    def rows(self) -> Iterator[Row]:
-        for line in self._lines():
-            if isinstance(line, list):
-                number, index, step, time, values = line
-                yield Row(number, index, step, time, {n: _decoded(v) for n, v in values.items()})
-
-    def _lines(self) -> Iterator[Any]:
-        if self.path.exists():
-            with self.path.open("rb") as file:
-                for line in file:
-                    try:
-                        yield json.loads(line)
-                    except ValueError:
-                        continue  # torn by a kill or a full disk
-
-    def replace(self, header: Mapping[str, Any], rows: Iterable[Row]) -> None:
-        """Begin again with these rows, all at once."""
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        draft = self.path.with_suffix(".draft")
-        with draft.open("wb") as file:
-            file.write(json.dumps(header).encode() + b"\n")
-            file.writelines(map(_line, rows))
-            file.flush()
-            os.fsync(file.fileno())
-        self.close()
-        draft.replace(self.path)
-        self._file = self.path.open("ab", buffering=0)
-
-    def add(self, row: Row) -> None:
-        if self._file is not None:
-            self._file.write(_line(row))
-
-    def sync(self) -> None:
-        if self._file is not None:
-            os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-            self._file = None
+def header(path: Path) -> dict[str, Any]:
+    """Empty if there is no outbox."""
+    found = next(_lines(path), None)
+    return found if isinstance(found, dict) else {}
 
 
-def is_same(left: Any, right: Any) -> bool:
-    both_nan = all(isinstance(each, float) and math.isnan(each) for each in (left, right))
-    return both_nan or bool(left == right)
+def entries(path: Path, saved: Mapping[str, int]) -> list[Entry]:
+    """`saved` has the "step" of the checkpoint that the run went on from, and its "number"."""
+    found = []
+    for place, (number, _, step, time, values) in enumerate(_rows(path)):
+        is_kept = number < saved["number"] or step == saved["step"]
+        run_step = min(step, saved["step"]) if is_kept else max(step, saved["step"] + 1)
+        values = {name: _decoded(each) for name, each in values.items()}
+        found.append(Entry(SEGMENT, place, run_step, step, time, values))
+    return found
 
 
-def _line(row: Row) -> bytes:
-    return json.dumps(astuple(row, recurse=False), default=_encoded).encode() + b"\n"
+def rows_there(path: Path, arrived: int) -> int:
+    """How many of its rows a service has, whose own count of rows is `arrived`."""
+    return sum(index is None or index < arrived for _, index, *_ in _rows(path))
 
 
-def _encoded(value: Histogram | bytes) -> dict[str, Any]:
-    return {"png": base64.b64encode(value).decode()} if isinstance(value, bytes) else asdict(value)
+def _rows(path: Path) -> Iterator[list[Any]]:
+    return (line for line in _lines(path) if isinstance(line, list))
+
+
+def _lines(path: Path) -> Iterator[Any]:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError):  # torn by a kill or a full disk
+                yield json.loads(line)
 
 
 def _decoded(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    if "png" in value:
-        return base64.b64decode(value["png"])
-    return Histogram(**{**value, "counts": tuple(value["counts"])})
+    return base64.b64decode(value["png"]) if isinstance(value, dict) and "png" in value else value

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from functrain.core.state import TrainState
+from functrain.journal.format import MEDIA
 from functrain.trackers import RunInfo, TensorBoard, Tracker
-from functrain.trackers.values import as_numbers, file_name, flat_config, is_picture, png
+from functrain.trackers.values import as_numbers, flat_config, is_picture, png
 
 
 class ThroughWriter(TensorBoard):
@@ -36,7 +37,7 @@ class Outlet(Tracker):
     """Hands each value to a target in the richest form that it takes.
 
     A target built on a `SummaryWriter` takes everything. For another, a histogram becomes four
-    numbers, and text or a picture that it has no place for becomes a file in the run's `media/`.
+    numbers, and text or a picture that it has no place for is only in the run's `media/`.
     """
 
     _writer: ThroughWriter | None = None
@@ -59,7 +60,7 @@ class Outlet(Tracker):
     def _open(self, run: RunInfo, target: object, writer: object) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._media, self._target_name = run.folder.absolute() / "media", type(target).__name__
+        self._folder, self._target_name = run.folder.absolute(), type(target).__name__
         self._writer = ThroughWriter(writer) if isinstance(writer, SummaryWriter) else None
         if self._writer is not None:
             self._writer.start(run)
@@ -75,18 +76,16 @@ class Outlet(Tracker):
         for name, value in values.items():
             if isinstance(value, str):
                 if not self._text(name, value, step):
-                    self._keep(name, step, "txt", value.encode(errors="replace"))
+                    self._warn_of_no_place(name)
             elif is_picture(value) and not self._figure(name, value, step):
-                self._keep(name, step, "png", png(value))
+                self._warn_of_no_place(name)
 
-    def _keep(self, name: str, step: int, suffix: str, content: bytes) -> None:
-        self._media.mkdir(parents=True, exist_ok=True)
-        (self._media / file_name(name, step, suffix)).write_bytes(content)
+    def _warn_of_no_place(self, name: str) -> None:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"{self._target_name} has no place for {name!r}, so such values go to files in "
-                f"{self._media}",
+                f"{self._target_name} has no place for {name!r}, so such values are only in the "
+                f"files in {self._folder / MEDIA}",
                 stacklevel=2,
             )
 

@@ -54,7 +54,8 @@ class RunInfo:
 class Tracker(Protocol):
     """Receives a run's logs, on the main rank. Only `log` is required.
 
-    A tracker that raises gets a warning, and the run goes on.
+    It is called on the training thread. If it cannot start a new run, that is an error. After
+    that it only gets a warning for raising, since the run's folder has all that is logged.
 
     >>> class Printer(Tracker):
     ...     def log(self, values, step):

@@ -6,24 +6,28 @@ from collections.abc import Mapping
 from typing import Any
 
 import xxhash
+from attrs import evolve
 
 from functrain.core.config import leaves
+from functrain.core.state import TrainState
 from functrain.core.values import as_float, flatten
 from functrain.errors import MetricError
 from functrain.trackers.image import Image
-from functrain.trackers.protocol import Histogram
+from functrain.trackers.protocol import Histogram, RunInfo
 
 BINS = 64
 
 
 def loggable(values: Mapping[str, Any]) -> dict[str, Any]:
     """Flatten groups, and make a float of each number and a histogram of each tensor or array."""
-    return {name: _convert(name, value) for name, value in flatten(values).items()}
+    return {valid_text(name): _convert(name, each) for name, each in flatten(values).items()}
 
 
 def _convert(name: str, value: Any) -> Any:
-    if type(value) is float or isinstance(value, str | Histogram) or is_picture(value):
+    if type(value) is float or isinstance(value, Histogram) or is_picture(value):
         return value
+    if isinstance(value, str):
+        return valid_text(value)
     if len(getattr(value, "shape", ())):
         return _histogram(name, value)
     return as_float(name, value)
@@ -58,12 +62,37 @@ def is_picture(value: Any) -> bool:
 
 
 def png(picture: Any) -> bytes:
-    """An `Image` or a figure as a file."""
+    """An `Image` or a figure as a file, unless it is one already."""
+    if isinstance(picture, bytes):
+        return picture
     if isinstance(picture, Image):
         return picture.png
     buffer = io.BytesIO()
     picture.savefig(buffer, format="png")
     return buffer.getvalue()
+
+
+def valid_text(text: str) -> str:
+    """As UTF-8 can hold it. Python gives a file name's stray bytes as lone surrogates."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def _valid(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {valid_text(key): _valid(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_valid, value))
+    return valid_text(value) if isinstance(value, str) else value
+
+
+def valid_run(run: RunInfo) -> RunInfo:
+    return evolve(run, config=_valid(run.config), policies=tuple(map(valid_text, run.policies)))
+
+
+def valid_state(state: TrainState) -> TrainState:
+    if (stop := state.stopped) is None or valid_text(stop.message) == stop.message:
+        return state
+    return evolve(state, stopped=evolve(stop, message=valid_text(stop.message)))
 
 
 def file_name(name: str, step: int, suffix: str) -> str:

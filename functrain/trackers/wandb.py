@@ -2,31 +2,39 @@
 
 import html
 import io
+import json
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from functrain.core import checks
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
-from functrain.trackers.outbox import Row
+from functrain.trackers import wandb_private
+from functrain.trackers._service import Service
+from functrain.trackers.backlog import Position
+from functrain.trackers.connection import POSITION, Connection, Row, outcome, was_interrupted
+from functrain.trackers.follower import Bookmark, Connect
+from functrain.trackers.media import content
 from functrain.trackers.protocol import Histogram, RunInfo
-from functrain.trackers.remote import Remote, outcome, parentage
-from functrain.trackers.wandb_private import rows_in
+from functrain.trackers.values import as_numbers, valid_text
 
 # W&B's own step cannot go back, as a resume must. Lightning and our readers know this name too.
 _STEP = "trainer/global_step"
 _OURS = ("id", "resume", "resume_from", "fork_from", "reinit")
 _KILLED = 255  # the exit code that W&B gives to Ctrl-C
+_DELETED = "previously created and deleted"
+_HELPER_SECONDS = 1.0
 
 
-class WandB(Remote):
+class WandB(Service):
     """Logs to one run in Weights & Biases, which a resume continues. It needs the extra `wandb`.
 
     The run gets the runner's `config`, every log, the best scores and the reason why it stopped.
-    From the start on, `run` is W&B's own object for it on the main rank, and None on the others.
+    It follows the run's folder on a thread, and catches up after an outage.
 
     Args:
         project: The W&B project. By default W&B chooses, as from `WANDB_PROJECT`.
@@ -36,6 +44,8 @@ class WandB(Remote):
 
     >>> trackers = [WandB("digits", tags=["baseline"])]
     """
+
+    _seconds = 0.5
 
     def __init__(
         self, project: str | None = None, *, name: str | None = None, **options: Any
@@ -51,62 +61,134 @@ class WandB(Remote):
         self._project = None if project is None else checks.text("project", project)
         self._name = None if name is None else checks.text("name", name)
         self._options = options
-        self.run: Any = None
 
-    def _open(self, run: RunInfo, wanted: str | None, last: Mapping[str, Any]) -> dict[str, Any]:
+    @property
+    def run(self) -> Any:
+        """W&B's own object, on the main rank from the start on. It waits for the first answer."""
+        connection = self._connection()
+        return connection.run if isinstance(connection, _Run) else None
+
+    def _connector(self, run: RunInfo, parent: Mapping[str, Any], left: Bookmark) -> Connect:
         import wandb
 
-        self._folder = run.folder.absolute()
-        config = dict(run.config)
-        if run.forked_from and not wanted:
-            config["forked_from"] = parentage(run)
+        folder = run.folder.absolute()
         # A sweep's trial has opened its run to read its parameters, and may have no other.
-        self._is_ours = wandb.run is None or not wandb.run.sweep_id
-        if self._is_ours:
-            options = {"dir": os.environ.get("WANDB_DIR", self._folder), **self._options}
-            name = self._name or os.environ.get("WANDB_NAME", self._folder.name)
-            self.run = wandb.init(
-                project=self._project,
-                name=None if wanted else name,  # it may have been renamed since
-                # Left to choose, W&B would give a fork the WANDB_RUN_ID that its parent had.
-                id=wanted or (secrets.token_hex(6) if run.forked_from else None),
-                resume="allow" if wanted else None,
-                reinit="create_new",
-                config=config,
-                **options,
-            )
+        trial: Any = wandb.run if wandb.run is not None and wandb.run.sweep_id else None
+        options = {"dir": os.environ.get("WANDB_DIR", folder), **self._options}
+        name = valid_text(self._name or os.environ.get("WANDB_NAME", folder.name))
+        # Left to choose, W&B would take a WANDB_RUN_ID that is the parent's, or a deleted run's.
+        is_id_free = not parent
+
+        def connect(last: Bookmark) -> Connection | None:
+            nonlocal is_id_free
+            config = {**run.config, **({"forked_from": parent} if parent and not last else {})}
+            if trial is not None:
+                if trial.id == parent.get("run_id"):
+                    raise ConfigError(f"a fork must not write to its parent's run {trial.id}")
+                trial.config.update(
+                    {k: each for k, each in config.items() if k not in trial.config}
+                )
+                return _Run(trial, folder, is_ours=False)
+            try:
+                opened = wandb.init(
+                    project=self._project,
+                    name=None if last else name,  # it may have been renamed since
+                    id=last.get("id") or (None if is_id_free else secrets.token_hex(6)),
+                    resume="allow" if last else None,
+                    reinit="create_new",
+                    config=config,
+                    **options,
+                )
+            except Exception as error:
+                _forget_a_dead_helper(0)
+                if not last or _DELETED not in str(error):
+                    raise
+                is_id_free = False
+                return None
+            return _Run(opened, folder, is_ours=True)
+
+        return connect
+
+
+class _Run(Connection):
+    """Each row has the position that it brings the run to."""
+
+    def __init__(self, run: Any, folder: Path, *, is_ours: bool) -> None:
+        self.run, self._folder, self._is_ours = run, folder, is_ours
+        file = os.path.relpath(run.settings.sync_file, folder)
+        self.address = {"id": run.id, "offline": run.offline, "file": file}
+        self._uploaded = 0
+
+    def arrived(self, last: Mapping[str, Any]) -> Position | int | None:
+        run, excess = self.run, 0
+        is_online = not (last["offline"] or run.offline or run.disabled)
+        if is_online or last["file"] == self.address["file"]:
+            rows, text = run.step, run.summary.get(POSITION)
+            excess = max(0, run.summary.get("_step", 0) + 1 - rows)  # it may be uploaded first
+        elif (file := self._folder / last["file"]).exists():
+            text = wandb_private.last_value(file, POSITION)
+            rows = 0 if text else wandb_private.rows_in(file)
         else:
-            self.run = wandb.run
-            new = {key: each for key, each in config.items() if key not in self.run.config}
-            self.run.config.update(new)
-        self.run.define_metric(_STEP, hidden=True)
+            return None
+        if not text:
+            return int(rows)
+        position: dict[str, int | None] = json.loads(text)
+        segment, count = position.popitem()
+        return {**position, segment: count and max(0, count - excess)}
+
+    def prepare(self, position: Position, warn: Callable[[str], None]) -> None:
+        self._warn, self._refused = warn, False
+        for name in (_STEP, POSITION):
+            self.run.define_metric(name, hidden=True)
         self.run.define_metric("*", step_metric=_STEP)
-        if wanted:
-            self.run.summary.update({"stop/reason": None, "stop/message": None})
-        file = os.path.relpath(self.run.settings.sync_file, self._folder)
-        return {"id": self.run.id, "offline": self.run.offline, "file": file}
+        if position:
+            ended = {"stop/reason": None, "stop/message": None}
+            self.run.summary.update({**ended, POSITION: json.dumps(position)})
 
-    def _arrived(self, last: Mapping[str, Any]) -> int | None:
-        if not (last["offline"] or self.run.offline or self.run.disabled):
-            return self._next_index()  # the server has said where its rows end
-        file = Path(self._folder, last["file"])
-        return rows_in(file) if file.exists() else None
+    def send(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            place = {_STEP: row.step, POSITION: json.dumps(row.position)}
+            try:
+                self.run.log({n: _media(content(v)) for n, v in row.values.items()} | place)
+            except Exception as error:
+                # If the fault is not the row's own, this fails too.
+                self.run.log(as_numbers(row.values) | place)
+                if not self._refused:
+                    self._refused = True
+                    self._warn(f"refuses a file, which stays in the run's folder: {error!r}")
 
-    def _next_index(self) -> int:
-        return int(self.run.step)  # asked each time, since the user may log to the run too
+    def show(self, best: Mapping[str, float], step: int) -> None:
+        self.run.summary.update({valid_text(name): each for name, each in best.items()})
 
-    def _send(self, row: Row) -> None:
-        self.run.log({**{name: _media(each) for name, each in row.values.items()}, _STEP: row.step})
-
-    def _show(self, best: Mapping[str, float], step: int) -> None:
-        self.run.summary.update(dict(best))
-
-    def _finish(self, state: TrainState) -> bool:
+    def finish(self, state: TrainState) -> bool:
         self.run.summary.update(outcome(state))
         if self._is_ours:
-            is_interrupted = state.stopped and state.stopped.reason == "interrupted"
-            self.run.finish(exit_code=0 if state.healthy else _KILLED if is_interrupted else 1)
-        return self._is_ours
+            code = 0 if state.healthy else _KILLED if was_interrupted(state) else 1
+            self.run.finish(exit_code=code)
+        return self._is_ours and not self.run.disabled
+
+    def drop(self) -> None:
+        if self._is_ours and not _forget_a_dead_helper(_HELPER_SECONDS):
+            self.run.finish(exit_code=1)  # or its id would still be in use
+
+    def uploaded(self) -> int:
+        with suppress(Exception):  # the run is finished, or the helper does not answer
+            self._uploaded = wandb_private.uploaded_bytes(self.run, _HELPER_SECONDS)
+        return self._uploaded
+
+    def abandon(self) -> None:
+        if self._is_ours:
+            wandb_private.do_not_wait_at_exit()
+
+
+def _forget_a_dead_helper(seconds: float) -> bool:
+    """A SIGTERM to every process of a job ends it. The next `wandb.init` then starts another."""
+    import wandb
+
+    if is_dead := wandb_private.await_helpers_death(seconds):
+        with suppress(Exception, SystemExit):
+            wandb.teardown()
+    return is_dead
 
 
 def _media(value: Any) -> Any:
@@ -114,7 +196,7 @@ def _media(value: Any) -> Any:
     import wandb
 
     if isinstance(value, str):
-        text = html.escape(value.encode(errors="replace").decode())
+        text = html.escape(valid_text(value))
         return wandb.Html(f"<pre>{text}</pre>")
     if isinstance(value, bytes):
         from PIL import Image

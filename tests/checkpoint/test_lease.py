@@ -8,6 +8,8 @@ import time
 
 import pytest
 
+import functrain as ft
+from functrain import policies
 from functrain.errors import RunFolderError
 from functrain.storage import lock as folders
 from tests.ranks import CONTEXT
@@ -50,3 +52,18 @@ def test_a_live_run_keeps_its_folder_and_a_silent_one_loses_it(tmp_path, monkeyp
             assert Toy(tmp_path).run(1).step == 1
     finally:
         owner.kill()
+
+
+def test_a_run_that_has_lost_its_lock_to_another_writes_no_more(tmp_path, monkeypatch):
+    def lose_it(state):
+        if state.step == 3:
+            for name in (".lease", ".lock"):
+                (tmp_path / name).unlink()
+            Toy(tmp_path, latest).run(4)
+
+    without_flock(monkeypatch.setattr)
+    latest = policies.keep_latest(ft.every(steps=2))
+    with pytest.warns(), pytest.raises(RunFolderError, match="another run has started"):
+        Toy(tmp_path, latest).run(9, after_step=lose_it)
+    assert ft.history.read(tmp_path).final_state == ft.read_state(tmp_path)
+    assert ft.read_state(tmp_path).step == 6

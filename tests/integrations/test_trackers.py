@@ -281,6 +281,16 @@ def test_fitlog_records_an_exception_and_a_resume_continues_the_same_record(tmp_
     assert (row["meta"]["state"], row["metric"]["step"]) == ("finish", 4)
 
 
+def test_fitlog_keeps_a_score_after_the_end_when_the_run_is_opened_again(tmp_path):
+    chain = ft.chain(policies.keep_latest(ft.every(steps=2)), policies.stop_after(steps=2))
+    for scores in ({"a": 1, "b": 2}, {}, {"a": 3}):
+        with ft.Runner(chain, tmp_path, trackers=[Fitlog()]) as runner:
+            ft.fit(runner, ft.Feed([1]), lambda batch: {})
+            runner.log(scores)
+    record = fitlog_table(tmp_path / "fitlog")[1]
+    assert [fitlog_curve(record, "metric", name) for name in "ab"] == [[(2, 3)], [(2, 2)]]
+
+
 def test_fitlog_can_read_back_an_infinite_loss(tmp_path):
     fitlog_run(tmp_path, losses={2: -math.inf, 4: math.inf})
     curve = fitlog_curve(fitlog_table(tmp_path / "fitlog")[1], "loss", "train/loss")

@@ -42,7 +42,7 @@ def test_a_batch_is_a_grid_and_a_mask_is_black_and_white():
 
 def test_pixels_that_cannot_be_drawn_as_they_are_get_a_warning_or_an_error():
     with pytest.warns(UserWarning, match=r"value_range=\(-1, 1\)"):
-        assert decoded(ft.Image(torch.tensor([[-1.0, 1.0]])).png) == [[0, 255]]
+        assert decoded(ft.Image(torch.tensor([[-1.0, -0.6, 1.0]])).png) == [[0, 51, 255]]
     with pytest.warns(UserWarning, match="NaN"):
         assert decoded(ft.Image(torch.tensor([[torch.nan, 1.0]])).png) == [[0, 255]]
     for shape in [(8,), (16, 28, 28), (0, 3, 4, 4), (2, 2, 3, 4, 4)]:

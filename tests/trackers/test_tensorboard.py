@@ -1,5 +1,7 @@
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -19,7 +21,10 @@ from tests.toy import Toy
 
 
 def crash_and_resume(folder):
-    """Logs 1 to 5 with a checkpoint at 3, crashes, and logs 4 to 6. Only 5 had logged "rare"."""
+    """Logs 1 to 5 with a checkpoint at 3, crashes, and logs 4 to 6.
+
+    Only 5 had logged "rare", which is undone, and only 3 "late", which is not.
+    """
     chain = policies.keep_latest(ft.every(steps=3)), policies.log_metrics(ft.every(steps=1))
 
     def crash(state):
@@ -64,7 +69,7 @@ def test_the_real_server_shows_each_point_once_after_a_crash(tmp_path, fast):
             time.sleep(0.1)
         assert [point[1:] for point in points] == [[1, 1], [2, 1], [3, 1], [4, 2], [5, 2], [6, 2]]
         assert {run: sorted(each) for run, each in tags.items()} == {
-            ".": ["throughput/steps_per_second", "train/loss", "train/lr"]
+            ".": ["late", "throughput/steps_per_second", "train/loss", "train/lr"]
         }
         assert "depth" in json.dumps(get("data/plugin/hparams/experiment?request=%7B%7D"))
 
@@ -95,3 +100,37 @@ def test_groups_text_figures_and_histograms_land_in_the_one_run(tmp_path):
     for tag in ("note", "run/config"):
         html = markdown_to_safe_html(events.Tensors(tag)[0].tensor_proto.string_val[0])
         assert "![x]" in html and "<img" not in html and "<b>" not in html
+
+
+def test_opening_a_finished_run_erases_nothing_and_a_new_score_replaces_the_old(tmp_path):
+    chain = ft.chain(policies.keep_latest(ft.every(steps=2)), policies.stop_after(steps=2))
+    for scores in ({"a": 1, "b": 2}, {}, {"c": 3}, {"a": 4}, {}):
+        with ft.Runner(chain, tmp_path) as runner:
+            ft.fit(runner, ft.Feed([1]), lambda batch: {})
+            runner.log(scores)
+    assert job.curves(tmp_path) == {"a": [(2, 4)], "b": [(2, 2)], "c": [(2, 3)]}
+
+
+@pytest.mark.parametrize("logs_first", [False, True])
+def test_what_the_loop_logs_around_an_interruption_is_there_once(tmp_path, logs_first):
+    chain = ft.chain(policies.keep_latest(ft.every(steps=9)), policies.stop_after(steps=4))
+    for start in (1, 2):
+        with ft.Runner(chain, tmp_path, on_signal="continue") as runner:
+            state = runner.start()
+            while not state.stopped:
+                if state.step == 1:
+                    signal.raise_signal(signal.SIGTERM)
+                state = runner.step(state) if not logs_first else state
+                runner.log({"memory": start})
+                state = runner.step(state) if logs_first else state
+            runner.finish(state)
+    steps = [0, 1, 2, 3] if logs_first else [1, 2, 3, 4]
+    assert job.curves(tmp_path)["memory"] == list(zip(steps, [1, 1, 2, 2], strict=True))
+
+
+def test_text_that_is_not_utf_8_stops_nothing(tmp_path):
+    odd = os.fsdecode(b"caf\xe9")
+    with ft.Runner(ft.chain(), tmp_path, config={"file": odd, odd: 1}) as runner:
+        runner.step(runner.start())
+        runner.log({odd: 1, "text": odd})
+    assert job.curves(tmp_path) == {"caf\\udce9": [(1, 1)]}

@@ -6,13 +6,13 @@ import os
 import shutil
 import signal
 import time
-from collections import defaultdict
 from pathlib import Path
 
 import PIL.Image
 import pytest
 import torch
 import wandb
+import xxhash
 from accelerate import Accelerator
 from mlflow import MlflowClient
 from mlflow.utils.validation import _validate_metric_name
@@ -22,10 +22,11 @@ from functrain import errors, policies
 from functrain.integrations.accelerate import as_tracker
 from functrain.trackers import MLflow, WandB
 from functrain.trackers.mlflow import allowed
-from functrain.trackers.wandb_private import records, rows_in
+from functrain.trackers.wandb_private import records, rows_in, uploaded_bytes
 from tests.integrations.conftest import separate_hosts  # noqa: F401 (it applies to each test)
 from tests.ranks import Processes
 from tests.toy import Toy
+from tests.trackers.services import WandBFiles, items, line, mlflow_curve, mlflow_runs
 
 SCORE = ft.Monitor("acc@1", mode="max")
 CONFIG = {"depth": 2, "optimizer": {"name": "sgd"}}
@@ -72,58 +73,20 @@ def train(folder, uri, until, *, shift=0, config=CONFIG, then=None, quick=False)
     return toy.run(99, losses={n: n + shift for n in range(99)}, after_step=after_step)
 
 
-class WandBFiles:
-    """All that `wandb sync` would send from a run's folder."""
-
-    def __init__(self, folder):
-        self.ids, self.exits, self.config, self.summary = set(), [], {}, {}
-        self.curves, self.axes = defaultdict(list), {}
-        for path in sorted(Path(folder).glob("wandb/offline-run-*/*.wandb")):
-            for record in records(path):
-                self.read(record)
-
-    def read(self, record):
-        if record.HasField("run"):
-            self.ids.add(record.run.run_id)
-            self.config |= items(record.run.config.update)
-        if record.HasField("exit"):
-            self.exits.append(record.exit.exit_code)
-        self.axes[record.metric.glob_name] = record.metric.step_metric
-        self.summary |= items(record.summary.update)
-        row = items(record.history.item)
-        for name, value in row.items():
-            self.curves[name].append((row["trainer/global_step"], value))
-
-
-def items(pairs):
-    return {each.key or ".".join(each.nested_key): json.loads(each.value_json) for each in pairs}
-
-
-def mlflow_runs(uri):
-    client = MlflowClient(uri)
-    experiment = client.get_experiment_by_name("tests").experiment_id
-    return client.search_runs([experiment], order_by=["start_time"])
-
-
-def mlflow_curve(uri, run, name):
-    points = MlflowClient(uri).get_metric_history(run.info.run_id, name)
-    return [(each.step, each.value) for each in sorted(points, key=lambda p: (p.timestamp, p.step))]
-
-
-def line(first, last, shift=0):
-    return [(step, step + shift) for step in range(first, last + 1)]
-
-
 def train_until_killed(folder, uri, until, has_sent):
+    def curves():
+        yield WandBFiles(folder).curves["train/loss"]
+        yield mlflow_curve(uri, mlflow_runs(uri)[0], "train/loss")
+
     def kill():
         if has_sent:
-            while (until - 3, until - 3) not in WandBFiles(folder).curves["train/loss"]:
+            while not all((40, 40) in each for each in curves()):
                 time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGKILL)
 
     os.environ.pop("WANDB_SERVICE", None)  # or W&B's process would be the test's, and live on
     if has_sent:
-        ft.trackers.mlflow._SEND_SECONDS = ft.trackers.mlflow._PATIENCE = 0
+        MLflow._seconds = WandB._seconds = 0.05
     train(folder, uri, until, then=kill, quick=has_sent)
 
 
@@ -227,20 +190,131 @@ def test_starting_over_makes_a_new_run_and_ends_one_that_was_left_running(tmp_pa
     assert len(WandBFiles(tmp_path).ids) == 2
 
 
-def test_numbers_wait_for_a_store_that_is_down_even_across_a_resume(tmp_path, uri):
-    def go_down(state):
-        if state.step == 2:
-            tracker.client = None
+def test_a_deleted_run_is_followed_by_one_with_the_whole_history(tmp_path, uri, monkeypatch):
+    def as_the_server_would(**options):
+        if options["id"] == deleted:
+            raise wandb.errors.CommError(f"run {deleted} was previously created and deleted")
+        return init(**options)
 
-    tracker = MLflow("tests", tracking_uri=uri)
-    chain = policies.log_metrics(ft.every(steps=1)), policies.keep_latest(ft.every(steps=4))
-    with pytest.warns(UserWarning) as caught:
-        Toy(tmp_path, *chain, trackers=[tracker]).run(4, after_step=go_down)
-    assert "kept for later" in str(caught[0].message)
-    Toy(tmp_path, *chain, trackers=[tracker]).run(1)
-    assert [step for step, _ in mlflow_curve(uri, *mlflow_runs(uri), "train/loss")] == [
-        *range(1, 6)
+    train(tmp_path, uri, 4)
+    (deleted,), init = WandBFiles(tmp_path).ids, wandb.init
+    shutil.rmtree(tmp_path / "wandb")
+    MlflowClient(uri).delete_run(mlflow_runs(uri)[0].info.run_id)
+    monkeypatch.setattr(wandb, "init", as_the_server_would)
+    with pytest.warns(UserWarning, match="no longer has the run") as caught:
+        train(tmp_path, uri, 6)
+    train(tmp_path, uri, 8)
+    files, (run,) = WandBFiles(tmp_path), mlflow_runs(uri)
+    assert (len(caught), len(files.ids - {deleted})) == (2, 1)
+    assert files.curves["train/loss"] == mlflow_curve(uri, run, "train/loss") == line(1, 8)
+
+
+def test_a_service_that_joins_late_or_sits_out_a_start_gets_every_point(tmp_path, uri, monkeypatch):
+    chain = policies.log_metrics(ft.every(steps=1)), policies.keep_latest(ft.every(steps=2))
+    for mode in (None, "offline", None, "disabled", "offline"):
+        monkeypatch.setenv("WANDB_MODE", mode or "offline")
+        trackers = [WandB(mode=mode), MLflow("tests", tracking_uri=uri)] if mode else []
+        Toy(tmp_path, *chain, trackers=trackers).run(2, losses={n: n for n in range(11)})
+    files, (run,) = WandBFiles(tmp_path), mlflow_runs(uri)
+    assert files.curves["train/loss"] == mlflow_curve(uri, run, "train/loss") == line(1, 10)
+    assert len(files.ids) == 1
+
+
+def test_a_score_after_the_end_arrives_once_however_often_the_run_is_opened(tmp_path, uri):
+    for score in (0.5, None, 0.5, 0.75):
+        trackers = [WandB(), MLflow("tests", tracking_uri=uri)]
+        chain = policies.keep_latest(ft.every(steps=2)), policies.stop_after(steps=2)
+        with ft.Runner(ft.chain(*chain), tmp_path, trackers=trackers) as runner:
+            ft.fit(runner, ft.Feed([1]), lambda batch: {})
+            if score:
+                runner.log({"test": score})
+    for curve in (
+        WandBFiles(tmp_path).curves["test"],
+        mlflow_curve(uri, *mlflow_runs(uri), "test"),
+    ):
+        assert curve == [(2, 0.5), (2, 0.75)]
+
+
+def test_another_machine_goes_on_with_each_point_once(tmp_path, uri):
+    chain = policies.log_metrics(ft.every(steps=1)), policies.keep_latest(ft.every(steps=2))
+    for machine in "aba":
+        trackers = [WandB(), MLflow("tests", tracking_uri=uri)]
+        toy = Toy(tmp_path / machine, *chain, trackers=trackers, storage=tmp_path / "storage")
+        toy.run(3, losses={n: n for n in range(10)})
+    assert mlflow_curve(uri, *mlflow_runs(uri), "train/loss") == line(1, 9)
+    curves = [WandBFiles(tmp_path / machine).curves["train/loss"] for machine in "ab"]
+    assert curves == [line(1, 3) + line(7, 9), line(4, 6)]
+
+
+def killed_with_an_outbox(folder, uri, arrived):
+    """As the release of format 2 left it: saved at step 3, and killed after step 5."""
+    client = MlflowClient(uri)
+    run_id = client.create_run(client.create_experiment("tests")).info.run_id
+    for step in range(1, arrived + 1):
+        client.log_metric(run_id, "train/loss", step, timestamp=1000 * step, step=step)
+    client.set_tag(run_id, "functrain/rows", arrived)
+    with wandb.init(dir=folder, reinit="create_new") as run:
+        for step in range(1, arrived + 1):
+            run.log({"train/loss": step, "trainer/global_step": step})
+    file = os.path.relpath(run.settings.sync_file, folder)
+    headers = {"MLflow": {"id": run_id}, "WandB": {"id": run.id, "offline": True, "file": file}}
+    trackers = [
+        type(
+            name, (ft.trackers.Tracker,), {"flush": lambda _, h=h: h | {"number": 3, "index": 3}}
+        )()
+        for name, h in headers.items()
     ]
+    Toy(folder, policies.keep_latest(ft.every(steps=3)), trackers=trackers).run(5, finish=False)
+    rows = [[n - 1, n - 1, n, float(n), {"train/loss": float(n)}] for n in range(1, 6)]
+    (folder / "trackers").mkdir()
+    places = {"MLflow": (uri, "tests"), "WandB": (None, None)}
+    for name, header in headers.items():
+        digest = xxhash.xxh32_hexdigest(repr(places[name]).encode())
+        lines = (json.dumps(each) + "\n" for each in (header, *rows))
+        (folder / f"trackers/{name.lower()}-{digest}.jsonl").write_text("".join(lines))
+
+
+@pytest.mark.parametrize("arrived", [1, 4])
+def test_a_run_that_has_an_outbox_goes_on_with_each_point_once(tmp_path, uri, arrived):
+    killed_with_an_outbox(tmp_path, uri, arrived)
+    chain = policies.log_metrics(ft.every(steps=1)), policies.keep_latest(ft.every(steps=3))
+    for steps in (0, 3, 2):
+        trackers = [WandB(), MLflow("tests", tracking_uri=uri)]
+        toy = Toy(tmp_path, *chain, trackers=trackers, accept="inexact")
+        toy.run(steps, losses={n: n for n in range(9)})
+    files, (run,) = WandBFiles(tmp_path), mlflow_runs(uri)
+    assert files.curves["train/loss"] == mlflow_curve(uri, run, "train/loss") == line(1, 8)
+
+
+def test_text_that_is_not_utf_8_or_a_name_too_long_for_a_file_stops_no_tracker(tmp_path, uri):
+    odd, trackers = os.fsdecode(b"caf\xe9"), [WandB(), MLflow("tests", tracking_uri=uri)]
+    with (
+        pytest.raises(OSError),
+        ft.Runner(
+            ft.chain(), tmp_path, trackers=trackers, config={odd: [odd], "file": odd}
+        ) as runner,
+    ):
+        runner.step(runner.start())
+        runner.log({odd: 1.0, "text": odd})
+        runner.log({"x" * 300: "text", "beside": 2.0})
+        raise OSError(odd)
+    files, (run,) = WandBFiles(tmp_path), mlflow_runs(uri)
+    assert (files.curves["caf\\udce9"], files.curves["beside"]) == ([(1, 1)], [(1, 2)])
+    assert files.config["file"] == run.data.params["file"] == "caf\\udce9"
+    assert (files.exits, run.info.status) == ([1], "FAILED")
+
+
+def test_a_user_has_each_services_own_object_from_the_start_of_a_resume(tmp_path, uri):
+    for number in (1, 2):
+        trackers = ours, theirs = WandB(), MLflow("tests", tracking_uri=uri)
+        assert (ours.run, theirs.client, theirs.run_id) == (None, None, None)
+        with Toy(tmp_path, policies.keep_latest(ft.every(steps=1)), trackers=trackers).runner as r:
+            state = r.start()
+            ours.run.summary["mine"] = number
+            theirs.client.set_tag(theirs.run_id, "mine", number)
+            assert uploaded_bytes(ours.run, 30) == 0
+            r.finish(r.step(state))
+    assert (WandBFiles(tmp_path).summary["mine"], mlflow_runs(uri)[0].data.tags["mine"]) == (2, "2")
 
 
 def test_images_text_histograms_and_odd_numbers_reach_both(tmp_path, uri):
