@@ -1,4 +1,4 @@
-"""How long a stream with a state takes to give its first batch after a resume.
+"""How long a stream whose state is trusted takes to give its first batch after a resume.
 
 python benchmarks/streams.py
 """
@@ -71,7 +71,7 @@ def with_feed(make_loader, batches, folder):
     saved = feed.state_dict()
 
     def resume():
-        resumed = ft.Feed(make_loader())
+        resumed = ft.Feed(make_loader(), trust_state=True)
         resumed.load_state_dict(saved)
         return resumed, resumed.at(state)
 

@@ -14,12 +14,17 @@ from functrain.trackers import TensorBoard
 FAULTS = {130: lambda images: images * float("nan"), 210: lambda images: 255 - images.flip(0)}
 
 
+def spoil(batch, state):
+    fault = FAULTS.get(state.step)
+    return (fault(batch[0]), batch[1]) if fault else batch
+
+
 def train(folder, *guards):
     torch.manual_seed(0)
     train_loader, val_loader, _ = loaders()
     model = build_model()
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
-    feed, step = ft.Feed(train_loader), ft.train_step(model, loss_fn, optimizer)
+    step = ft.train_step(model, loss_fn, optimizer)
     policy = ft.chain(
         policies.follow_schedule(
             schedules.warmup_cosine(peak=0.02, warmup_steps=20, total_steps=300)
@@ -30,16 +35,8 @@ def train(folder, *guards):
     )
     objects = {"model": model, "optimizer": optimizer}
     with ft.Runner(policy, folder, objects=objects, trackers=[TensorBoard()], fresh=True) as runner:
-        state = runner.start()
-        while not state.stopped:
-            batch = feed.at(state)
-            if batch is None:
-                state = runner.dispatch(state, ft.EpochEnded())
-                continue
-            if spoil := FAULTS.get(state.step):
-                batch = spoil(batch[0]), batch[1]
-            state = runner.step(state, step(batch))
-        runner.finish(state)
+        for state, batch in runner.batches(ft.Feed(train_loader, seed=0, transform=spoil)):
+            runner.step(state, step(batch))
     return ft.mean_metrics(model, val_loader, per_sample_metrics)["accuracy"]
 
 

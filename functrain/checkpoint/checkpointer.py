@@ -45,6 +45,7 @@ from functrain.serialization import objects as stateful
 from functrain.serialization import snapshot as snapshots
 from functrain.serialization.buffers import Buffers
 from functrain.serialization.handlers import handler_for
+from functrain.serialization.layout import layout_for
 from functrain.serialization.reshard import Seat, keys_elsewhere
 from functrain.serialization.snapshot import Snapshot
 from functrain.serialization.stored import CheckpointFiles
@@ -141,17 +142,27 @@ class Checkpointer:
     def _has_moved_on(self, names: list[str]) -> bool:
         return self._ownership.take() and self.catalog.names() != names
 
-    def load(self, plan: ResumePlan, anew: Collection[str], *, streams: bool) -> None:
-        """All but the objects that begin `anew`. The `streams` wait for `restore_streams`."""
-        self.elsewhere = keys_elsewhere(self._objects, self._ranks)
-        layouts = stateful.with_cursor_renamed(
-            plan.load.objects if plan.load else {}, self._objects
+    def read_cursors(self, plan: ResumePlan) -> dict[str, Any]:
+        """Each feed's saved state: this rank's, or with other ranks than before the first's."""
+        if (manifest := plan.load) is None:
+            return {}
+        rank = self._ranks.rank if manifest.ranks == self._ranks.size else 0
+        return self._ranks.all_do(
+            lambda: {
+                name: loading.read_state_dict(self._files(manifest), layout_for(layout, rank))
+                for name, layout in manifest.objects.items()
+                if layout.get("cursor")
+            }
         )
-        wanted = {name: each for name, each in layouts.items() if name not in anew}
+
+    def load(self, plan: ResumePlan, anew: Collection[str], *, streams: bool) -> None:
+        """All but feeds and objects that begin `anew`. `streams` wait for `restore_streams`."""
+        self.elsewhere = keys_elsewhere(self._objects, self._ranks)
+        layouts = plan.load.objects if plan.load else {}
+        wanted = {
+            n: each for n, each in layouts.items() if n not in anew and not each.get("cursor")
+        }
         manifest = plan.load and evolve(plan.load, objects=wanted)
-        for name, cursor in stateful.cursors(self._objects).items():
-            if manifest is None or name not in manifest.objects:
-                cursor.load_state_dict({})  # it may have served another run
         if manifest is not None:
             self._ranks.all_do(lambda: self._load_all(manifest), at_once=self._io_ranks)
             self._streams = self._streams if streams else None
@@ -167,8 +178,6 @@ class Checkpointer:
 
     def _load(self, manifest: Manifest, objects: Mapping[str, Any]) -> None:
         rank = self._ranks.rank if manifest.ranks == self._ranks.size else None
-        if rank is None:
-            loading.warn_of_lost_differences(manifest.objects, manifest.ranks, objects)
         seat = Seat(rank, self.elsewhere)
         loading.load_objects(self._files(manifest), manifest.objects, objects, seat)
 

@@ -68,6 +68,7 @@ class Program:
         hosted: The names of the objects that its host saves.
         overruled: Those of the host's schedulers, if a schedule of the policy's replaces them.
         data: Why the data cannot go on as it was saved, if it cannot.
+        own_to_ranks: What would become of each object that cannot follow a change of ranks.
     """
 
     policy: Policy = field(factory=chain)
@@ -78,6 +79,7 @@ class Program:
     hosted: Collection[str] = ()
     overruled: Collection[str] = ()
     data: Sequence[str] = ()
+    own_to_ranks: Mapping[str, str] = EMPTY
     first_state: TrainState = field(factory=TrainState)
 
     @cached_property
@@ -117,6 +119,7 @@ def changes_since(
         moot = now.overruled if (None, None) in targets.get("lr", ()) else ()
         settings = {name: each for name, each in now.settings.items() if name not in moot}
         changes += _setting_changes(then.get("settings", {}), settings, targets)
+    changes += [Change(f"objects.{name}", text) for name, text in now.own_to_ranks.items()]
     return changes + [Change("data", reason) for reason in now.data]
 
 

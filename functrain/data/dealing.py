@@ -6,17 +6,18 @@ short, a rank repeats a batch as a filler, because DDP and FSDP need everyone in
 """
 
 import itertools
-import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from functrain.data import parts
+from functrain.data import fingerprints, parts
 from functrain.data.indexed import Indexed
 from functrain.data.loading import is_plain
-from functrain.data.source import Source, Start, Steps, is_sequence
+from functrain.data.position import BatchLayout, Start
+from functrain.data.source import Source, Steps, is_sequence
 from functrain.data.streams import Stream
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, DataError
@@ -26,7 +27,10 @@ from functrain.tensors.rng import derive_seed
 _IF_SPLIT = "If each rank has its own part of the data, pass sharded=True."
 
 
-def _deal(items: Iterator[Any], sizes: Iterable[int], rank: int, ranks: int) -> Steps:
+def _deal(
+    items: Iterator[Any], sizes: Iterable[int], rank: int, ranks: int, short: deque[bool]
+) -> Steps:
+    """`short` gets, for each step of several ranks, whether any of them has a filler."""
     for size in sizes:
         if not (everyone := list(itertools.islice(items, size * ranks))):
             return
@@ -35,6 +39,7 @@ def _deal(items: Iterator[Any], sizes: Iterable[int], rank: int, ranks: int) -> 
             continue
         mine = everyone[rank::ranks]
         fillers = -(-len(everyone) // ranks) - len(mine)
+        short.append(len(everyone) % ranks > 0)
         yield mine + everyone[:fillers], fillers
 
 
@@ -45,19 +50,25 @@ class Dealer:
     """
 
     def __init__(
-        self, loader: Any, seed: int, ranks: Ranks, *, split: bool, is_repeated: bool = False
+        self,
+        loader: Any,
+        ranks: Ranks,
+        *,
+        split: bool,
+        is_repeated: bool = False,
+        trusts_state: bool = False,
     ) -> None:
         _check(loader, ranks)
         self._ranks = ranks
-        self.is_split = split or parts.splitting_sampler(loader) is not None
-        stream = ranks.rank if self.is_split else 0
         self.source: Source
         if is_plain(loader) and not isinstance(loader.dataset, IterableDataset):
-            self.source = Indexed(loader, seed, stream, is_repeated=is_repeated)
+            self.source = Indexed(loader, is_repeated=is_repeated)
         elif is_sequence(loader) and not isinstance(loader, DataLoader | IterableDataset):
-            self.source = Source(loader, seed, stream)
+            self.source = Source(loader)
         else:
-            self.source = Stream(loader, seed, stream)
+            self.source = Stream(loader, trusts_state=trusts_state)
+        self.is_split = split or self.source.splitter is not None
+        self.source.stream = ranks.rank if self.is_split else 0
         self._divider = None if split else getattr(self.source, "divider", None)
         if isinstance(self.source, Indexed):
             self.source.divider = self._divider
@@ -66,31 +77,59 @@ class Dealer:
             self._divider.num_replicas if self._divider else 1 if self.is_split else ranks.size
         )
         self.is_shared = bool(self._divider) or not self.is_split
+        #: Whether any rank has a filler in the step that was dealt last.
+        self.is_short = False
         self._lengths = ranks.gather(_length(loader))
         self._may_be_uneven = ranks.size > 1 and (split or len(set(self._lengths)) > 1)
-        if not self.is_split and ranks.size > 1:
-            if self._may_be_uneven:
-                raise DataError(
-                    f"the ranks' loaders have different lengths, {self._lengths[:16]}, so their "
-                    f"batches cannot be dealt out. {_IF_SPLIT}"
-                )
-            if len(set(ranks.on_each(self.source.sample))) > 1:
-                self._warn_of_other_data()
+        self._must_agree = not self.is_split and ranks.size > 1
+        if self._must_agree and self._may_be_uneven:
+            raise DataError(
+                f"the ranks' loaders have different lengths, {self._lengths[:16]}, so their "
+                f"batches cannot be dealt out. {_IF_SPLIT}"
+            )
 
-    def _warn_of_other_data(self) -> None:
-        warnings.warn(
-            "the ranks' loaders give different batches, and they are dealt out as if they were "
-            f"the same, so each rank uses only 1 in {self._ranks.size} of its own. {_IF_SPLIT}",
-            stacklevel=4,
+    def extent(self) -> tuple[int | None, str]:
+        """Which samples the data has, as far as that shows without loading any."""
+        return self.source.length(), fingerprints.subsets(parts.dataset_of(self.source.loader))
+
+    def layout(self) -> BatchLayout:
+        source, ranks, (length, subsets) = self.source, self._ranks, self.extent()
+        return BatchLayout(
+            type(source).__name__,
+            source.seed,
+            length,
+            source.batch_size,
+            source.workers,
+            ranks.size,
+            self.width,
+            self.is_split,
+            self.is_shared,
+            subsets,
+            self._lengths[ranks.rank],
         )
 
-    def compare_streams(self) -> None:
-        """On every rank, once a batch has been read."""
-        if self.is_split or not isinstance(self.source, Stream):
+    def check_same_data(self) -> None:
+        """On every rank, once the source has its seed. Streams are compared as they are read."""
+        if not self._must_agree:
             return
-        if not self._ranks.same(self.source.beginning):
-            self._warn_of_other_data()
-            self._may_be_uneven = True
+        source, ranks = self.source, self._ranks
+        order, content = ranks.all_do(
+            lambda: (
+                (self.extent(), source.first_indices()),
+                fingerprints.content(source.loader),
+            )
+        )
+        first_order, first_content = ranks.on_main(lambda: (order, content))
+        is_other = fingerprints.has_other_content(first_content, content, source.loader)
+        if ranks.any(is_other or order != first_order):
+            raise self._other_data()
+
+    def _other_data(self) -> DataError:
+        return DataError(
+            "the ranks' loaders give different batches. Dealt out as if they were the same, each "
+            f"rank would use only 1 in {self._ranks.size} of its own. {_IF_SPLIT} Otherwise give "
+            "all ranks the same seed, split and order."
+        )
 
     def steps(self, accumulate: int) -> int | None:
         """The steps in an epoch, if the loader has a length."""
@@ -99,46 +138,70 @@ class Dealer:
         longest = max(length or 0 for length in self._lengths)
         return -(-longest // (accumulate * (1 if self.is_split else self._ranks.size)))
 
+    @property
+    def will_fall_short(self) -> bool:
+        """Whether it is known that an epoch ends with fillers."""
+        if None in self._lengths:
+            return False
+        if self.is_split:
+            return len(set(self._lengths)) > 1
+        return (self._lengths[0] or 0) % self._ranks.size > 0
+
     def groups(self, start: Start, sizes: Iterable[int]) -> Iterator[MicroBatches]:
         """This rank's batches for each step from `start`. `sizes` are the steps' `accumulate`."""
-        groups = self._groups(start, sizes)
-        return groups if self._ranks.size == 1 else self._evened(groups, start.epoch)
+        place = (0, 1) if self.is_split else (self._ranks.rank, self._ranks.size)
+        if self._divider and start.is_redealt:
+            place = self._divider.rank, self._divider.num_replicas
+        items, short = self.source.items(start), deque[bool]()
+        if self._must_agree and isinstance(self.source, Stream):
+            items = self._compared(items)
+        seed = derive_seed(self.source.seed, start.epoch, "workers", self._ranks.rank)
+        groups = self.source.load(_deal(items, sizes, *place, short), seed)
+        if self._may_be_uneven:
+            return self._evened(groups, start.epoch)
+        return groups if place[1] == 1 else self._noted(groups, short)
+
+    def _compared(self, items: Iterator[Any]) -> Iterator[Any]:
+        """Every rank reads all of a stream, so all have the same first batch, or none."""
+        first = list(itertools.islice(items, 1))
+        mine = fingerprints.sketch([len(first), first])
+        if self._ranks.any(fingerprints.differ(self._ranks.on_main(lambda: mine), mine)):
+            raise self._other_data()
+        yield from first
+        yield from items
+
+    def _noted(self, groups: Iterator[MicroBatches], short: deque[bool]) -> Iterator[MicroBatches]:
+        for group in groups:
+            self.is_short = short.popleft()
+            yield group
 
     def _evened(self, groups: Iterator[MicroBatches], epoch: int) -> Iterator[MicroBatches]:
         """Where ranks may run out at different times, they agree on each step's size."""
         spare: tuple[Any, ...] = ()
-        while not self._may_be_uneven:
-            if (group := next(groups, None)) is None:
-                return
-            spare = group[:1] if isinstance(self.source, Stream) else ()
-            yield group
         while True:
             group = next(groups, None)
             mine = () if group is None else group[: len(group) - group.fillers]
-            most = self._ranks.max(0 if group is None else len(group))
+            most, fewest = self._ranks.combine((len(group or ()), len(mine)), _most_and_fewest)
             if not most:
                 return
+            if not self.source.can_start:
+                spare = mine[:1] or spare
             if len(mine) < most and not spare:
                 spare = self._first_batch(epoch)
+            self.is_short = fewest < most
             yield MicroBatches(mine + spare * (most - len(mine)), most - len(mine))
-
-    def _groups(self, start: Start, sizes: Iterable[int]) -> Iterator[MicroBatches]:
-        place = (0, 1) if self.is_split else (self._ranks.rank, self._ranks.size)
-        if self._divider and start.is_redealt:
-            place = self._divider.rank, self._divider.num_replicas
-        steps = _deal(self.source.items(start), sizes, *place)
-        seed = derive_seed(self.source.seed, start.epoch, "workers", self._ranks.rank)
-        return self.source.load(steps, seed)
 
     def _first_batch(self, epoch: int) -> tuple[Any, ...]:
         """A filler for a rank that has run out, the same whether or not the run was stopped."""
-        loader = self.source.loader
-        apart = Dealer(loader, self.source.seed, Ranks(), split=True, is_repeated=True)
-        apart.source.stream = self.source.stream
-        with parts.restored(parts.generators_of(loader)):
-            if group := next(apart.groups(Start(epoch), [1]), None):
+        with self.source.on_trial() as apart:
+            steps = _deal(apart.items(Start(epoch)), [1], 0, 1, deque())
+            if group := next(apart.load(steps, derive_seed(apart.seed, epoch, "workers", 0)), None):
                 return tuple(group)
         raise DataError(f"rank {self._ranks.rank} has no data at all. Give it some.")
+
+
+def _most_and_fewest(left: tuple[int, int], right: tuple[int, int]) -> tuple[int, int]:
+    return max(left[0], right[0]), min(left[1], right[1])
 
 
 def _length(loader: Any) -> int | None:

@@ -13,10 +13,10 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from functrain.data import parts
+from functrain.data import memory, parts
 from functrain.data.workers import ExitNotice, obey_only_the_parent
 from functrain.errors import DataError
-from functrain.tensors.devices import can_pin_for
+from functrain.tensors.devices import can_pin_for, send
 from functrain.tensors.rng import Seeded, seed_host
 from functrain.tensors.torch_private import pin_memory
 
@@ -60,7 +60,7 @@ class _Batches:
         if self._generators is None:
             self._generators = parts.generators(self.dataset, self.collate)
         seed_host(job[0])
-        parts.reseed(self._generators, job[0])
+        memory.reseed(self._generators, job[0])
         return self.fetch(job[1])
 
 
@@ -78,7 +78,7 @@ class WorkerSetup:
             self.users_setup(worker)
 
 
-def _unchanged(batch: Any) -> Any:
+def unchanged(batch: Any) -> Any:
     return batch
 
 
@@ -111,7 +111,7 @@ class IndexedLoader:
             torch.accelerator.current_accelerator(check_available=True)
         )
         self._jobs = _Jobs()
-        self._seeded, self._tables = Seeded(), _tables(loader)
+        self._tables = _tables(loader)
         self.has_workers = loader.num_workers > 0
         if self.has_workers:
             self._workers = rebuilt(
@@ -119,7 +119,7 @@ class IndexedLoader:
                 self._batches,
                 batch_size=None,
                 sampler=self._jobs,
-                collate_fn=_unchanged,
+                collate_fn=unchanged,
                 worker_init_fn=WorkerSetup(loader.dataset, loader.worker_init_fn),
                 # Workers that persist have a copy of the dataset, which would miss set_epoch.
                 persistent_workers=loader.persistent_workers
@@ -129,10 +129,13 @@ class IndexedLoader:
 
     def load_here(self, job: Job) -> Any:
         if self._tables is not None:
-            rows = torch.tensor(job[1], dtype=torch.long)
-            batch = [table[rows].contiguous() for table in self._tables.tensors]
+            rows, tables = (
+                torch.tensor(job[1], dtype=torch.long, device="cpu"),
+                self._tables.tensors,
+            )
+            batch = [t[rows if t.is_cpu else send(rows, t.device)].contiguous() for t in tables]
         else:
-            with self._seeded(job[0]):
+            with Seeded(job[0]):
                 batch = self._batches.fetch(job[1])
         return pin_memory(batch) if self._pin else batch
 
@@ -145,7 +148,3 @@ class IndexedLoader:
             return batches
         finally:
             self._jobs.jobs = ()  # they refer to the loader, which must be free to go
-
-    def load_one(self, job: Job) -> Any:
-        """Where the loader would, since a dataset may not be fit to open in this process."""
-        return next(self.load_in_workers([job], 0)) if self.has_workers else self.load_here(job)

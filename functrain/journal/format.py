@@ -11,6 +11,7 @@ A line is an event, `{"event": name, ...its fields}`, or a *note*, `{"record": k
     time      where the time has gone, as in each start and end, at the Unix time `at`.
     log       `values` were logged at `step`, while the run was at `run_step`. It has a `number`
               within its `segment`. A text or a picture is the name of a file in `MEDIA`.
+    feed      the place of a feed, where the start's `feeds` lack it or no longer hold.
     end       the runner closed. It has the final state.
 
 A position is a segment and a count of its events. A segment that resumes from a checkpoint has

@@ -1,6 +1,6 @@
 """The program behind a live run: what a checkpoint records of it, and how a start compares."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -50,14 +50,24 @@ class Provenance:
     def _as_this_rank_saw(self, plan: ResumePlan) -> dict[str, Any]:
         return {**plan.bookmarks, "settings": settings_in(plan.bookmarks, self._ranks)}
 
-    def check(self, plan: ResumePlan, consent: Consent, place: Place) -> None:
-        """Refuse a program that has changed. The stages' handlers have shaped the objects."""
+    def check(self, plan: ResumePlan, consent: Consent, place: Place, **found: Any) -> None:
+        """Refuse a program that has changed. The stages' handlers have shaped the objects.
+
+        `found` are further fields of the `Program`.
+        """
         if plan.origin is None:
             return
-        now = evolve(self.program, objects=self._saved, settings=self._settings.as_built())
+        now = evolve(self.program, objects=self._saved, settings=self._settings.as_built(), **found)
         mine = evolve(plan, origin=evolve(plan.origin, bookmarks=self._as_this_rank_saw(plan)))
-        found = self._ranks.on_each(lambda: check_program(mine, now, consent, place))
-        self.changes = list(dict.fromkeys(each for theirs in found for each in theirs))
+        self._compared = mine, now, consent, place
+        everyones = self._ranks.on_each(lambda: check_program(*self._compared))
+        self.changes = list(dict.fromkeys(each for theirs in everyones for each in theirs))
+
+    def check_data(self, problems: Sequence[str]) -> list[Change]:
+        """For what shows only once the loop runs. It makes no collective."""
+        plan, program, consent, place = self._compared
+        found = check_program(plan, evolve(program, data=problems), consent, place)
+        return [each for each in found if each.name == "data"]
 
     def has_changed(self, name: str) -> bool:
         return any(each.name == name for each in self.changes)

@@ -19,6 +19,7 @@ from functrain.core.declaration import is_declared
 from functrain.core.driver import Driver
 from functrain.core.events import (
     Diverged,
+    EpochEnded,
     Evaluated,
     Event,
     Failed,
@@ -33,9 +34,10 @@ from functrain.core.printing import printable
 from functrain.core.reducer import Policy, check_policy, members
 from functrain.core.serialize import to_plain
 from functrain.core.state import TrainState, step_name
+from functrain.data.feed import Feed
 from functrain.data.observer import OBSERVER
 from functrain.distributed import progress
-from functrain.errors import CheckpointError, ConfigError
+from functrain.errors import CheckpointError, ConfigError, DataError
 from functrain.runtime import commands
 from functrain.runtime.built import Built
 from functrain.runtime.options import Options
@@ -43,9 +45,7 @@ from functrain.runtime.rescue import owed_effects
 from functrain.runtime.signals import Signals, exit_for
 from functrain.runtime.watchdog import Watchdog
 from functrain.runtime.world import Hosting, RealWorld, as_warning
-from functrain.serialization.objects import Cursor, cursors
 from functrain.storage import lock
-from functrain.tensors.fillers import forget_fillers
 from functrain.trackers.report import summary
 
 _PROGRESS_SECONDS = 0.2
@@ -105,11 +105,10 @@ class Run:
         self._signals.install()
         self.phase = "entered"
 
-    def carry(self, cursor: Cursor) -> None:
-        """Checkpoint it too, unless it is among the objects already."""
-        own = self.world.own
-        if self.phase == "entered" and all(each is not cursor for each in own.values()):
-            own[Cursor.KEY] = cursor
+    def carry(self, feed: Feed) -> None:
+        """Before the start: the run's own loop, or a host's, will read this feed."""
+        if self.phase == "entered":
+            self.world.feeds.carry(feed)
 
     def start(
         self,
@@ -139,6 +138,9 @@ class Run:
         world.rescue.watch(str(plan.lineage.latest), plan.state.step)
         while driver.state.healthy and (event := world.live_check.next_owed()) is not None:
             driver.dispatch(event)
+        if world.feeds.ends_its_epoch(driver.state):
+            driver.dispatch(EpochEnded())
+        world.watch_feeds(plan, lambda: driver.state)
         state = self._follow_up(driver)
         if plan.origin and state.stopped and state.healthy and self.ranks.is_main:
             sys.stderr.write(
@@ -172,6 +174,8 @@ class Run:
             )
         if not self._has_stepped:
             self._after_first_step(state)
+        if self.ranks.size > 1:
+            world.feeds.end_round()
         sync, rescue, divergence = world.sync, world.rescue, world.divergence
         rate = world.optimizers.applied_rates() if rate is None else rate
         event = sync.measure(state.step + 1, {} if metrics is None else metrics, rate)
@@ -207,12 +211,11 @@ class Run:
     def _after_first_step(self, state: TrainState) -> None:
         world, self._has_stepped = self.world, True
         world.buckets.close()
+        world.feeds.check_first_step()
         has_own_rate = world.optimizers.own_rate is not None
         self.ranks.all_do(lambda: world.setup.check_first_step(state, has_own_rate=has_own_rate))
         if not world.own:
             return
-        for cursor in cursors(world.own).values():
-            cursor._note_first_step()
         try:
             self.ranks.all_do(world.validation.check_savable)
         except CheckpointError as error:
@@ -314,7 +317,7 @@ class Run:
             commands.refuse_the_rest(self.world.sync.commands, self.world.logs.mailbox, state.step)
         self._watchdog.stop()
         self._signals.uninstall()
-        forget_fillers()
+        self.world.feeds.close()
         self.phase = "finished"
         return state
 
@@ -324,7 +327,8 @@ class Run:
         try:
             if driver is not None:
                 try:
-                    is_left = error is None and self.phase == "running"
+                    # What is refused about a batch is refused before its update.
+                    is_left = isinstance(error, DataError | None) and self.phase == "running"
                     if is_left and world.rescue.all_want_to_save(driver.state, "left"):
                         driver.dispatch(Interrupted("the end of the with block"))
                 finally:

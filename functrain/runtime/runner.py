@@ -2,22 +2,22 @@
 
 import os
 import signal
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self
 
 from functrain.checkpoint.checkpointer import Export
-from functrain.core.events import Event
+from functrain.core.events import EpochEnded, Event
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
+from functrain.data.feed import Feed
 from functrain.errors import ConfigError
 from functrain.runtime.evaluation import Evaluator
 from functrain.runtime.handlers import Handler
 from functrain.runtime.options import Options
 from functrain.runtime.run import Run
-from functrain.serialization.objects import Cursor
 from functrain.trackers.protocol import Tracker
 
 
@@ -93,7 +93,7 @@ class Runner:
     def state(self) -> TrainState:
         """The current state, from `start` on, as for a loss that follows a schedule."""
         if (state := self._run.state) is None:
-            raise ConfigError("a runner has a state only once start() or fit() has been called")
+            raise ConfigError("a runner has a state only once start(), batches() or fit() has run")
         return state
 
     def __enter__(self) -> Self:
@@ -101,9 +101,42 @@ class Runner:
         self.folder = self._run.folder
         return self
 
-    def _carry(self, cursor: Cursor) -> None:
-        self._run.carry(cursor)
-        self._run.is_own_loop = False
+    def batches(self, data: Any) -> Iterator[tuple[TrainState, Any]]:
+        """The whole run as a loop over `(state, batch)`, whose body reports one `step` for each.
+
+        It starts or resumes, ends each epoch, and finishes once a policy has stopped the run.
+        `data` is a `Feed`, or a loader to make one of. The final state is `runner.state`.
+        """
+        return self._batches(data, is_own_loop=True)
+
+    def _batches(self, data: Any, *, is_own_loop: bool) -> Iterator[tuple[TrainState, Any]]:
+        feed = data if isinstance(data, Feed) else Feed(data)
+        if not self._is_running():
+            self._carry(feed, is_own_loop)
+            self.start()
+        state = self.state
+        while not state.stopped:
+            if (batch := feed.at(state)) is None:
+                state = self.dispatch(state, EpochEnded())
+                continue
+            yield state, batch
+            if not self._is_running():
+                return
+            before, state = state.step, self.state
+            if state.step != before + 1 and not state.stopped:
+                raise ConfigError(
+                    f"the loop reported {state.step - before} steps for one batch, so batches "
+                    "would be repeated or skipped. Call runner.step(state, metrics) once for each, "
+                    "also where it makes no update. Feed(accumulate=) makes one update of several."
+                )
+        self.finish(state)
+
+    def _is_running(self) -> bool:
+        return self._run.phase == "running"
+
+    def _carry(self, feed: Feed, is_own_loop: bool) -> None:
+        self._run.carry(feed)
+        self._run.is_own_loop = is_own_loop
 
     def start(self, *, at: TrainState | None = None) -> TrainState:
         """Load the newest sound checkpoint, if any, dispatch `RunStarted`, and return the state.

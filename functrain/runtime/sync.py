@@ -25,7 +25,6 @@ from functrain.journal.commands import Command, Mailbox
 from functrain.runtime.commands import TIMED_SAVE
 from functrain.runtime.deadline import Deadline
 from functrain.runtime.signals import DEADLINE, Signals, cause_of
-from functrain.tensors.fillers import last_batch_was_filler
 from functrain.tensors.meter import Meter, Row
 
 _DEFAULT_SYNC_EVERY = 10
@@ -94,8 +93,9 @@ class Sync:
         allows_late: bool,
         mailbox: Mailbox | None,
         deadline: Deadline | None,
+        gave_fillers: Callable[[int], bool],
     ) -> None:
-        self._deadline = deadline
+        self._deadline, self._gave_fillers = deadline, gave_fillers
         self._ranks, self._signals, self._saving = ranks, signals, saving
         # Otherwise a save or a signal, which fetch at once, would change what a policy does.
         self._sync_every = sync_every or (None if allows_late else 1)
@@ -128,7 +128,7 @@ class Sync:
         """Take in a step's metrics. Several ranks learn its duration only when they sync."""
         counts = None
         if self._looks_for_counts:
-            metrics, counts = self._take_counts(metrics)
+            metrics, counts = self._take_counts(step, metrics)
         if type(rate) is dict:
             metrics, rate, self._measured = *_with_rates(metrics, rate), _measured_with_rates
         try:
@@ -161,11 +161,13 @@ class Sync:
         seconds = int(seconds * 1e6) / 1e6  # whole microseconds are short to write
         return StepEnded(seconds, counts=counts) if counts else StepEnded(seconds)
 
-    def _take_counts(self, metrics: Mapping[str, Any]) -> tuple[dict[str, Any], Mapping[str, int]]:
+    def _take_counts(
+        self, step: int, metrics: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], Mapping[str, int]]:
         """The other metrics, and the counts of all ranks. They never wait for a sync."""
         means, counts = split_counts(metrics)
         if not self._is_single:
-            if last_batch_was_filler():  # which a step of the user's own cannot tell
+            if self._gave_fillers(step - 1):  # which a step of the user's own cannot tell
                 counts |= as_nothing({n: each for n, each in counts.items() if not each.summed})
             counts = add_up([counts])
             counts = self._totals(self._data_totals(counts) if self._data_totals else counts)

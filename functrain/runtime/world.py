@@ -7,6 +7,7 @@ import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -46,15 +47,17 @@ from functrain.core.reducer import Policy
 from functrain.core.state import Kind, TrainState
 from functrain.core.values import EMPTY
 from functrain.core.world import Unperformed, best_to_restore
+from functrain.data.feed import Feed
 from functrain.distributed import progress
 from functrain.distributed.ranks import Ranks
-from functrain.errors import CheckpointError, InexactResume, ResumeWarning
+from functrain.errors import CheckpointError, DataError, InexactResume, ResumeWarning
 from functrain.journal.repetition import Repetition
 from functrain.runtime.built import Built
 from functrain.runtime.deadline import Deadline, unix_time
 from functrain.runtime.divergence import Divergence, is_guarded
 from functrain.runtime.effects import Effects
 from functrain.runtime.evaluation import check_evaluators, evaluate_on_ranks, modes_kept
+from functrain.runtime.feeds import Feeds, Hooks
 from functrain.runtime.layouts import find_layout
 from functrain.runtime.live_check import LiveCheck, repetition_of
 from functrain.runtime.logs import Logs
@@ -65,10 +68,10 @@ from functrain.runtime.setup import Setup
 from functrain.runtime.signals import DEADLINE, Signals
 from functrain.runtime.sync import Sync
 from functrain.runtime.timesheet import Timesheet
+from functrain.serialization.loading import lost_differences
 from functrain.serialization.objects import (
     Average,
     check_objects,
-    cursors,
     module_of,
     named_parameters,
     note_loaded,
@@ -142,7 +145,8 @@ class RealWorld:
             self.objects, self.optimizers, options.handlers, self.logs, self.ranks
         )
         self.scored = Scored(self.objects)
-        self.timesheet = Timesheet(lambda: sum(each._waited for each in cursors(self.own).values()))
+        self.feeds = Feeds(self.own, policy, self.ranks, is_hosted=host.payload is not None)
+        self.timesheet = Timesheet(lambda: self.feeds.waited)
         self._end = unix_time(options.deadline)
         self._deadline: Deadline | None = None
         self.buckets = Buckets(lambda: named_parameters(self.objects), self.ranks)
@@ -184,6 +188,7 @@ class RealWorld:
         # A loader's workers take seconds to end if they are left to the garbage collector.
         self.objects.clear()
         self.own.clear()
+        self.feeds.release()
         self._options, self._host = (
             evolve(self._options, objects=None),
             self._host._replace(objects=EMPTY),
@@ -205,9 +210,11 @@ class RealWorld:
         provenance = self._provenance = Provenance(
             self._policy, self.own, self._config, built, ranks, self._host.overruled
         )
+        self.feeds.open()
         plan = checkpointer.plan_start(
             evolve(provenance.program, first_state=at), loaded, self._check_program
         )
+        self.feeds.settle()
         self._check_folder_is_shared(plan.state)
         if plan.origin is None:
             self.setup.refuse(changes_since({}, None, at, provenance.program))
@@ -222,6 +229,10 @@ class RealWorld:
         ranks.all_do(self.validation.note_start)
         note_loaded(self.objects)
         provenance.look_ahead(plan.state, self.optimizers)
+        has_stages = ranks.any(any(checkpointer.elsewhere.values()))
+        objects, feeds = {**self.objects, **self.own}, self.feeds.known
+        self._layout = find_layout(objects, feeds, ranks, has_stages=has_stages)
+        self.setup.noted += self._layout.objections(feeds)
         ranks.all_do(self.setup.refuse_noted)
 
         checkpointer.take_over(plan)
@@ -239,7 +250,12 @@ class RealWorld:
         self._built.enter_again(self._policy, plan.state)
         options, folder = self._options, str(self.folder)
         consent = Consent(("*",)) if options.on_change == "warn" else self._consent
-        self._provenance.check(plan, consent, Place(folder, self._host.call, self._storage_apart()))
+        place, saved = Place(folder, self._host.call, self._storage_apart()), plan.load
+        lost = lost_differences(saved.objects, saved.ranks, self.own, self.ranks) if saved else {}
+        check = partial(self._provenance.check, plan, consent, place, own_to_ranks=lost)
+        check(data=self.feeds.objections(plan, self.checkpointer.read_cursors(plan)))
+        if problems := self.feeds.seek():  # which may take long, so it waits for the rest
+            check(data=problems)
 
     def _check_folder_is_shared(self, state: TrainState) -> None:
         ranks, ownership = self.ranks, self._ownership
@@ -257,16 +273,14 @@ class RealWorld:
     def _prepare_logs(self, plan: ResumePlan) -> None:
         apart = self._storage_apart()
         details = {"ranks": self.ranks.size, "storage": apart, **self._provenance.summary()}
+        details["feeds"] = self.feeds.places(plan.state)
         self.timesheet.resume(self.root, plan)
         self.logs.prepare(str(plan.lineage.latest), plan, details | self.timesheet.note())
 
     def _open_logs(self, plan: ResumePlan) -> Repetition:
         changes, program = self._provenance.changes, self._provenance.program
-        unasked = [each for each in changes if not self._consent.allows(each.name)]
-        if unasked and not plan.forked:
-            heading = f"{self.folder} goes on from step {plan.state.step} with these changes:"
-            warnings.warn(explain(unasked, heading), ResumeWarning, stacklevel=2)
-        has_changed = bool(changes) or any(e._has_changed for e in cursors(self.own).values())
+        self._warn_of_unasked(changes, plan)
+        has_changed = bool(changes) or self.feeds.have_changed
         has_changed |= not self._built.is_repeatable
         has_changed |= plan.load is not None and plan.load.ranks != self.ranks.size
         expected = repetition_of(
@@ -276,6 +290,39 @@ class RealWorld:
         self.logs.open(self.folder, plan, program)
         self.timesheet.end_loading()
         return expected
+
+    def _warn_of_unasked(self, changes: Sequence[Change], plan: ResumePlan) -> None:
+        unasked = [each for each in changes if not self._consent.allows(each.name)]
+        if unasked and not plan.forked and self.ranks.is_main:
+            heading = f"{self.folder} goes on from step {plan.state.step} with these changes:"
+            warnings.warn(explain(unasked, heading), ResumeWarning, stacklevel=2)
+
+    def watch_feeds(self, plan: ResumePlan, state: Callable[[], TrainState]) -> None:
+        """From now on the loop may read feeds, also such as the start did not know."""
+
+        def refuse_resume(problems: Sequence[str]) -> None:
+            changes = self._provenance.check_data(problems)
+            self._warn_of_unasked(changes, plan)
+            self.logs.note_accepted(changes)
+            self.live_check.last_step = 0
+
+        def refuse_data(problems: Sequence[str]) -> None:
+            changes = [Change("data", each) for each in problems]
+            if not self._consent.allows("data"):
+                way_out = accepting(changes, self._host.call)
+                raise DataError(f"{'. '.join(problems)}.\nTo go on all the same:   {way_out}")
+            self.logs.note_accepted(changes)
+
+        def take_up(feed: Feed, place: Mapping[str, Any]) -> None:
+            self.setup.refuse(self._layout.objections([feed]))
+            self.logs.note("feed", **place)
+            if feed._has_changed:
+                self.live_check.last_step = 0
+
+        def loops_state() -> TrainState | None:
+            return None if self.setup.is_aside else state()
+
+        self.feeds.watch(Hooks(loops_state, refuse_resume, refuse_data, take_up))
 
     def _object_as_inexact(self, text: str) -> None:
         change, options = Change("inexact", text), self._options
@@ -291,21 +338,19 @@ class RealWorld:
 
     def _connect(self, state: TrainState) -> None:
         ranks, checkpointer = self.ranks, self.checkpointer
-        has_stages = ranks.any(any(checkpointer.elsewhere.values()))
-        layout = find_layout({**self.objects, **self.own}, ranks, has_stages=has_stages)
-        self._is_pipeline = layout.is_pipeline
         if (end := ranks.on_main(lambda: self._end)) < math.inf:
             self._deadline = Deadline(end, saves_in_background=self._options.background)
         self.sync = sync = Sync(
             state,
             ranks,
-            layout.data,
+            self._layout.data,
             self._signals,
             checkpointer.background,
             self._options.sync_every,
             allows_late_metrics(declaration_of(self._policy)),
             self.logs.mailbox,
             self._deadline,
+            self.feeds.gave_fillers,
         )
         self.ready, self.fetch = sync.ready, sync.fetch
 
@@ -317,6 +362,7 @@ class RealWorld:
             **({"owed": self.rescue.owed} if self.rescue.owed else {}),
             **({"buckets": orders} if (orders := self.buckets.orders()) else {}),
             "spent": self.timesheet.totals(),
+            "data": self.feeds.bookmarks(state),
             "scored": dict(self.scored.names),
             "lineage": dict(self.checkpointer.lineage.cuts),
             **({"run": self.identity} if self._host.payload else {}),
@@ -421,7 +467,7 @@ class RealWorld:
         if (answer := self.rescue.earlier_answer(request, state)) is not None:
             return answer
         self._catch_up()
-        replicas = () if self._is_pipeline else map(module_of, self.objects.values())
+        replicas = () if self._layout.is_pipeline else map(module_of, self.objects.values())
         modules = (each for each in replicas if each is not None)
         with (
             self._aside("evaluation"),
@@ -435,7 +481,7 @@ class RealWorld:
                 self.scored,
                 self.ranks,
                 self._is_signalled,
-                self._is_pipeline,
+                self._layout.is_pipeline,
             )
         if result is None:
             self.sync.sync()
@@ -474,6 +520,7 @@ class RealWorld:
                 if kind == "weights":
                     self.ranks.all_do(self.validation.check_has_weights)
                 self._provenance.gather()
+                self.feeds.join_objects()
                 self.checkpointer.save(state, name, kind, lambda: self.bookmarks(state))
         if kind == "resumable":
             self.rescue.saved_step = state.step

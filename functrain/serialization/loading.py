@@ -1,12 +1,12 @@
 """Putting a verified checkpoint into objects: first whether it fits all, then each in turn."""
 
-import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
+from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError
 from functrain.serialization.companions import may_be_companion
 from functrain.serialization.handlers import handler_for, handlers_for
@@ -19,6 +19,7 @@ from functrain.serialization.objects import (
 )
 from functrain.serialization.reshard import Seat
 from functrain.serialization.stored import CheckpointFiles, resolve
+from functrain.tensors.digests import digest
 from functrain.tensors.modules import reshard
 
 _MOST_SHOWN = 5
@@ -102,11 +103,19 @@ def restored(
     return {n: v for n, v in objects.items() if n in layouts and is_restored(n, v, layouts[n])}
 
 
-def warn_of_lost_differences(
-    layouts: Mapping[str, ObjectLayout], ranks: int, objects: Mapping[str, Any]
-) -> None:
-    """For another number of ranks. Weights, feeds and the stages' optimizers are seen to."""
-    for name, handler in handlers_for(objects).items():
-        if "ranks" in layouts[name] and not (handler.is_resharded or is_divided(layouts[name])):
-            message = f"{name!r} differed between {ranks} ranks. All now get rank 0's."
-            warnings.warn(message, stacklevel=2)
+def lost_differences(
+    layouts: Mapping[str, ObjectLayout], then: int, objects: Mapping[str, Any], ranks: Ranks
+) -> dict[str, str]:
+    """The objects that are each rank's own, if there were `then` ranks and are now more or fewer.
+
+    Weights, feeds and the stages' optimizers are seen to. Of any other, all would get rank 0's.
+    """
+    found = {}
+    for name, handler in handlers_for(objects).items() if then != ranks.size else ():
+        if name not in layouts or handler.is_resharded or is_divided(layouts[name]):
+            continue
+        if "ranks" in layouts[name]:
+            found[name] = f"differed between {then} ranks, and all {ranks.size} would get rank 0's"
+        elif then == 1 and not (is_optimizer(handler.value) or ranks.same(digest(handler.read()))):
+            found[name] = f"is built differently on {ranks.size} ranks, and all would get one state"
+    return found

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from functrain.core.state import TrainState
-from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError
 from functrain.serialization.layout import FROZEN
 from functrain.serialization.plain_values import adapted
@@ -72,29 +71,15 @@ def named_parameters(objects: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 class Cursor(ABC):
     """A position in the data. It goes with the counters, so a rollback never moves it.
 
-    `fit` saves one under `KEY`, which a user's object cannot have, and which may come and go.
+    A checkpointer saves it and reads it, and the run decides whether it can go on from there. Those
+    without a name are saved under `KEY`, which a user's object cannot have.
     """
 
     KEY = "functrain.feed"
-    #: Whether it was loaded under another layout, so that its batches are not those of before.
-    _has_changed = False
-    #: The ranks that it serves, and among how many it is known to deal the batches out.
-    _ranks: Ranks
-    _width: int
-    #: The seconds for which it has kept the loop waiting.
-    _waited = 0.0
-
-    @abstractmethod
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """An empty one makes it forget any earlier one."""
 
     @abstractmethod
     def _note_save(self, state: TrainState) -> None:
         """Its next state dict is for a checkpoint of `state`."""
-
-    @abstractmethod
-    def _note_first_step(self) -> None:
-        """Called on every rank, so it may make a collective."""
 
 
 def note_loaded(objects: Mapping[str, Any]) -> None:
@@ -156,14 +141,3 @@ class Stack(ABC):
     @abstractmethod
     def _sized_as(self, saved: Any) -> Mapping[str, Any]:
         """The state dict that it would have with as many members as `saved` has."""
-
-
-def with_cursor_renamed(
-    layouts: Mapping[str, Any], objects: Mapping[str, Any]
-) -> Mapping[str, Any]:
-    """A feed is the same one whether `fit` saved it or a loop that gave it a name."""
-    new = [name for name in cursors(objects) if name not in layouts]
-    old = [name for name, each in layouts.items() if each.get("cursor") and name not in objects]
-    if len(new) != 1 or len(old) != 1:
-        return layouts
-    return {new[0] if name == old[0] else name: each for name, each in layouts.items()}

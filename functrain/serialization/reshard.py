@@ -5,7 +5,6 @@ out. Where ranks had different parameters under one name, nothing can stand in f
 """
 
 import operator
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -28,9 +27,10 @@ from functrain.serialization.layout import (
     variants,
 )
 from functrain.serialization.stored import CheckpointFiles, resolve
-from functrain.tensors.modules import plain_state_dict
+from functrain.tensors.modules import plain_parameters, plain_state_dict
 from functrain.tensors.optimizer_loading import parameters_of
 
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _BY_PARAMETER = ("names", "shapes", "dtypes")
 
 
@@ -111,7 +111,7 @@ def joined(
         )
     borrowed = tensors.keys() - (set() if rank is None else set(tensor_keys(own["values"])))
     if rivals := _rivals(layout, borrowed):
-        _object_to(rivals, layout, tensors, where)
+        _object_to(rivals, layout, value, where)
     return own | {"values": values, "tensors": tensors}
 
 
@@ -136,21 +136,21 @@ def has_rivals(layout: ObjectLayout) -> bool:
 
 
 def _object_to(
-    rivals: Mapping[str, tuple[int, int]], layout: ObjectLayout, tensors: ObjectLayout, where: str
+    rivals: Mapping[str, tuple[int, int]], layout: ObjectLayout, value: Any, where: str
 ) -> None:
-    # Without a list of buffers, a whole tensor may be one, such as BatchNorm's statistics.
-    certain = [key for key in rivals if "buffers" in layout or "chunks" in tensors[key]]
-    key = next(iter(certain or rivals))
-    problem = "ranks {} and {} saved different values of {!r} in {}".format(
-        *rivals[key], key, where
-    )
-    if certain:
+    """Buffers are the first rank's, as DDP has it. Not every checkpoint has a list of them."""
+    keys = list(rivals)
+    if "buffers" not in layout and (module := stateful.model_behind(value)) is not None:
+        keys = [key for key in plain_parameters(module) if key in rivals]
+    elif "buffers" not in layout:
+        keys = [key for key in keys if not key.endswith(_STATISTICS)]
+    for key in keys[:1]:
         raise CheckpointError(
-            f"{problem}, so they are no copies of one model, and cannot be joined. Resume on the "
-            "same ranks, or choose one with rank= in load_weights or export_weights. A pipeline's "
+            "ranks {} and {} saved different values of {!r} in {}".format(*rivals[key], key, where)
+            + ", so they are no copies of one model, and cannot be joined. Resume on the same "
+            "ranks, or choose one with rank= in load_weights or export_weights. A pipeline's "
             "stages join if each keeps the names that its layers have in the whole model."
         )
-    warnings.warn(f"{problem}. Those of the first rank are used.", stacklevel=2)
 
 
 def _check_same_meshes(layout: ObjectLayout, value: Any, rank: int, where: str) -> None:

@@ -1,7 +1,10 @@
 """Batches: groups for accumulation, and moving them to a device."""
 
 import copy
+import inspect
+from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -63,6 +66,31 @@ def fields_of(value: Any) -> dict[str, Any]:
     return {e.name: getattr(value, e.name) for e in fields(value) if hasattr(value, e.name)}
 
 
+def map_leaves(
+    function: Callable[[Any], Any], batch: Any, is_leaf: Callable[[Any], bool] = lambda each: False
+) -> Any:
+    """`tree_map`, which also goes into dataclasses and any mapping."""
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor) or is_leaf(leaf):
+            return function(leaf)
+        if isinstance(
+            leaf, UserDict
+        ):  # such as a tokenizer's output, which has more than its items
+            leaf = copy.copy(leaf)
+            leaf.data = map_leaves(function, leaf.data, is_leaf)
+        elif isinstance(leaf, Mapping):
+            return type(leaf)(map_leaves(function, dict(leaf), is_leaf))  # type: ignore[call-arg]
+        elif contents := fields_of(leaf):
+            # A copy, since the constructor may not take every field, and would do its work twice.
+            leaf, contents = copy.copy(leaf), getattr(leaf, "__dict__", {}) | contents
+            for name, value in map_leaves(function, contents, is_leaf).items():
+                object.__setattr__(leaf, name, value)
+        return leaf
+
+    return optree.tree_map(visit, batch, is_leaf=is_leaf)
+
+
 def to_device(batch: Any, device: Device) -> Any:
     """Move every tensor of a pytree. Whatever has a `.to` method is left to move itself."""
     target = torch.device(device)
@@ -70,19 +98,19 @@ def to_device(batch: Any, device: Device) -> Any:
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return send(leaf, target)
-        if _moves_itself(leaf):
+        if target.type in ("cuda", "xpu") and _takes_non_blocking(leaf.to):
+            moved = leaf.to(device, non_blocking=True)
+        else:
             moved = leaf.to(device)
-            return leaf if moved is None else moved  # some move in place
-        if isinstance(leaf, Mapping):
-            return type(leaf)(to_device(dict(leaf), device))  # type: ignore[call-arg]
-        if contents := fields_of(leaf):
-            # A copy, since the constructor may not take every field, and would do its work twice.
-            leaf = copy.copy(leaf)
-            for name, value in to_device(getattr(leaf, "__dict__", {}) | contents, device).items():
-                object.__setattr__(leaf, name, value)
-        return leaf
+        return leaf if moved is None else moved  # some move in place
 
-    return optree.tree_map(move, batch, is_leaf=_moves_itself)
+    return map_leaves(move, batch, _moves_itself)
+
+
+def _takes_non_blocking(to: Any) -> bool:
+    with suppress(TypeError, ValueError):
+        return "non_blocking" in inspect.signature(to).parameters
+    return False
 
 
 def _moves_itself(value: Any) -> bool:

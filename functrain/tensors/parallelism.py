@@ -1,7 +1,6 @@
 """How a model's work is divided among the ranks: which share out the data, and which a batch."""
 
 import sys
-import warnings
 from typing import Any
 
 import optree
@@ -10,13 +9,13 @@ from torch import nn
 
 from functrain.distributed.dtensor import is_sharded
 from functrain.distributed.ranks import Ranks, group_of
-from functrain.errors import ConfigError
+from functrain.errors import ConfigError, DataError
 from functrain.tensors.digests import digest
 from functrain.tensors.modules import reshard
 from functrain.tensors.torch_private import HIDDEN_SHARD, averaged_by, fsdp_meshes
 
 SHARE_BATCHES = (
-    "The results then mix unrelated samples. Give the Feed only the data-parallel ranks, as in "
+    "The results would mix unrelated samples. Give the Feed only the data-parallel ranks, as in "
     'Feed(loader, group=mesh["dp"]), where that dimension may have size 1.'
 )
 
@@ -39,7 +38,7 @@ class Division:
             for members, axis in by_members.items()
             if len(members) > 1 and not sharers.issuperset(members)
         ]
-        self._batches, self._has_warned = 0, False
+        self._batches = 0
 
     def data_ranks(self) -> Ranks:
         return Ranks() if self.data is None else Ranks.of(self.data)
@@ -52,11 +51,17 @@ class Division:
         tree: Any = list(batch) if isinstance(batch, tuple) else batch
         leaves = optree.tree_leaves(tree)
         mark = None if any(map(is_sharded, leaves)) else digest(batch)
-        if not all([peers.same(mark) for peers in self.peers]) and not self._has_warned:  # noqa: C419
-            self._has_warned = True
-            warnings.warn(
-                f"ranks with parts of one model were given different batches. {SHARE_BATCHES}",
-                stacklevel=3,
+        is_mixed = not all([peers.same(mark) for peers in self.peers])  # noqa: C419
+        for ranks in (
+            *self.peers,
+            self.data_ranks(),
+        ):  # so that all raise, and none is left waiting
+            is_mixed = ranks.any(is_mixed)
+        if is_mixed:
+            self._batches -= 1  # or a second try would pass
+            raise DataError(
+                f"ranks with parts of one model were given different batches. {SHARE_BATCHES} If "
+                "their gradients are in fact averaged, pass them as group= here."
             )
 
 

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ import xxhash
 from numpy.random import mtrand
 
 from functrain.tensors import device_streams
+from functrain.tensors.random_private import python_stream, set_python_stream
 
 
 def capture() -> dict[str, Any]:
@@ -54,6 +55,17 @@ def derive_seed(*parts: object) -> int:
     return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
 
 
+def draw_seed(generator: torch.Generator = torch.default_generator) -> int:
+    """As a DataLoader draws its own. It is small enough for any reader of JSON."""
+    drawn = torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator)
+    return int(drawn.item()) >> 15
+
+
+def peek_seed() -> int:
+    """One that follows from torch's stream, and does not move it."""
+    return draw_seed(torch.default_generator.clone_state())
+
+
 def nth_seed(seed: int, position: int) -> int:
     """A series of seeds that is cheap to compute. The stride changes low and high bits alike."""
     return (seed + position * 0x1E3779B97F4A7C15) & (2**63 - 1)
@@ -72,24 +84,22 @@ def forget_spare_gaussian() -> None:
 
 
 class Seeded:
-    """`with seeded(n):` gives the block CPU streams of its own. It is cheap enough for each batch.
+    """`with Seeded(n):` gives the block CPU streams of its own. It is cheap enough for each batch.
 
     NumPy's state is slow to copy, so its generator is swapped instead, with the side effect of
     `forget_spare_gaussian`.
     """
 
-    def __init__(self) -> None:
-        self._numpy = np.random.MT19937(0)
-        self._seed = 0
-        self._outer: Any = None
+    __slots__ = ("_numpy", "_outer", "_seed")
+    _idle: ClassVar[list[np.random.MT19937]] = []  # they are slow to make
 
-    def __call__(self, seed: int) -> "Seeded":
+    def __init__(self, seed: int) -> None:
         self._seed = seed
-        return self
 
     def __enter__(self) -> None:
         torch_state = torch.default_generator.get_state()
-        self._outer = torch_state, mtrand.get_bit_generator(), random.getstate()
+        self._outer = torch_state, mtrand.get_bit_generator(), python_stream()
+        self._numpy = self._idle.pop() if self._idle else np.random.MT19937(0)
         mtrand.set_bit_generator(self._numpy)
         seed_host(self._seed)
 
@@ -97,4 +107,5 @@ class Seeded:
         torch_state, numpy_generator, python_state = self._outer
         torch.default_generator.set_state(torch_state)
         mtrand.set_bit_generator(numpy_generator)
-        random.setstate(python_state)
+        set_python_stream(python_state)
+        self._idle.append(self._numpy)

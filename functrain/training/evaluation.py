@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import reduce
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 
 from functrain.core import checks
 from functrain.core.values import flatten
-from functrain.data import loading, parts
+from functrain.data import loading, memory, parts
 from functrain.data.dealing import Dealer
-from functrain.data.source import Start
+from functrain.data.position import Start
 from functrain.distributed.interruption import (
     EvaluationCutShort,
     groups_may_stop_apart,
@@ -25,6 +26,7 @@ from functrain.distributed.reductions import Sums, add_sums
 from functrain.errors import ConfigError, DataError, MetricError
 from functrain.serialization.scored import note_measured
 from functrain.tensors.batches import Device, autocast_dtype, to_device
+from functrain.tensors.devices import compute_device
 from functrain.tensors.meter import to_host, widest_float
 from functrain.tensors.modules import modes_restored, reshard
 from functrain.tensors.parallelism import Division
@@ -32,6 +34,9 @@ from functrain.tensors.replicas import first_ranks_buffers
 
 PerSample = Callable[[Any, Any], Mapping[str, Any]]
 Values = dict[str, torch.Tensor]
+
+# The loaders that were found to be the same on so many ranks.
+_compared: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 def mean_metrics(
@@ -141,7 +146,7 @@ def _visit(
         raise ConfigError(f"model must be a torch Module, got a {type(model).__name__}")
     checks.function("the per-sample function", per_sample, "a function (model, batch) -> dict")
     dtype = autocast_dtype(precision)
-    where = next(model.parameters(), torch.empty(0, device=device)).device.type
+    where = compute_device(next(model.parameters(), torch.empty(0, device=device))).type
     division = Division(model, group)
     # Ranks with parts of one model need the same batch, so only the data-parallel ones share out.
     follows_model = division.peers or (division.data is not None and not sharded)
@@ -169,14 +174,17 @@ def _visit(
 def _batches(loader: Any, sharded: bool, ranks: Ranks) -> Iterator[tuple[Any, bool]]:
     """Each pass is the same, since it leaves no trace in the loader's sampler or generators."""
     checks.flag("sharded", sharded)
-    splitter = parts.splitting_sampler(loader)
+    splitter = parts.splitting_sampler(parts.samplers(loader))
     if isinstance(splitter, DistributedSampler) or (splitter is not None and not sharded):
         loader, sharded = _over_the_whole_dataset(loader), False
-    dealer = Dealer(loader, 0, ranks, split=sharded, is_repeated=True)
-    with parts.restored(parts.generators_of(loader)):
-        for number, group in enumerate(dealer.groups(Start(0), itertools.repeat(1))):
-            if not number:
-                dealer.compare_streams()
+    dealer = Dealer(loader, ranks, split=sharded, is_repeated=True)
+    if not isinstance(loader, DataLoader):
+        dealer.check_same_data()
+    elif _compared.get(loader) != ranks.size:  # it may take a worker, so once is enough
+        dealer.check_same_data()
+        _compared[loader] = 0 if sharded else ranks.size
+    with memory.restored(parts.generators_of(loader)):
+        for group in dealer.groups(Start(0), itertools.repeat(1)):
             yield group[0], bool(group.fillers)
 
 

@@ -23,14 +23,13 @@ from functrain.serialization import objects as stateful
 from functrain.serialization.handlers import handlers_for
 from functrain.serialization.handlers.base import ObjectHandler
 from functrain.tensors import rng
-from functrain.tensors.fillers import forget_fillers
 from functrain.tensors.modules import modes_restored
 from functrain.tensors.param_groups import Optimizers
 from functrain.training.sweep import RateSweep
 
 
 def find_lr(
-    feed: Feed,
+    feed: Any,
     step: Callable[[Any], Mapping[str, Any]],
     objects: Mapping[str, Any],
     *,
@@ -42,11 +41,11 @@ def find_lr(
 ) -> RateSweep:
     """Train at rates rising geometrically from `start` to `end`, until the loss blows up.
 
-    The objects, their gradients and the random streams are put back afterwards, even after an
-    exception. Nothing is written to disk.
+    The objects, their gradients, the loader and the random streams are put back afterwards, even
+    after an exception. Nothing is written to disk.
 
     Args:
-        feed: Gives the batches, from its start, for as many epochs as are needed.
+        feed: A `Feed` or a loader, which is read from its start for as many epochs as are needed.
         step: Makes one update from a batch and returns its metrics, as for `fit`.
         objects: Those that a `Runner` would get, with the model and the optimizer among them.
         start, end: The first rate and the last.
@@ -74,10 +73,10 @@ def find_lr(
     rates: list[float] = []
     losses: list[float] = []
     with ExitStack() as stack:
-        stack.callback(forget_fillers)
         stack.enter_context(rng.shielded())
-        if isinstance(feed, Feed):
-            stack.enter_context(feed._on_trial())
+        feed = stack.enter_context(
+            (feed if isinstance(feed, Feed) else Feed(feed, seed=0))._on_trial()
+        )
         for handler in handlers_for(objects).values():
             stack.enter_context(_put_back(handler))
         for rate, batch in zip(map(schedule, range(steps)), _batches(feed), strict=False):
@@ -94,13 +93,13 @@ def find_lr(
 
 
 def _batches(feed: Feed) -> Iterator[Any]:
-    epoch = position = 0
+    step = epoch = position = 0
     while True:
-        batch = feed.at(TrainState(epoch=epoch, batch=position))
+        batch = feed.at(TrainState(step=step, epoch=epoch, batch=position))
         if batch is None:
             epoch, position = epoch + 1, 0
         else:
-            position += 1
+            step, position = step + 1, position + 1
             yield batch
 
 

@@ -10,7 +10,7 @@ from functrain.core import checks
 from functrain.core.state import TrainState
 from functrain.data.observer import OBSERVER
 from functrain.distributed.ranks import Ranks
-from functrain.errors import ConfigError, InexactResume
+from functrain.errors import ConfigError, InexactResume, ProgramChanged
 from functrain.tensors import rng
 from functrain.tensors.digests import digest
 from functrain.training import observations
@@ -47,7 +47,13 @@ def check_resume(job: Callable[[Path], object], *, stops: Iterable[int] | None =
         unbroken = _Watch(root / "unbroken", set())
         unbroken.run(job)
         stopped = _Watch(root / "stopped", _places_to_stop(unbroken, chosen))
-        stopped.run(job)
+        try:
+            stopped.run(job)
+        except ProgramChanged as refusal:
+            unbroken.seen = {place: unbroken.seen.get(place, {}) for place in stopped.seen}
+            stopped.has_resumed = True  # so far, the two must agree
+            ranks.on_each(lambda: _compare(unbroken, stopped))
+            raise InexactResume(f"the job is refused when it is started again: {refusal}") from None
         ranks.on_each(lambda: _compare(unbroken, stopped))
 
 

@@ -12,15 +12,23 @@ def rows(batch):
     return values.tolist() if hasattr(values, "tolist") else list(values)
 
 
-def start(folder, feed, *extra, objects=None, group=None, **limit):
+def start(folder, feed, *extra, objects=None, group=None, accept=(), seen=None, **limit):
     """Each step's samples, until the limit in steps or epochs."""
-    seen = []
+    seen = [] if seen is None else seen
     policy = ft.chain(
         policies.keep_latest(ft.every(steps=10**6)), policies.stop_after(**limit), *extra
     )
-    with ft.Runner(policy, folder, objects=objects, trackers=[], group=group) as runner:
-        ft.fit(runner, feed, lambda batch: seen.append(rows(batch)))
+    options = {"objects": objects, "trackers": [], "group": group, "accept": accept}
+    with ft.Runner(policy, folder, **options) as runner:
+        for state, batch in runner.batches(feed):
+            seen.append(rows(batch))
+            runner.step(state)
     return seen
+
+
+def files_in(folder):
+    paths = (each for each in folder.rglob("*") if each.is_file() and each.name != ".lock")
+    return {path: path.read_bytes() for path in paths}
 
 
 def in_pieces(folder, make_feed, stops, *extra):

@@ -85,7 +85,55 @@ def test_loading_leaves_the_global_streams_alone(kind):
         work()
         return torch.rand(()).item(), np.random.rand(), random.random()
 
-    assert draws_after(lambda: epoch(ft.Feed(LOADERS[kind]()))) == draws_after(lambda: None)
+    assert draws_after(lambda: epoch(ft.Feed(LOADERS[kind](), seed=0))) == draws_after(lambda: None)
+
+
+def test_the_seed_comes_from_the_program_and_two_feeds_differ():
+    def orders(seed, **options):
+        torch.manual_seed(seed)
+        feeds = [ft.Feed(loader(Draws(30), shuffle=True, **options)) for _ in range(2)]
+        return [tuple(indices(epoch(each))) for each in feeds]
+
+    assert orders(1) == orders(1) and len({*orders(1), *orders(2)}) == 4
+    own = [
+        orders(n, generator=torch.Generator().manual_seed(m)) for n, m in ((1, 1), (2, 1), (1, 2))
+    ]
+    assert own[0] == own[1] and len({*own[1], *own[2]}) == 4
+
+
+def test_a_feed_that_needs_no_seed_or_has_its_own_draws_none():
+    before = torch.get_rng_state()
+    (
+        ft.Feed([1, 2]),
+        ft.Feed(Stream(), seed=3),
+        ft.Feed(loader(Draws(3), generator=torch.Generator())),
+    )
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_transform_gets_each_micro_batch_and_the_state_before_the_move():
+    def shorten(batch, state):
+        assert batch.is_cpu
+        return batch[: state.step]
+
+    feed = ft.Feed([torch.ones(9)] * 4, accumulate=2, transform=shorten, device="meta")
+    for step in (3, 5):
+        assert [(len(e), e.is_meta) for e in feed.at(ft.TrainState(step=step))] == [
+            (step, True)
+        ] * 2
+    with pytest.raises(DataError, match="transform= gave None"):
+        ft.Feed([1], transform=lambda batch, state: None).at(ft.TrainState())
+
+
+def test_a_transform_draws_from_streams_of_its_own():
+    def feed(seed):
+        own = random.Random()
+        return ft.Feed([0] * 4, seed=seed, transform=lambda n, _: (Draws(1)[n], own.random()))
+
+    before, whole = torch.get_rng_state(), epoch(feed(1))
+    assert epoch(feed(1), start=2) == whole[2:]
+    assert len({*whole, *epoch(feed(1), 1), *epoch(feed(2))}) == 12
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_no_two_samples_or_streams_share_their_random_numbers():
@@ -176,6 +224,9 @@ def test_data_that_cannot_work_is_explained():
         epoch(ft.Feed(loader(Draws(1), drop_last=True)))
     with pytest.raises(DataError, match="has no length"):
         _ = ft.Feed(loader(Stream())).steps_per_epoch
+    for stream in (loader(Stream()), iter([1])):
+        with pytest.raises(ConfigError, match="trust_state=True needs a stream with state_dict"):
+            ft.Feed(stream, trust_state=True)
     once = ft.Feed(iter([1, 2]))
     assert epoch(once) == [1, 2]
     with pytest.raises(DataError, match="read only once"):
@@ -188,6 +239,7 @@ def deal():
 
     sampled = loader(Draws(6), sampler=data.DistributedSampler(range(6)), batch_size=1)
     own_part = ft.Feed(list(["ab", "cdefg"][dist.get_rank()]), accumulate=2, sharded=True)
+    torch.manual_seed(dist.get_rank())
     shuffled = ft.Feed(loader(Draws(9), shuffle=True))
     return {
         "list": groups(ft.Feed(list("abcdefg"), accumulate=2)),
@@ -207,6 +259,7 @@ def test_ranks_get_equal_step_counts_and_together_the_batches_of_one_process():
     assert second["own part"][1] == [(["c", "d"], 0), (["e", "f"], 0), (["g"], 0)]
     assert sorted(first["sampler"][1] + second["sampler"][1]) == list(range(6))
     assert first["sampler"][0] != first["sampler"][1]
+    torch.manual_seed(0)  # all ranks use the seed that the first has drawn
     alone = epoch(ft.Feed(loader(Draws(9), shuffle=True)))
     assert (first["shuffled"], second["shuffled"]) == (
         (3, alone[::2]),

@@ -1,8 +1,10 @@
 """Samplers, datasets and workers that remember, or draw from a generator of their own."""
 
+import itertools
 import random
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -11,10 +13,10 @@ from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import functrain as ft
-from functrain.errors import DataError, ResumeWarning
+from functrain.errors import DataError, ProgramChanged
 from tests.data.starts import flat, in_pieces, start
 
-pytestmark = pytest.mark.filterwarnings("error::functrain.errors.ResumeWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:functrain")
 
 
 class InPlace(data.Sampler):
@@ -90,48 +92,32 @@ class Growing(data.Dataset):
         return index
 
 
-LOADERS = {
-    "in place": lambda: data.DataLoader(range(8), 2, sampler=InPlace()),
-    "private": lambda: data.DataLoader(range(8), 2, sampler=Private()),
-    "counts": lambda: data.DataLoader(range(8), 2, sampler=CountsAtTheEnd()),
-    **{
-        k: lambda k=k: data.DataLoader(data.Subset(Transformed(k), range(8)), 2) for k in GENERATORS
-    },
-    "workers": lambda: data.DataLoader(Transformed("numpy"), 2, num_workers=2),
-    "stream": lambda: data.DataLoader(Drawn(), 2),
-}
-IN_TRAINING = LOADERS | {
-    "shared": sharing_a_generator,
-    "growing": lambda: data.DataLoader(Growing(), 2, shuffle=True, drop_last=True),
-    "stateful loader": lambda: StatefulDataLoader(Drawn(), 2),
-}
+GLOBAL = np.random.default_rng(0)
 
 
-@pytest.mark.parametrize("kind", IN_TRAINING)
-def test_memory_is_no_obstacle_to_an_exact_resume(tmp_path, kind):
-    def feed():
-        return ft.Feed(IN_TRAINING[kind]())
-
-    whole = start(tmp_path / "whole", feed(), steps=19)
-    assert whole[:4] != whole[4:8]
-    cut = in_pieces(tmp_path / "cut", feed, [2, 6, 8]) + start(tmp_path / "cut", feed(), epochs=3)
-    assert cut + in_pieces(tmp_path / "cut", feed, [13, 19]) == whole
+def crop():
+    return int(GLOBAL.integers(999))
 
 
-@pytest.mark.parametrize("kind", LOADERS)
-def test_every_evaluation_sees_the_same_samples(kind):
-    loader = LOADERS[kind]()
-    first, second = (
-        ft.gather_samples(torch.nn.Identity(), loader, lambda model, batch: {"id": batch})["id"]
-        for _ in range(2)
-    )
-    assert torch.equal(first, second)
+class FromAGlobal(data.Dataset):
+    def __init__(self):
+        GLOBAL.bit_generator.state = np.random.PCG64(0).state  # as in a new process
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return crop()
 
 
-def test_a_sampler_that_cannot_be_reproduced_is_named(tmp_path):
-    start(tmp_path, ft.Feed(data.DataLoader(range(8), sampler=Private(0))), steps=10)
-    with pytest.warns(ResumeWarning, match="another order for epoch 1"):
-        start(tmp_path, ft.Feed(data.DataLoader(range(8), sampler=Private(1))), steps=11)
+class Curriculum(data.Sampler):
+    """Each epoch begins as the one before, and is longer."""
+
+    epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(range(40 * self.epoch))
 
 
 class CountsItsPasses(data.IterableDataset):
@@ -151,26 +137,149 @@ class SavesItsPasses(CountsItsPasses):
         self.passes = state["passes"]
 
 
-@pytest.mark.parametrize("stop", [{"steps": 6}, {"epochs": 1}, {"epochs": 2}])
-def test_a_stream_whose_memory_is_lost_is_named(tmp_path, stop):
-    start(tmp_path, ft.Feed(data.DataLoader(CountsItsPasses(), 2)), **stop)
-    with pytest.warns(ResumeWarning, match="read again"):
-        start(tmp_path, ft.Feed(data.DataLoader(CountsItsPasses(), 2)), steps=12)
+class ShufflesItsFiles(data.IterableDataset):
+    def __init__(self):
+        self.files, self.generator = list("01234567"), random.Random(0)
+
+    def __iter__(self):
+        self.generator.shuffle(self.files)
+        return map(int, self.files)
 
 
-def test_a_stream_that_saves_its_memory_has_it_in_the_next_epoch(tmp_path):
-    def run(folder, epochs):
-        return start(
-            tmp_path / folder, ft.Feed(data.DataLoader(SavesItsPasses(), 2)), epochs=epochs
-        )
-
-    assert run("cut", 2) + run("cut", 3) == run("whole", 3)
+def persistent(dataset, workers=1):
+    return data.DataLoader(dataset, 2 * workers, num_workers=workers, persistent_workers=True)
 
 
-def test_a_stream_that_counts_in_persistent_workers_is_named(tmp_path):
-    loader = data.DataLoader(CountsItsPasses(), 8, num_workers=1, persistent_workers=True)
-    with pytest.warns(UserWarning, match=r"epochs may all be the same.*set_epoch"):
-        start(tmp_path, ft.Feed(loader), epochs=2)
+LOADERS = {
+    "global": lambda: data.DataLoader(FromAGlobal(), 2),
+    "global in workers": lambda: data.DataLoader(FromAGlobal(), 2, num_workers=1),
+    "in place": lambda: data.DataLoader(range(8), 2, sampler=InPlace()),
+    "private": lambda: data.DataLoader(range(8), 2, sampler=Private()),
+    "counts": lambda: data.DataLoader(range(8), 2, sampler=CountsAtTheEnd()),
+    **{
+        k: lambda k=k: data.DataLoader(data.Subset(Transformed(k), range(8)), 2) for k in GENERATORS
+    },
+    "workers": lambda: data.DataLoader(Transformed("numpy"), 2, num_workers=2),
+    "stream": lambda: data.DataLoader(Drawn(), 2),
+}
+IN_TRAINING = LOADERS | {
+    "curriculum": lambda: data.DataLoader(range(999), 15, sampler=Curriculum()),
+    "counts its passes": lambda: data.DataLoader(CountsItsPasses(), 2),
+    "saves its passes": lambda: data.DataLoader(SavesItsPasses(), 2),
+    "shuffles its files": lambda: data.DataLoader(ShufflesItsFiles(), 2),
+    "counts in workers": lambda: persistent(CountsItsPasses(), 2),
+    "shared": sharing_a_generator,
+    "growing": lambda: data.DataLoader(Growing(), 2, shuffle=True, drop_last=True),
+    "stateful loader": lambda: StatefulDataLoader(Drawn(), 2),
+}
+
+
+@pytest.mark.parametrize("kind", IN_TRAINING)
+def test_memory_is_no_obstacle_to_an_exact_resume(tmp_path, kind):
+    def feed():
+        return ft.Feed(IN_TRAINING[kind](), seed=0)
+
+    whole = start(tmp_path / "whole", feed(), steps=19)
+    assert whole[:4] != whole[4:8]
+    cut = in_pieces(tmp_path / "cut", feed, [2, 6, 8]) + start(tmp_path / "cut", feed(), epochs=3)
+    assert cut + in_pieces(tmp_path / "cut", feed, [13, 19]) == whole
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_every_evaluation_sees_the_same_samples(kind):
+    loader = LOADERS[kind]()
+    first, second = (
+        ft.gather_samples(torch.nn.Identity(), loader, lambda model, batch: {"id": batch})["id"]
+        for _ in range(2)
+    )
+    assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize("stop", [{"steps": 10}, {"epochs": 1}])
+def test_a_samplers_own_generator_needs_no_seed(tmp_path, stop):
+    def run(folder, seed, **limit):
+        return start(tmp_path / folder, data.DataLoader(range(8), sampler=Private(seed)), **limit)
+
+    assert run("cut", 0, **stop) + run("cut", None, epochs=3) == run("whole", 0, epochs=3)
+
+
+class Locked(data.Sampler):
+    def __init__(self, first):
+        self.first, self.lock = first, threading.Lock()
+
+    def __iter__(self):
+        return iter([*range(self.first, 8), *range(self.first)])
+
+
+def test_a_sampler_that_cannot_be_copied_is_checked_too(tmp_path):
+    def run(first, steps):
+        return flat(start(tmp_path, data.DataLoader(range(8), sampler=Locked(first)), steps=steps))
+
+    assert run(0, 2) + run(0, 4) == [0, 1, 2, 3]
+    with pytest.raises(ProgramChanged, match="another order for epoch 0"):
+        run(1, 6)
+
+
+@pytest.mark.parametrize("kind", [CountsItsPasses, ShufflesItsFiles, Drawn])
+def test_persistent_workers_remember_as_a_dataloaders_do(tmp_path, kind):
+    loader = persistent(kind(), 2)
+    expected = [batch.tolist() for _ in range(3) for batch in loader]
+    assert start(tmp_path, persistent(kind(), 2), epochs=3) == expected
+
+
+class GoesOn(data.IterableDataset):
+    """Each pass takes the next four."""
+
+    rows = None
+
+    def __iter__(self):
+        self.rows = self.rows or (row for row in range(99))
+        return itertools.islice(self.rows, 4)
+
+
+def test_a_stream_whose_memory_cannot_be_kept_is_refused_before_it_repeats(tmp_path):
+    seen = []
+    with pytest.raises(DataError, match=r"(?s)epoch 1 begins as the first.*set_epoch.*accept="):
+        start(tmp_path / "workers", persistent(GoesOn()), epochs=2, seen=seen)
+    assert flat(seen) == [0, 1, 2, 3] and ft.read_state(tmp_path / "workers").step == 2
+
+    assert flat(start(tmp_path / "ended", data.DataLoader(GoesOn(), 2), epochs=2)) == list(range(8))
+    with pytest.raises(DataError, match="epoch 2 begins as the first"):
+        start(tmp_path / "ended", data.DataLoader(GoesOn(), 2), epochs=3)
+    start(tmp_path / "midway", data.DataLoader(GoesOn(), 2), steps=3)
+    with pytest.raises(ProgramChanged, match="another batch at 0 of epoch 1"):
+        start(tmp_path / "midway", data.DataLoader(GoesOn(), 2), epochs=3)
+
+
+class Cached(data.IterableDataset):
+    loaded, rows = -1, None
+
+    def __iter__(self):
+        for shard in random.choice([(0, 1), (1, 0)]):
+            if shard != self.loaded:
+                self.loaded, self.rows = shard, torch.arange(4) + 4 * shard
+            yield from self.rows
+
+
+def test_a_counter_does_not_come_back_without_the_cache_that_it_is_about(tmp_path):
+    def feed():
+        return ft.Feed(data.DataLoader(Cached(), 2), seed=0)
+
+    whole = start(tmp_path / "whole", feed(), steps=24)
+    assert in_pieces(tmp_path / "cut", feed, range(3, 25, 3)) == whole
+
+
+TRIED = IN_TRAINING | {"iterator": lambda: iter(torch.arange(40).split(2))}
+
+
+@pytest.mark.parametrize("kind", TRIED)
+def test_finding_a_rate_leaves_the_loader_as_it_was(tmp_path, kind):
+    model = torch.nn.Linear(1, 1)
+    objects = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    untried = start(tmp_path / "untried", ft.Feed(TRIED[kind](), seed=0), steps=9)
+    feed = ft.Feed(TRIED[kind](), seed=0)
+    assert len(ft.find_lr(feed, lambda batch: {"loss": 1.0}, objects, steps=7).rates) == 7
+    assert start(tmp_path / "tried", feed, steps=9) == untried
 
 
 class Epochs(data.Dataset):
@@ -233,7 +342,8 @@ import multiprocessing, os, torch, functrain as ft
 if __name__ == "__main__":
     methods = "fork", "forkserver", "spawn"
     options = ({"num_workers": 1, "multiprocessing_context": each} for each in methods)
-    feeds = [ft.Feed(torch.utils.data.DataLoader(range(999), 2, True, **each)) for each in options]
+    loaders = (torch.utils.data.DataLoader(range(999), 2, True, **each) for each in options)
+    feeds = [ft.Feed(each, seed=0) for each in loaders]
     for feed in feeds:
         feed.at(ft.TrainState())
     for worker in multiprocessing.active_children():  # as a scheduler would, and not the parent
@@ -247,7 +357,7 @@ if __name__ == "__main__":
 def test_workers_agree_outlive_a_signal_and_end_with_the_job_under_every_start_method(tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
     expected = flat(
-        [ft.Feed(data.DataLoader(range(999), 2, True)).at(ft.TrainState(batch=3)).tolist()]
+        [ft.Feed(data.DataLoader(range(999), 2, True), seed=0).at(ft.TrainState(batch=3)).tolist()]
     )
     output = subprocess.check_output([sys.executable, tmp_path / "job.py"], timeout=120, text=True)
     assert output.strip() == str({str(expected)})

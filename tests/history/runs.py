@@ -41,7 +41,8 @@ def train(policy, folder, *, spikes=(), after_step=None, on_evaluate=None, **opt
             on_evaluate(step)
         return {"val": {"loss": SCORES[max(0, step - 1) // 5]}}
 
-    options = {"trackers": [], "on_signal": "continue", **options}
+    # The loop goes by state.batch, and so finds its own place in an epoch.
+    options = {"trackers": [], "on_signal": "continue", "accept": ["data"], **options}
     objects = {"model": model, "optimizer": optimizer}
     with ft.Runner(policy, folder, objects=objects, evaluate=evaluate, **options) as runner:
         # An evaluation that is owed runs inside start().

@@ -10,12 +10,13 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, parallel
+from torch.utils.data import DataLoader
 
 import functrain as ft
 from functrain import policies
 from functrain.checkpoint.catalog import Catalog
 from functrain.cli import main
-from functrain.errors import CheckpointError, ConfigError
+from functrain.errors import CheckpointError, ConfigError, DataError
 from functrain.tensors import torch_private
 from tests.ranks import run_ranks
 
@@ -24,7 +25,7 @@ def run(folder, steps, step=lambda batch: {"loss": 0.0}, feed=None, **objects):
     policy = ft.chain(
         policies.keep_latest(ft.every(steps=1), n=2), policies.stop_after(steps=steps)
     )
-    with ft.Runner(policy, folder, objects=objects, trackers=[]) as runner:
+    with ft.Runner(policy, folder, objects=objects, trackers=[], accept=["data"]) as runner:
         if feed:
             return ft.fit(runner, feed, step)
         state = runner.start()
@@ -155,15 +156,15 @@ def two_ranks(root):
             torch.testing.assert_close(weight, plain[0].weight, **close)
 
     model = split(mesh["tp"])
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*different batches")
-        feed = ft.Feed(batches, group=mesh["dp"])
-        assert run(root / "right", 2, update(model), feed, model=model).counts == {"rows": 6}
-    with pytest.warns(UserWarning, match=r'were given different batches.*group=mesh\["dp"\]'):
+    torch.manual_seed(dist.get_rank())  # and yet both need the same order
+    feed = ft.Feed(DataLoader(batches, None, shuffle=True), group=mesh["dp"])
+    assert run(root / "right", 4, update(model), feed, model=model).counts == {"rows": 12}
+    with pytest.raises(DataError, match=r'were given different batches.*group=mesh\["dp"\]'):
         update(model)(batches[dist.get_rank()])
     for label, part in (("tensor", model), ("stage", stage(0, key=str(dist.get_rank())))):
-        with pytest.warns(UserWarning, match="are dealt different batches"):
+        with pytest.raises(ConfigError, match=r"data_group .* would be dealt different batches"):
             run(root / label, 1, feed=ft.Feed(batches), model=part)
+        assert not (root / label / "journal.jsonl").exists()
 
     meshes = torch_private.fsdp_meshes(fully_shard(split(mesh["tp"]), mesh=mesh["dp"]))
     assert meshes == [mesh["dp"]], "torch has changed FSDP2's state. Update torch_private.py"

@@ -16,7 +16,7 @@ CHAIN = (
 
 
 def take_over(folder, tokens, at=AT):
-    toy = Toy(folder, *CHAIN, policies.stop_after(tokens=tokens))
+    toy = Toy(folder, *CHAIN, policies.stop_after(tokens=tokens), accept=["data"])  # it has none
     torch.nn.init.constant_(toy.model.weight, 500)
     with toy.runner as runner:
         state = runner.start(at=at)

@@ -282,9 +282,25 @@ def resume_own_state(folder):
 def test_what_differs_between_ranks_resumes_as_each_ranks_own(tmp_path):
     expected = [(100, [[100]], 100, 100), (101, [[101, 101]], 101, 101)]
     assert run_ranks(resume_own_state, 2, tmp_path) == expected
-    with pytest.warns(UserWarning, match="'cursor' differed between 2 ranks"):
-        Toy(tmp_path, objects={"cursor": (alone := Cursor())}, accept="*").run(0)
+    others, alone = ["objects.model", "objects.stage"], Cursor()
+    with pytest.raises(ft.errors.ProgramChanged, match=r"objects.cursor +differed between 2 ranks"):
+        Toy(tmp_path, objects={"cursor": alone}, accept=others).run(0)
+    assert alone == {}
+    Toy(tmp_path, objects={"cursor": alone}, accept=[*others, "objects.cursor"]).run(0)
     assert alone["at"] == 100
+
+
+def resume_on_more_ranks(root):
+    Toy(root / "alike", objects={"cursor": (alike := Cursor(at=0))}).run(0)
+    with pytest.raises(ft.errors.ProgramChanged, match="is built differently on 2 ranks"):
+        Toy(root / "own", objects={"cursor": Cursor(at=dist.get_rank())}).run(0)
+    return alike["at"]
+
+
+def test_what_each_rank_builds_for_itself_does_not_get_one_processs_state(tmp_path):
+    for name in ("alike", "own"):
+        Toy(tmp_path / name, policies.keep_latest(EACH), objects={"cursor": Cursor(at=7)}).run(1)
+    assert run_ranks(resume_on_more_ranks, 2, tmp_path) == [7, 7]
 
 
 def save_to_own_folders(root):

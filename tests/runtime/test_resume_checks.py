@@ -70,7 +70,7 @@ MISTAKES = {
     "counter": ("at step 6 'loss' was", "step 2.*from step 1:\n  the metric 'loss'"),
     "generator": ("at step 6 'loss' was", "step 2.*\n  the metric 'loss'"),
     "loader": ("at step 6 'loss' was", "step 2.*\n  the metric 'loss'"),
-    "no seed": ("at step 6 'loss' was", "step 2.*\n  the batch differs"),
+    "no seed": (None, "refused when it is started again.*\n  data   its samples are others"),
 }
 
 

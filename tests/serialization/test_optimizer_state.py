@@ -39,7 +39,8 @@ def test_fused_moments_follow_a_change_of_memory_format(tmp_path, order):
 
 def nadam(dtype):
     model = nn.Linear(4, 4).to(dtype)
-    return usual(model, torch.optim.NAdam(model.parameters(), 0.1), 3, 4, dtype=dtype)
+    objects, batches, step = usual(model, torch.optim.NAdam(model.parameters(), 0.1), 3, 4)
+    return objects, [each.to(dtype) for each in batches], step
 
 
 def test_float32_state_of_bf16_weights_stays_float32(tmp_path):

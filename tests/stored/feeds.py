@@ -48,12 +48,16 @@ def feeds():
     divided = data.DistributedSampler(Augmented(), num_replicas=2, rank=1)
     return {
         "shuffled": ft.Feed(data.DataLoader(Augmented(), 3, True), seed=1, accumulate=2),
-        "workers": ft.Feed(data.DataLoader(Augmented(), 3, True, num_workers=2, drop_last=True)),
-        "generator": ft.Feed(data.DataLoader(Augmented(), 4, True, **own)),
-        "lazy sampler": ft.Feed(data.DataLoader(range(11), 2, sampler=Lazy()), accumulate=100),
+        "workers": ft.Feed(
+            data.DataLoader(Augmented(), 3, True, num_workers=2, drop_last=True), seed=0
+        ),
+        "generator": ft.Feed(data.DataLoader(Augmented(), 4, True, **own), seed=0),
+        "lazy sampler": ft.Feed(
+            data.DataLoader(range(11), 2, sampler=Lazy()), seed=0, accumulate=100
+        ),
         "distributed": ft.Feed(data.DataLoader(Augmented(), 2, sampler=divided), seed=2),
         "stream": ft.Feed(data.DataLoader(Flowing(), 2), seed=3),
-        "stream with workers": ft.Feed(data.DataLoader(Flowing(), 4, num_workers=2)),
+        "stream with workers": ft.Feed(data.DataLoader(Flowing(), 4, num_workers=2), seed=0),
         "stateful": ft.Feed(StatefulDataLoader(Augmented(), 4, True), seed=4),
     }
 

@@ -38,7 +38,7 @@ def build():
     return model
 
 
-def train(folder, interrupt_at=None):
+def train(folder, interrupt_at=None, accept=()):
     """Returns the final state, and the next number that torch draws."""
     torch.manual_seed(0)
     if not interrupt_at:
@@ -56,7 +56,7 @@ def train(folder, interrupt_at=None):
         "average": ft.WeightAverage(model, decay=0.5),
     }
     options = {"objects": objects, "evaluate": lambda: {"val/loss": SCORES[state.step + 1]}}
-    with ft.Runner(POLICY, folder, trackers=[TensorBoard()], **options) as runner:
+    with ft.Runner(POLICY, folder, trackers=[TensorBoard()], accept=accept, **options) as runner:
         state = runner.start()
         while not state.stopped:
             state = runner.step(state, step(torch.ones(1, 1)))
@@ -65,7 +65,7 @@ def train(folder, interrupt_at=None):
         return runner.finish(state), torch.randint(1000, ()).item()
 
 
-def read_rows(folder, batch_size, tokens):
+def read_rows(folder, batch_size, tokens, seed=None):
     """A run of `fit` that keeps time in tokens. Returns its state, and the rows that it read."""
     seen = []
 
@@ -77,7 +77,7 @@ def read_rows(folder, batch_size, tokens):
         policies.keep_latest(ft.every(tokens=100)), policies.stop_after(tokens=tokens)
     )
     with ft.Runner(policy, folder, trackers=[], config={"seed": 0}) as runner:
-        feed = ft.Feed(DataLoader(range(12), batch_size, shuffle=True))
+        feed = ft.Feed(DataLoader(range(12), batch_size, shuffle=True), seed=seed)
         return ft.fit(runner, feed, step), seen
 
 
@@ -89,6 +89,6 @@ if __name__ == "__main__":
     relative = target.relative_to(Path.cwd())
     runs.train(relative / "plain", 5)
     run_ranks(runs.train, 2, relative / "sharded", 5)
-    runs.read_rows(relative / "fed", 2, 6)
+    runs.read_rows(relative / "fed", 2, 6, seed=0)
     for lock in target.glob("*/.lock"):
         lock.unlink()

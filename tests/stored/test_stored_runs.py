@@ -31,6 +31,10 @@ def folder(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "run")
 
 
+def is_sharded(folder):
+    return any(folder.glob("checkpoints/*/model.rank-1*"))
+
+
 def weight(folder, which, name="model"):
     model = runs.build()
     ft.load_weights(folder, model, which, name=name)
@@ -47,9 +51,10 @@ def test_a_stored_run_opens_and_replays(folder):
     assert history.replay(runs.POLICY, folder).state == state
 
 
-@pytest.mark.filterwarnings("error::UserWarning", "ignore:the run was saved on 2 ranks")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_stored_run_resumes_with_its_momentum_patience_streams_and_log_window(folder):
-    state, draw = runs.train(folder)
+    # The loop has no feed, so only its author knows that other ranks skip nothing.
+    state, draw = runs.train(folder, accept=["data"] * is_sharded(folder))
     assert (state.step, state.stopped.reason, state.lr) == (8, "early_stop", 0.5)
     assert weight(folder, "latest") == [-8.0625 - 1.96875 - (1.984375 + 1.9921875) / 2] * 2
     assert draw == 933  # seed 0 gives 44, 239, 933, and the model's two weights took a draw each
@@ -70,4 +75,4 @@ def test_a_stored_feed_goes_on_with_its_next_row_and_its_count(tmp_path):
     folder = shutil.copytree(runs.HERE / "format-2/fed", tmp_path / "run")
     state, rows = runs.read_rows(folder, 3, 12)
     assert (state.step, state.counts) == (5, {"tokens": 12})
-    assert rows == runs.read_rows(tmp_path / "whole", 2, 12)[1][6:]
+    assert rows == runs.read_rows(tmp_path / "whole", 2, 12, seed=0)[1][6:]

@@ -6,10 +6,11 @@ gradient is 10 if the filler weighs nothing, and 10.5 if it counts.
 """
 
 import os
-import threading
-import warnings
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,15 +19,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 import functrain as ft
 from functrain import functional, policies
-from functrain.tensors.fillers import forget_fillers
+from functrain.errors import DataError
 from tests.ranks import run_ranks
 
 CASES = {}
+ASKS = "the step cannot tell whether its batch is a filler"
 
 
-def case(gradients, warns=False):
+def case(expected):
     def register(function):
-        CASES[function.__name__] = function, gradients, warns
+        CASES[function.__name__] = function, expected
         return function
 
     return register
@@ -36,8 +38,8 @@ def column(value):
     return torch.tensor([[float(value)]])
 
 
-def short():
-    return ft.Feed([column(2), column(6), column(10)])
+def short(**options):
+    return ft.Feed([column(2), column(6), column(10)], **options)
 
 
 def even():
@@ -53,42 +55,75 @@ def own():
     return column(100)
 
 
+@dataclass
+class Record:
+    x: torch.Tensor
+
+
 def shifted(model, batch):
-    return model((batch["x"] if isinstance(batch, dict) else batch) + dist.get_rank()).mean()
+    x = batch["x"] if isinstance(batch, dict | UserDict) else getattr(batch, "x", batch)
+    return model(torch.as_tensor(x) + dist.get_rank()).mean()
 
 
-@case([4.5, 10])
-def one_feed_may_be_transformed(step):
+@case([8.5, 20])
+def the_feed_transforms(step):
+    feed = short(transform=lambda batch, state: 2 * batch)
+    return [step(at(feed, index)) for index in range(2)]
+
+
+@case([10, 10, 10])
+def a_batch_is_no_plain_tensor(step):
+    kinds = Record, lambda x: UserDict(x=x), np.asarray
+    feeds = (short(transform=lambda batch, state, kind=kind: kind(batch)) for kind in kinds)
+    return [step(at(feed, 1)) for feed in feeds]
+
+
+@case([10])
+def a_part_of_the_batch_is_as_it_came(step):
     feed = short()
-    return [step(at(feed, index) * 1) for index in range(2)]
+    return [step({"x": at(feed, 1) * 1, "labels": at(feed, 1)})]
+
+
+@case([4.5])
+def the_loop_transforms_a_full_round(step):
+    feed = short()
+    return [step(at(feed, 0) * 1)]
+
+
+@case(ASKS)
+def the_loop_transforms_a_short_round(step):
+    feed = short()
+    return [step(at(feed, 1) * 1)]
+
+
+@case(ASKS)
+def a_short_round_is_copied_into_the_first(step):
+    feed = short()
+    return [step(at(feed, 0).copy_(at(feed, 1)))]
+
+
+@case(ASKS)
+def a_batch_from_no_feed_comes_in_a_short_round(step):
+    feed = short()
+    return [step(at(feed, 1)), step(own())]
+
+
+@case([10, 100.5])
+def a_batch_from_no_feed_says_so(step):
+    feed = short()
+    return [step(at(feed, 1)), step(ft.MicroBatches([own()]))]
 
 
 @case([10, 70.5, 10])
 def two_feeds_are_read_and_then_stepped_on(step):
-    first, second = at(short(), 1), at(even(), 1)
+    feeds = short(), even()
+    first, second = (at(feed, 1) for feed in feeds)
     return [step(first), step(second), step({"x": first})]
-
-
-@case([70.5, 10])
-def two_feeds_are_read_the_other_way_round(step):
-    first, second = at(even(), 1), at(short(), 1)
-    return [step(first), step(second)]
 
 
 @case([pytest.approx((10 + 60 + 81) / 3)])
 def two_feeds_are_grouped_into_one_step(step):
     return [step(ft.MicroBatches([at(short(), 1), at(even(), 1)]))]
-
-
-@case([70.5], warns=True)
-def two_feeds_are_mixed_in_one_batch(step):
-    return [step({"other": at(short(), 1), "x": at(even(), 1)})]
-
-
-@case([70.5], warns=True)
-def two_feeds_are_read_and_transformed(step):
-    _, second = at(short(), 1), at(even(), 1)
-    return [step(second.clone())]
 
 
 @case([4.5, 10])
@@ -97,24 +132,11 @@ def a_feed_is_read_ahead(step):
     return [step(batch) for batch in [at(feed, index) for index in range(3)][:2]]
 
 
-@case([4.5, 10], warns=True)
-def a_whole_epoch_is_read_ahead_and_transformed(step):
-    feed = short()
-    return [step(batch.clone()) for batch in [at(feed, index) for index in range(3)][:2]]
-
-
 @case([10, 4.5])
 def an_old_batch_is_replayed(step):
     feed = short()
     old = at(feed, 0)
     return [step(at(feed, 1)), step(old)]
-
-
-@case([4.5, 10])
-def each_batch_is_copied_into_the_first(step):
-    feed = short()
-    static = at(feed, 0)
-    return [step(static), step(static.copy_(at(feed, 1)))]
 
 
 @case([10, 100.5])
@@ -125,42 +147,35 @@ def a_feed_has_finished(step):
     return [first, step(own())]
 
 
-@case([10, 30.5, 70.5])
-def a_feed_is_abandoned_for_another(step):
-    feed = even()
-    return [step(at(short(), 1)), step(at(feed, 0)), step(at(feed, 1).clone())]
-
-
-@case([10, 10], warns=True)
-def a_filler_is_transformed_for_two_steps(step):
-    batch = at(short(), 1)
-    return [step(batch.clone()), step(batch.clone())]
-
-
-@case([10, 100.5])
-def a_batch_from_no_feed_says_so(step):
-    return [step(at(short(), 1)), step(ft.MicroBatches([own()]))]
-
-
-@case([100, 10], warns=True)
-def a_batch_from_no_feed_is_taken_for_the_filler(step):
-    batch = at(short(), 1)
-    return [step(own()), step(batch)]
-
-
 @case([100.5, 10])
 def a_rate_was_searched_for(step):
     feed, model = short(), nn.Linear(1, 1)
     objects = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
     ft.find_lr(feed, lambda batch: {"loss": step(batch)}, objects, steps=2)
-    return [step(own()), step(at(feed, 1).clone())]
+    return [step(own()), step(at(feed, 1))]
 
 
 @case([100.5])
 def a_run_ended_on_the_filler(step):
-    with ft.Runner(policies.stop_after(steps=2), "run", trackers=[]) as runner:
-        ft.fit(runner, short(), lambda batch: {"loss": step(batch.clone())})
+    feed = short()
+    with ft.Runner(policies.stop_after(steps=2), "ended", trackers=[]) as runner:
+        ft.fit(runner, feed, lambda batch: {"loss": step(batch)})
     return [step(own())]
+
+
+@case([0, 1])
+def a_run_asks_at_once_if_it_goes_by_epochs_and_otherwise_saves_first(step):
+    reached = []
+    for name, limit in (("epochs", 1), ("steps", 9)):
+        policy = ft.chain(
+            policies.stop_after(**{name: limit}), policies.keep_latest(ft.every(steps=9))
+        )
+        runner = ft.Runner(policy, name, trackers=[], accept=["unsaved"])
+        with pytest.raises(DataError, match=ASKS), runner:
+            ft.fit(runner, short(), lambda batch: {"loss": step(batch * 1)})
+        dist.barrier()
+        reached.append(runner.state.step and ft.read_state(name).step)
+    return reached
 
 
 @case([10, 70.5])
@@ -168,17 +183,6 @@ def other_threads_read_the_feeds(step):
     with ThreadPoolExecutor(2) as pool:
         batches = list(pool.map(at, [short(), even()], [1, 1]))
     return [step(batch) for batch in batches]
-
-
-@case([10], warns=True)
-def another_thread_reads_between_the_feed_and_the_step(step):
-    batch, feed = at(short(), 1), even()
-    thread = threading.Thread(target=lambda: [at(feed, 0), at(feed, 1)])
-    thread.start()
-    thread.join()
-    gradient = step(batch.clone())
-    assert at(feed, 2) is None
-    return [gradient]
 
 
 def ordinary_step():
@@ -198,12 +202,11 @@ def pure_step():
 def every_case(build, folder):
     os.chdir(folder)
     step, results = build(), {}
-    for name, (function, _, _) in CASES.items():
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            gradients = function(step)
-        results[name] = gradients, any("is a filler" in str(each.message) for each in caught)
-        forget_fillers()
+    for name, (function, _) in CASES.items():
+        try:
+            results[name] = function(step)
+        except DataError as error:
+            results[name] = str(error).partition(",")[0]
     return results
 
 
@@ -213,6 +216,5 @@ def results(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_filler_weighs_nothing_and_a_real_batch_counts_or_the_step_warns(results, name):
-    _, gradients, warns = CASES[name]
-    assert [each[name] for each in results] == [(gradients, False), (gradients, warns)]
+def test_a_filler_weighs_nothing_and_a_real_batch_counts_or_every_rank_asks(results, name):
+    assert [each[name] for each in results] == [CASES[name][1]] * 2

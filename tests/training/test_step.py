@@ -225,8 +225,9 @@ def across_ranks():
     skipped = step(ft.MicroBatches([torch.tensor([[nan if rank == 1 else 1.0]])] * 4))["skipped"]
     results["skip"] = skipped, model.module.weight.item(), len(exchanges)
 
-    feed = ft.Feed([torch.tensor([[2.0]]), torch.tensor([[6.0]])])
-    results["filler"] = step(feed.at(ft.TrainState()).clone())["grad_norm"].item()
+    feed = ft.Feed([torch.tensor([[2.0]]), torch.tensor([[6.0]])], transform=lambda x, _: x * 1)
+    results["filler"] = step(feed.at(ft.TrainState()))["grad_norm"].item()
+    assert feed.at(ft.TrainState(batch=1)) is None
 
     def loss_fn(model, batch):
         return mean_output(model, batch), {"a": 1} if rank else {}

@@ -12,13 +12,14 @@ from functrain.core.effects import SetRate
 from functrain.core.events import Event
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
+from functrain.data.feed import Feed
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, EffectError
 from functrain.integrations._adapter import Adapter
 from functrain.integrations._hosts import requires
 from functrain.integrations.accelerate import _private as private
 from functrain.runtime import runner
-from functrain.serialization.objects import Cursor, check_objects, module_of
+from functrain.serialization.objects import check_objects, module_of
 from functrain.tensors.param_groups import bare
 from functrain.trackers import ProgressBar, TensorBoard, Tracker
 
@@ -104,8 +105,11 @@ class Runner(runner.Runner):
         self._hidden.close()
         self._host.close_run(error)
 
-    def _carry(self, cursor: Cursor) -> None:
-        self._feed = cursor
+    def _is_running(self) -> bool:
+        return self._host.is_running
+
+    def _carry(self, feed: Feed, is_own_loop: bool) -> None:
+        self._feed = feed
 
     def start(self, *, at: TrainState | None = None) -> TrainState:
         host = self._host
