@@ -12,6 +12,7 @@ from torch import Tensor
 from functrain.distributed.ranks import Ranks
 from functrain.errors import RankError
 from functrain.functional.gradient import Outcome
+from functrain.functional.reports import Report
 from functrain.functional.tensors import Tensors, widened
 from functrain.tensors.devices import send
 from functrain.tensors.digests import weight_digest
@@ -23,15 +24,18 @@ class Total:
 
     def __init__(self, buffers: Tensors) -> None:
         self.buffers = buffers
+        # Also by a filler, since ranks do not exchange them, and must stay together.
+        self.written: Tensors = {}
         self._grads: Tensors = {}
         self._metrics: Tensors = {}
         self._count: Weight = 0.0
 
     def add(self, outcome: Outcome, count: Weight) -> None:
-        check_same_names(self._metrics, outcome.metrics)
-        add_weighted(self._metrics, outcome.metrics, count)
+        check_same_names(self._metrics, outcome.report.means)
+        add_weighted(self._metrics, outcome.report.means, count)
         add_weighted(self._grads, outcome.grads, count)
         self._count = self._count + count
+        self.written |= outcome.written
         if isinstance(count, Tensor):
             self.buffers = {
                 name: torch.where(leading(count > 0, new), new, self.buffers[name])
@@ -68,7 +72,7 @@ class Total:
         # A batch that did not use a parameter still counts, with a gradient of 0.
         grads = {name: divided(total, self._count) for name, total in self._grads.items()}
         metrics = {name: divided(total, self._count) for name, total in self._metrics.items()}
-        return Outcome(grads, self.buffers, metrics, {})
+        return Outcome(grads, self.buffers, self.written, Report(metrics, {}, {}))
 
 
 def _joined(tree: Any, collective: Callable[[Tensor], object]) -> Any:

@@ -1,6 +1,8 @@
 """Lends a carry's tensors to a module, and takes back every trace of them."""
 
-from typing import Any
+from collections.abc import Mapping
+from operator import is_not
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,10 +10,12 @@ from torch import Tensor, nn
 from functrain.distributed.dtensor import is_sharded
 from functrain.errors import ConfigError
 from functrain.functional.tensors import Tensors
+from functrain.functional.writes import Writes
 from functrain.tensors.torch_private import (
     BUFFERS,
     COMPILED_CHILD,
     PARAMETERS,
+    RECURRENT_WEIGHTS,
     buffers_of,
     children_of,
     parameters_of,
@@ -19,6 +23,17 @@ from functrain.tensors.torch_private import (
 
 _set = object.__setattr__  # Module.__setattr__ is slow, and insists on Parameters.
 _RECURRENT = nn.RNNBase, nn.RNNCellBase
+_TABLES = PARAMETERS, BUFFERS
+_NO_STATE = *_TABLES, *RECURRENT_WEIGHTS, "training"
+
+
+class Place(NamedTuple):
+    """An attribute of a binding's module. `table` is where a module keeps it, or "" if plain."""
+
+    name: str
+    module: int
+    table: str
+    key: str
 
 
 class Binding:
@@ -27,7 +42,7 @@ class Binding:
     def __init__(self, model: nn.Module) -> None:
         _check_supported(model)
         self.model = model
-        self.modules = list(model.modules())
+        self.names, self.modules = map(list, zip(*model.named_modules(), strict=True))
         self.params: Tensors = dict(model.named_parameters())
         self.buffers: Tensors = dict(model.named_buffers())
         params = {id(tensor): name for name, tensor in self.params.items()}
@@ -88,18 +103,19 @@ class Bound:
     submodule gets a scratch `__dict__`, which also catches whatever a forward pass caches.
     """
 
-    __slots__ = ("_binding", "_originals")
+    __slots__ = ("_originals", "_writes", "binding")
 
     def __init__(self, binding: Binding) -> None:
-        self._binding = binding
+        self.binding = binding
 
     def __enter__(self) -> "Bound":
-        self._originals = [module.__dict__ for module in self._binding.modules]
+        self._originals = [module.__dict__ for module in self.binding.modules]
+        self._writes: list[Writes] = []
         return self
 
     def lend(self, params: Tensors, buffers: Tensors) -> None:
         for (module, param_places, buffer_places), original in zip(
-            self._binding.places, self._originals, strict=True
+            self.binding.places, self._originals, strict=True
         ):
             scratch = original.copy()
             own = scratch[PARAMETERS] = original[PARAMETERS].copy()
@@ -114,15 +130,55 @@ class Bound:
         """The buffers as they are now: a module may update one in place, or assign another."""
         found = dict(lent)
         if lent:
-            for module, _, places in self._binding.places:
+            for module, _, places in self.binding.places:
                 for key, name in places.items():
                     now = buffers_of(module)[key]
                     if isinstance(now, Tensor) and now is not lent[name]:
                         found[name] = now
         return found
 
+    def protect(self, params: Tensors) -> Writes:
+        self._writes.append(Writes(params))
+        return self._writes[-1]
+
+    def replaced(self, lent: Tensors) -> Tensors:
+        """The parameters in whose place the forward pass has put new ones."""
+        found: Tensors = {}
+        for module, places, _ in self.binding.places:
+            for key, name in places.items():
+                now = parameters_of(module).get(key)
+                if now is not lent[name] and isinstance(now, nn.Parameter):
+                    found[name] = now
+        return found
+
+    def assigned(self) -> dict[Place, Any]:
+        """All else that the forward pass has assigned, which no carry has."""
+        found = {}
+        for index, original in enumerate(self._originals):
+            module, params, buffers = self.binding.places[index]
+            scratch = module.__dict__
+            changes = sum(map(is_not, scratch.values(), original.values())) - len(_TABLES)
+            tables = [""] if changes or len(scratch) != len(original) else []
+            if len(scratch[PARAMETERS]) != len(params) or len(scratch[BUFFERS]) != len(buffers):
+                tables += _TABLES
+            for table in tables:
+                now, before = (each[table] if table else each for each in (scratch, original))
+                for key, value in now.items():
+                    is_new = key not in before or before[key] is not value
+                    if is_new and key not in (*_NO_STATE, *params, *buffers):
+                        name = f"{self.binding.names[index]}.{key}".lstrip(".")
+                        found[Place(name, index, table, key)] = value
+        return found
+
+    def assign(self, attributes: Mapping[Place, Any]) -> None:
+        for place, value in attributes.items():
+            scratch = self.binding.modules[place.module].__dict__
+            (scratch[place.table] if place.table else scratch)[place.key] = value
+
     def __exit__(self, *exception: object) -> None:
-        for module, original in zip(self._binding.modules, self._originals, strict=True):
+        for writes in self._writes:
+            writes.close()
+        for module, original in zip(self.binding.modules, self._originals, strict=True):
             _set(module, "__dict__", original)
 
 

@@ -1,6 +1,5 @@
 """The carry: every tensor that one step hands to the next."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +11,13 @@ from functrain.core import checks
 from functrain.errors import ConfigError
 from functrain.functional.binding import Binding
 from functrain.functional.keys import new_key
-from functrain.functional.optimizer import OptimizerLike, complete
+from functrain.functional.optim.combinators import complete
+from functrain.functional.optim.ema import EMA, averages_in, with_averages
+from functrain.functional.optim.names import by_path, mismatch
+from functrain.functional.optim.pairs import OptimizerLike
+from functrain.functional.optim.state import carried_over
 from functrain.functional.tensors import Tensors, widened
+from functrain.serialization.scored import note_read
 
 
 class Carry(NamedTuple):
@@ -31,9 +35,10 @@ class Carry(NamedTuple):
 
 
 def init(model: nn.Module, optimizer: OptimizerLike, *, seed: int) -> Carry:
-    """A carry with copies of the model's tensors. `seed` is for dropout, not for the weights.
+    """The first carry for `model`. `seed` is for dropout, not for the weights.
 
-    `optimizer` makes its state for the parameters of `model` that require a gradient.
+    It has copies of the buffers and of the parameters that require a gradient, for which
+    `optimizer` makes its state. Frozen weights share their memory with the model's.
 
     >>> from functrain import functional
     >>> carry = init(nn.Linear(3, 2), functional.adamw(), seed=0)
@@ -43,7 +48,10 @@ def init(model: nn.Module, optimizer: OptimizerLike, *, seed: int) -> Carry:
     if checks.whole("seed", seed, minimum=0) >= 2**63:
         raise ConfigError(f"seed must be below 2**63, got {seed}")
     binding = Binding(model)
-    params = {name: param.detach().clone() for name, param in binding.params.items()}
+    params = {
+        name: param.detach().clone() if param.requires_grad else param.detach()
+        for name, param in binding.params.items()
+    }
     buffers = {name: buffer.detach().clone() for name, buffer in binding.buffers.items()}
     return Carry(params, buffers, _first_state(binding, optimizer, params), new_key(int(seed)))
 
@@ -52,7 +60,8 @@ def reinit(model: nn.Module, optimizer: OptimizerLike, carry: Carry) -> Carry:
     """The carry for the parameters of `model` that are trainable now, after freezing or unfreezing.
 
     `optimizer` is the one that `carry` was made with. Parameters that were training keep their
-    moments, those that join start anew, and those now frozen lose theirs. It takes a stack too.
+    moments, those that join start anew, and those now frozen keep only their average. It takes a
+    stack too.
 
     >>> from functrain import functional
     >>> model, optimizer = nn.Linear(3, 2), functional.adamw()
@@ -62,25 +71,45 @@ def reinit(model: nn.Module, optimizer: OptimizerLike, carry: Carry) -> Carry:
     ['weight', 'bias']
     """
     if members_of(carry):
-        own = (reinit(model, optimizer, each).opt_state for each in unstack(carry))
-        return carry._replace(opt_state=tree_map(lambda *leaves: torch.stack(leaves), *own))
+        own = (_state_now(model, optimizer, each) for each in unstack(carry))
+        state = tree_map(lambda *leaves: torch.stack(leaves), *own)
+    else:
+        state = _state_now(model, optimizer, carry)
+    old = averages_in(carry.opt_state)
+    state = with_averages(state, lambda link, new: unlike(old[link], carry.params) | new)
+    return carry._replace(opt_state=state)
+
+
+def _state_now(model: nn.Module, optimizer: OptimizerLike, carry: Carry) -> Any:
     binding = Binding(model)
     binding.check_fits(carry.params, carry.buffers, ())
     fresh = _first_state(binding, optimizer, carry.params)
-    state = complete(optimizer)._carried_over(carry.opt_state, fresh, carry.params)
-    average = carry.opt_state.get("ema", {}).get("average", {})
-    frozen = [
-        n
-        for n in average
-        if n not in binding.trainable and not average[n].equal(carry.params[n].to(average[n]))
-    ]
-    if frozen:
-        warnings.warn(
-            f"ema keeps no average of a frozen parameter, so `averaged` now gives the live values "
-            f"of {frozen[:3]}. To freeze their averages, first take them from averaged(carry).",
-            stacklevel=2,
-        )
-    return carry._replace(opt_state=state)
+    return carried_over(carry.opt_state, fresh, carry.params)
+
+
+def unlike(averages: Tensors, params: Tensors) -> Tensors:
+    """Those that differ from their weights. A frozen weight stands for an average that does not."""
+    return {name: each for name, each in averages.items() if not each.equal(params[name].to(each))}
+
+
+def averaged(carry: Carry) -> Carry:
+    """The carry with the average that `ema` keeps in place of its parameters, for evaluation.
+
+    `carry` must have been made with an optimizer that ends in `ema`.
+
+    >>> from functrain import functional
+    >>> optimizer = functional.chain(functional.sgd(), functional.ema(0.99))
+    >>> carry = functional.init(torch.nn.Linear(1, 1), optimizer, seed=0)
+    >>> averaged(carry).params["bias"] == carry.params["bias"]
+    tensor([True])
+    """
+    if EMA not in carry.opt_state:
+        raise ConfigError("this carry holds no average. End the optimizer's chain with ema(decay).")
+    note_read()
+    average = carry.opt_state[EMA]["average"]
+    return carry._replace(
+        params={name: average.get(name, p).to(p.dtype) for name, p in carry.params.items()}
+    )
 
 
 def _first_state(binding: Binding, optimizer: OptimizerLike, params: Tensors) -> Any:
@@ -177,21 +206,3 @@ def members_of(carry: object) -> tuple[int, ...]:
 
 def tree_map(function: Any, *trees: Any) -> Any:
     return optree.tree_map(function, *trees)
-
-
-def by_path(tree: Any) -> dict[str, Any]:
-    """The leaves under names such as `adam/mean/0.weight`."""
-    accessors, leaves, _ = optree.tree_flatten_with_accessor(tree)
-    paths = ("/".join(str(getattr(e, "field", e.entry)) for e in entries) for entries in accessors)
-    return dict(zip(paths, leaves, strict=True))
-
-
-def mismatch(found: Any, expected: Any) -> str | None:
-    """The first way in which two trees differ in their paths or shapes."""
-    ours, theirs = by_path(found), by_path(expected)
-    for path, leaf in theirs.items():
-        if path not in ours:
-            return f"it lacks {path}"
-        if ours[path].shape != leaf.shape:
-            return f"{path} has shape {tuple(ours[path].shape)} and not {tuple(leaf.shape)}"
-    return next((f"it has the extra {path}" for path in ours if path not in theirs), None)

@@ -71,7 +71,25 @@ class Donations:
                     leaf.__class__ = Tensor
             raise
 
-    def note(self, carry: Carry) -> None:
+    def note(self, carry: Carry, trainable: Collection[str]) -> None:
         """The step made this carry, and no two of its tensors overlap."""
+        # A frozen weight is the model's too, also once it has been unfrozen.
+        carry = carry._replace(params={name: carry.params[name] for name in trainable})
         leaves: list[Any] = optree.tree_leaves(carry)  # type: ignore[arg-type]
         self._own = {id(leaf): ref(leaf) for leaf in leaves}
+
+
+def overwrite(old: Any, new: Any, spared: Collection[Tensor] = ()) -> Any:
+    """For a graph: `new`, in the memory of `old` where that fits and is not `spared`."""
+    targets, structure = optree.tree_flatten(old)
+    if optree.tree_structure(new) != structure:
+        return new
+    # Copies, as any result may be a view of what is overwritten. Inductor drops those it can.
+    pairs = zip(targets, optree.tree_leaves(new), strict=True)
+    values = [value if value is target else value.clone() for target, value in pairs]
+    others = set(map(id, spared))
+    for index, (target, value) in enumerate(zip(targets, values, strict=True)):
+        fits = (value.shape, value.dtype) == (target.shape, target.dtype)
+        if value is not target and fits and id(target) not in others:
+            values[index] = target.copy_(value)
+    return structure.unflatten(values)

@@ -1,6 +1,7 @@
 """The one mutable thing: a box around a carry, for a `Runner` to save and restore."""
 
 import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -11,26 +12,30 @@ from torch import Tensor, nn
 
 from functrain.core import checks
 from functrain.core.counts import Count, split_counts
-from functrain.core.events import DIVERGED
+from functrain.core.events import DIVERGED, SKIPPED
 from functrain.errors import CheckpointError, ConfigError
 from functrain.functional.binding import Binding, Bound
 from functrain.functional.carry import (
     Carry,
-    by_path,
+    averaged,
     checked_members,
     member,
     members_of,
-    mismatch,
     select,
+    unlike,
 )
+from functrain.functional.compiler.shapes import History, held_history
 from functrain.functional.inference import to_module
-from functrain.functional.running_average import averaged
+from functrain.functional.optim.names import by_path, mismatch
+from functrain.functional.reports import without_aux
 from functrain.functional.settings import MEMBERS, Settings
 from functrain.functional.step import Step
-from functrain.functional.tensors import Tensors
+from functrain.functional.tensors import Tensors, widened
 from functrain.serialization.objects import Average, Stack
 from functrain.tensors.modules import load_plain_state_dict, plain_state_dict
 from functrain.tensors.updates import note_update
+
+_SHAPES = "shapes"
 
 
 class Holder:
@@ -70,10 +75,11 @@ class Holder:
             )
         self._binding, members = Binding(model), members_of(carry)
         self._binding.check_fits(carry.params, carry.buffers, members)
-        known = step.optimizer._settings() if isinstance(step, Step) else None
+        known = step.optimizer.settings if isinstance(step, Step) else None
         self._settings = Settings(lr, {} if hyper is None else hyper, known, members)
         self.carry = carry
         self._step = step
+        self._shapes: History = {}
         # Whether the weights of other members were loaded without their optimizer's state.
         self._is_mixed = False
         prefix = "" if name is None else checks.text("name", name) + "_"
@@ -96,7 +102,7 @@ class Holder:
         "param_norm" is added, so that a guard sees weights that a finite loss has just ruined.
         A member whose loss or weights are not finite is left out of the means while any other
         goes on, and "diverged_members" counts those. For a `Count`, the first member's takes the
-        place of the mean, as its rate does.
+        place of the mean, as its rate does. An `Aux` is left out.
         """
         self._refuse_if_mixed()
         note_update(self._optimizer)
@@ -104,12 +110,19 @@ class Holder:
         lr, options = hyper.pop("lr", None), {"hyper": hyper} if hyper else {}
         if isinstance(lr, list) and len(self._settings.groups) == len(set(lr)) == 1:
             lr = lr[0]
-        self.carry, metrics = self._step(self.carry, batch, lr, **options)
+        outer = held_history.set(self._shapes)
+        try:
+            self.carry, metrics = self._step(self.carry, batch, lr, **options)
+        finally:
+            held_history.reset(outer)
+        metrics = without_aux(metrics)
         own = self._binding.params.items()
         params = [self.carry.params[name].detach() for name, param in own if param.requires_grad]
         if not members_of(self.carry):
             return {**metrics, "param_norm": nn.utils.get_total_norm(params)}
-        norms = torch.stack([param.reshape(len(param), -1).norm(dim=1) for param in params])
+        norms = torch.stack(
+            [p.reshape(len(p), -1).norm(dim=1).to(params[0].device) for p in params]
+        )
         return _of_stack({**metrics, "param_norm": norms.norm(dim=0)})
 
     def select(
@@ -163,6 +176,8 @@ def _of_stack(metrics: Mapping[str, Any]) -> dict[str, Any]:
     alive = means["param_norm"].isfinite() & means.get("loss", means["param_norm"]).isfinite()
     counted = alive | ~alive.any()
     reported = {name: each.where(counted, 0).sum() / counted.sum() for name, each in means.items()}
+    if SKIPPED in means:  # A guard takes any share above 0 for an update that was not made.
+        reported[SKIPPED] = means[SKIPPED].min()
     reported[DIVERGED] = (~alive).float().sum()
     for name, (values, summed) in counts.items():
         # A step of the user's may have added one number for the whole stack.
@@ -186,7 +201,13 @@ class _Weights(Stack):
         return carry.params
 
     def _with(self, carry: Carry, params: Tensors, buffers: Tensors) -> Carry:
-        return carry._replace(params=params, buffers=buffers)
+        # A frozen weight that has not changed goes on sharing its memory with the model's.
+        own, old = self.holder._binding.params, carry.params
+        same = {n: old[n] for n in own if not own[n].requires_grad and old[n].equal(params[n])}
+        return carry._replace(params=params | same, buffers=buffers)
+
+    def _room_for(self, carry: Carry) -> Tensors:
+        return _copies(self._params(carry))
 
     def _state_of(self, carry: Carry) -> dict[str, Any]:
         binding = self.holder._binding
@@ -221,7 +242,7 @@ class _Weights(Stack):
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         carry, binding = self._resized(saved), self.holder._binding
         _check_fits("weights", saved, self._state_of(carry))
-        params, buffers = _copies(self._params(carry)), _copies(carry.buffers)
+        params, buffers = self._room_for(carry), _copies(carry.buffers)
         with Bound(binding) as bound:
             bound.lend(params, buffers)
             load_plain_state_dict(binding.model, {k: v for k, v in saved.items() if k != MEMBERS})
@@ -236,30 +257,41 @@ class _Average(_Weights, Average):
 
     def _replace_live_weights(self) -> None:
         carry = self.holder.carry
-        self.holder.carry = carry._replace(params=_copies(averaged(carry).params))
+        self.holder.carry = super()._with(carry, _copies(averaged(carry).params), carry.buffers)
 
     def _params(self, carry: Carry) -> Tensors:
         return {**carry.params, **carry.opt_state["ema"]["average"]}
 
+    def _room_for(self, carry: Carry) -> Tensors:
+        return widened(super()._room_for(carry))
+
     def _with(self, carry: Carry, params: Tensors, buffers: Tensors) -> Carry:
         state = carry.opt_state
-        ema = state["ema"] | {"average": {name: params[name] for name in state["ema"]["average"]}}
+        # A weight may have been frozen with an average, of which this carry knows nothing.
+        floats = {name: each for name, each in params.items() if each.is_floating_point()}
+        names = state["ema"]["average"] | unlike(floats, carry.params)
+        ema = state["ema"] | {"average": {name: params[name] for name in names}}
         return carry._replace(opt_state=state | {"ema": ema})
 
 
 @define(eq=False)
 class _OptimizerState:
-    """With the key, and the members' rates and hyperparameters."""
+    """With the key, the members' hyperparameters, and the shapes that choose among graphs."""
 
     called: ClassVar[str] = "Holder"
     holder: Holder
     param_groups: list[dict[str, float]]
 
+    @property
+    def trains(self) -> nn.Module:
+        return self.holder._binding.model
+
     def state_dict(self) -> dict[str, Any]:
         if members_of(self.holder.carry) and not self.holder._is_mixed:
             self.holder._follow_members()
         mixed = {"mixed": True} if self.holder._is_mixed else {}
-        return _stored(self.holder.carry) | self.holder._settings.state_dict() | mixed
+        shapes = {_SHAPES: json.dumps(self.holder._shapes)} if self.holder._shapes else {}
+        return _stored(self.holder.carry) | self.holder._settings.state_dict() | mixed | shapes
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         holder = self.holder
@@ -273,6 +305,10 @@ class _OptimizerState:
         tree: Any = optree.tree_structure(_tree(carry)).unflatten(leaves)
         holder.carry = carry._replace(opt_state=tree["state"], key=tree["key"])
         holder._is_mixed = "mixed" in saved
+        holder._shapes = {
+            kind: [tuple(map(tuple, shapes)) for shapes in history]
+            for kind, history in json.loads(saved.get(_SHAPES, "{}")).items()
+        }
 
 
 def _tree(carry: Carry) -> Any:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from functrain.core import checks
 from functrain.errors import ConfigError
-from functrain.functional.optimizer import Optimizer, check_known
+from functrain.functional.optim.combinators import Chain
+from functrain.functional.optim.pairs import check_known
 from functrain.functional.tensors import Hyper, Rate
 from functrain.tensors.devices import send
 
@@ -20,7 +21,7 @@ RATE_BOUNDS = {"minimum": 0}
 
 
 def checked_inputs(
-    optimizer: Optimizer, lr: Any, hyper: Any, members: tuple[int, ...]
+    optimizer: Chain, lr: Any, hyper: Any, members: tuple[int, ...]
 ) -> tuple[Rate, dict[str, Rate]]:
     if type(lr) is not float or not 0 <= lr < math.inf:
         if lr is None:
@@ -32,7 +33,7 @@ def checked_inputs(
     if hyper is None:
         return lr, {}
     check_mapping(hyper)
-    settings = optimizer._settings() if hyper else {}
+    settings = optimizer.settings
     check_known(hyper, settings)
     return lr, {key: checked(key, hyper[key], settings[key].bounds, members) for key in hyper}
 
@@ -72,33 +73,6 @@ def as_tensor(value: Rate, shape: tuple[int, ...], like: Tensor) -> Tensor:
     if isinstance(value, Tensor):
         return send(value, like.device, dtype).expand(shape).contiguous()
     return torch.full(shape, value, dtype=dtype, device=like.device)
-
-
-def is_series(values: Any) -> bool:
-    return isinstance(values, list | tuple) or bool(getattr(values, "ndim", 0))
-
-
-def entry(values: Any, index: int) -> Any:
-    return values[index] if is_series(values) else values
-
-
-def as_series(
-    name: str, values: Any, bounds: Mapping[str, float], shape: tuple[int, ...], like: Tensor
-) -> Tensor:
-    """A row for each step of a scan, from one value or that many. `shape` ends with the members."""
-    members = shape[1:]
-    if not is_series(values):
-        return as_tensor(checked(name, values, bounds, members), shape, like)
-    if not isinstance(values, Tensor):
-        if set(map(type, values)) != {float}:
-            rows = [checked(name, each, bounds, members) for each in values]
-            return torch.stack([as_tensor(row, members, like) for row in rows])
-        values = torch.tensor(values, dtype=torch.float64, device="cpu")
-        for extreme in values.aminmax():
-            checks.number(name, extreme.item(), **bounds)
-    elif values.ndim > 1:
-        checked(name, values[0], bounds, members)
-    return as_tensor(values[:, None] if members and values.ndim == 1 else values, shape, like)
 
 
 def refuse_cut_gradients(what: str, values: Mapping[str, Rate]) -> None:

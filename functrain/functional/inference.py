@@ -13,8 +13,15 @@ from torch.nn.utils.weight_norm import WeightNorm
 from functrain.errors import ConfigError
 from functrain.functional.binding import Binding, Bound
 from functrain.functional.carry import Carry, members_of
-from functrain.functional.forward import forward, over_members, plain_kernels
-from functrain.functional.keys import NOT_A_STEP, Stream, checked_key, in_stream, in_trace
+from functrain.functional.forward import aliases, forward, over_members, plain_kernels
+from functrain.functional.keys import (
+    NOT_A_STEP,
+    Stream,
+    accelerators,
+    checked_key,
+    in_stream,
+    in_trace,
+)
 from functrain.tensors.torch_private import forward_hooks_of
 
 M = TypeVar("M", bound=nn.Module)
@@ -57,10 +64,10 @@ def call(
 
     with _stream(carry, key), Bound(binding) as bound:
         if not members:
-            return forward(bound, run, carry.params, carry.buffers, batch)[0]
+            return forward(bound, run, aliases(carry.params), carry.buffers, batch).result
         with plain_kernels(binding):
             return over_members(
-                lambda *own: forward(bound, run, *own)[0],
+                lambda *own: forward(bound, run, *own).result,
                 carry.params,
                 carry.buffers,
                 batch=batch,
@@ -77,9 +84,8 @@ def _stream(carry: Carry, key: Tensor | int | None) -> AbstractContextManager[No
             "a compiled step has one random stream, so a call inside it cannot have a key. Leave "
             "key= out, and the call draws new numbers in every step. Or pass noise in the batch."
         )
-    like = next(iter(carry.params.values()), carry.key)
     own = carry.key if key is None else checked_key(key)
-    return Stream(own, like, part=NOT_A_STEP, absolute=True)
+    return Stream(own, accelerators(carry.params), part=NOT_A_STEP, absolute=True)
 
 
 def to_module(model: M, carry: Carry) -> M:

@@ -4,14 +4,14 @@ Modules draw from torch's global generators, so a step seeds those from its key,
 puts them back as they were.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from functrain.errors import ConfigError
-from functrain.tensors.rng import derive_seed
+from functrain.tensors.rng import derive_seed, nth_seed
 from functrain.tensors.torch_private import mps_generator_of
 
 _ONE_STEP = torch.tensor([0, 1], dtype=torch.int64, device="cpu")
@@ -57,19 +57,28 @@ def tracing() -> Iterator[None]:
         _seeds.pop()
 
 
+def accelerators(params: Mapping[str, Tensor]) -> list[torch.device]:
+    return sorted({param.device for param in params.values() if not param.is_cpu}, key=str)
+
+
 class Stream:
     """Inside, draws come from this key, or stack of keys, for one micro-batch of one rank.
 
-    `like` is a tensor on the device that draws. Within another stream, as in an inner loop, the
+    `devices` are those that draw besides the CPU. Within another stream, as in an inner loop, the
     draws depend on that one too, unless this one is `absolute`.
     """
 
-    __slots__ = ("_absolute", "_generators", "_key", "_like", "_part", "_rank", "_states")
+    __slots__ = ("_absolute", "_devices", "_generators", "_key", "_part", "_rank", "_states")
 
     def __init__(
-        self, key: Tensor, like: Tensor, rank: int = 0, part: int = 0, absolute: bool = False
+        self,
+        key: Tensor,
+        devices: Sequence[torch.device],
+        rank: int = 0,
+        part: int = 0,
+        absolute: bool = False,
     ) -> None:
-        self._key, self._like, self._rank, self._part = key, like, rank, part
+        self._key, self._devices, self._rank, self._part = key, devices, rank, part
         self._absolute = absolute
 
     def __enter__(self) -> None:
@@ -77,12 +86,11 @@ class Stream:
         if None not in _seeds:
             outer = () if self._absolute else _seeds[-1:]
             seed = derive_seed(self._key.tolist(), self._rank, self._part, *outer)
-            self._generators.append(torch.default_generator)
-            if not self._like.is_cpu:
-                self._generators.append(_generator(self._like.device))
+            self._generators = [torch.default_generator, *map(_generator, self._devices)]
         self._states = list(map(torch.Generator.get_state, self._generators))
-        for generator in self._generators:
-            generator.manual_seed(seed or 0)
+        for index, generator in enumerate(self._generators):
+            # A second accelerator must not draw the masks of the first.
+            generator.manual_seed(nth_seed(seed or 0, max(index - 1, 0)))
         _seeds.append(seed)
 
     def __exit__(self, *exception: object) -> None:

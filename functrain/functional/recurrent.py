@@ -102,6 +102,4 @@ class PlainRecurrence(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function is torch.cudnn_is_acceptable:
-            return False
         return _WRITTEN_OUT.get(function, function)(*args, **(kwargs or {}))

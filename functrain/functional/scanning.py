@@ -13,8 +13,8 @@ from functrain.core.events import SKIPPED
 from functrain.errors import ConfigError, DataError, MetricError
 from functrain.functional.carry import Carry
 from functrain.functional.compiler.trees import split
-from functrain.functional.hyper import check_mapping, entry, is_series
-from functrain.functional.step import Step
+from functrain.functional.hyper import check_mapping
+from functrain.functional.reports import Aux
 from functrain.tensors.batches import MicroBatches
 
 
@@ -53,29 +53,28 @@ class Scan:
         else:
             check_mapping(hyper)
         for name, values in {"rates": rates, **hyper}.items():
-            if is_series(values) and len(values) != length:
+            if _is_series(values) and len(values) != length:
                 raise ConfigError(
                     f"{name} must be one number, or have an entry for each of the {length} steps, "
                     f"and it has {len(values)}"
                 )
-        head: dict[str, Any] = {}
-        step = self.step if isinstance(self.step, Step) and not is_group else None
-        if step and (first := step.repeat(carry, batches, rates, hyper, length)):
-            carry, head = first[0], first[1] | _joined(first[2]) if first[2] else first[1]
-            if head["loss"].shape[0] == length:
-                return carry, head
         history = []
-        for index in range(len(head.get("loss", ())), length):
+        for index in range(length):
             batch: Any = structure.unflatten([tensor[index] for tensor in tensors])
             batch = MicroBatches(batch, batches.fillers) if is_group else batch
-            numbers = {name: entry(values, index) for name, values in hyper.items()}
+            numbers = {name: _entry(values, index) for name, values in hyper.items()}
             options = {"hyper": numbers} if numbers else {}
-            carry, metrics = self.step(carry, batch, entry(rates, index), **options)
+            carry, metrics = self.step(carry, batch, _entry(rates, index), **options)
             history.append(metrics)
-        tail = _joined(history)
-        if head and tail:
-            return carry, {name: _combined(torch.cat, [head[name], tail[name]]) for name in tail}
-        return carry, head or tail
+        return carry, _joined(history)
+
+
+def _is_series(values: Any) -> bool:
+    return isinstance(values, list | tuple) or bool(getattr(values, "ndim", 0))
+
+
+def _entry(values: Any, index: int) -> Any:
+    return values[index] if _is_series(values) else values
 
 
 def _length(tensors: Sequence[Tensor]) -> int:
@@ -98,11 +97,19 @@ def _joined(history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
             values = [metrics[name] for metrics in history]
         else:
             raise MetricError(f"only some of the steps report {name!r}. Report it in every step.")
-        joined[name] = _combined(torch.stack, values)
+        joined[name] = _stacked(name, values)
     return joined
 
 
-def _combined(join: Callable[[list[Tensor]], Tensor], values: Sequence[Any]) -> Any:
+def _stacked(name: str, values: Sequence[Any]) -> Any:
     if isinstance(values[0], Count):
-        return Count(join([torch.as_tensor(each.value) for each in values]), values[0].summed)
-    return join([torch.as_tensor(each) for each in values])
+        return Count(_stacked(name, [each.value for each in values]), values[0].summed)
+    if not isinstance(values[0], Aux):
+        return torch.stack([torch.as_tensor(each) for each in values])
+    rows, structures = zip(*(split(each, f"the metric {name!r}") for each in values), strict=True)
+    if len({(s, *(t.shape for t in row)) for s, row in zip(structures, rows, strict=True)}) > 1:
+        raise MetricError(
+            f"a scan stacks the tensors of {name!r}, so each step's must have the same shapes, and "
+            "the same other values. Make those tensors, or write a loop."
+        )
+    return structures[0].unflatten(map(torch.stack, zip(*rows, strict=True)))

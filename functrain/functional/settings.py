@@ -6,7 +6,7 @@ from typing import Any
 from functrain.core import checks
 from functrain.errors import CheckpointError, ConfigError
 from functrain.functional.hyper import RATE_BOUNDS, check_mapping
-from functrain.functional.optimizer import Setting, check_known
+from functrain.functional.optim.pairs import Setting, check_known
 
 # No module has such a key, so it can stand beside the weights.
 MEMBERS = ".members"

@@ -1,7 +1,7 @@
 """The pure training step: `value_and_grad`, and then `apply_gradients`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,25 +9,27 @@ import torch
 from torch import Tensor, nn
 
 from functrain.core import checks
+from functrain.core.events import SKIPPED
 from functrain.errors import ConfigError
-from functrain.functional.carry import Carry, members_of
+from functrain.functional.carry import Carry, members_of, tree_map
+from functrain.functional.compiler.shapes import held_history
 from functrain.functional.differentiation import ValueAndGrad, value_and_grad
-from functrain.functional.donation import Donations
-from functrain.functional.gradient import Counted, LossFn
+from functrain.functional.donation import Donations, overwrite
+from functrain.functional.forward import mapped
+from functrain.functional.gradient import LossFn
 from functrain.functional.hyper import (
-    RATE_BOUNDS,
     Numbers,
     as_inputs,
-    as_series,
     checked_inputs,
-    entry,
     refuse_cut_gradients,
 )
 from functrain.functional.keys import Stream, next_key
-from functrain.functional.optimizer import Optimizer, OptimizerLike, complete
+from functrain.functional.optim.combinators import Chain, are_finite, complete
+from functrain.functional.optim.pairs import OptimizerLike
+from functrain.functional.reports import Report
 from functrain.functional.stages import stage
-from functrain.functional.tensors import Hyper, Rate, Tensors
-from functrain.functional.update import Update
+from functrain.functional.tensors import Hyper, Rate, Tensors, if_else
+from functrain.functional.update import Update, frozen_with_average
 from functrain.tensors.batches import MicroBatches
 from functrain.tensors.fillers import as_micro_batches
 from functrain.tensors.sizes import Counting
@@ -43,6 +45,7 @@ def train_step(
     count: Counting = None,
     precision: str = "fp32",
     compile: bool = False,
+    constant: Sequence[str] = (),
     stacked: bool = False,
     stacked_batches: bool = False,
     differentiable: bool = False,
@@ -61,6 +64,7 @@ def train_step(
             `Count` among the metrics is summed over them instead.
         precision: "fp32" or "bf16".
         compile: Make one graph of the step.
+        constant: Names of what a compiled step reads and need not follow, as a refusal gives them.
         stacked: Train a `stack` of carries, at one rate or one each.
         stacked_batches: Give each member of the stack a batch of its own.
         differentiable: Let gradients flow from the new carry to the old one, the batch and the
@@ -82,6 +86,7 @@ def train_step(
         count=count,
         precision=precision,
         compile=compile,
+        constant=constant,
         stacked=stacked,
         stacked_batches=stacked_batches,
         differentiable=differentiable,
@@ -95,16 +100,16 @@ def train_step(
 class Step:
     """Compiled, both halves are one graph, unless a mean over batches or ranks lies between."""
 
-    def __init__(self, first_half: ValueAndGrad, optimizer: Optimizer, donate: bool) -> None:
+    def __init__(self, first_half: ValueAndGrad, optimizer: Chain, donate: bool) -> None:
         self.optimizer = optimizer
         self._first_half, self._options = first_half, first_half.gradient
         options = self._options
         self._plain = not (options.traced or options.stacked or options.differentiable)
         self._donations = Donations() if donate else None
-        self._update = Update(optimizer, options.traced, donate)
+        self._update = Update(optimizer, options.traced, first_half.constant, donate)
         self._whole: Any = None
         self._is_built = False
-        self._last: Any = None  # a graph, a rate, and that rate as its input
+        self._last: Any = None  # a graph, its history of shapes, a rate, and that rate as its input
 
     def _build(self, carry: Carry, lr: Rate, hyper: Hyper) -> None:
         traced, in_place = self._options.traced, self._donations is not None
@@ -112,8 +117,10 @@ class Step:
         self._update.check_state(carry, params)
         # An optimizer that draws has a random stream of its own, and a graph has only one.
         if traced and not self._update.draws(carry, params, lr, hyper):
-            watched = *self._first_half.watched, *self.optimizer._functions()
-            self._whole = stage(self._both_halves, traced, watched, in_place)
+            roots, constant = self._first_half.roots | self._update.roots, self._first_half.constant
+            self._whole = stage(
+                self._both_halves, traced, roots, constant, has_batch=True, frugal=in_place
+            )
         self._is_built = True
 
     def __call__(
@@ -126,56 +133,38 @@ class Step:
     ) -> tuple[Carry, dict[str, Any]]:
         batches = as_micro_batches(batch)
         is_usual = hyper is None and type(lr) is float and len(batches) == 1
-        if is_usual and self._last and (result := self._again(carry, batches, lr)):
+        if is_usual and self._last and (result := self._again(carry, batches, lr, batch)):
             return result
         rate, numbers = self._prepare(carry, lr, hyper)
+        self._first_half.try_attributes(carry, batches[0])
         if self._donations is None:
-            return self._advance(carry, batches, rate, numbers)
+            return self._advance(carry, batches, rate, numbers, batch)
         with self._donations.take(carry, self._first_half.binding.trainable, tuple(batches)) as own:
-            new, metrics = self._advance(own, batches, rate, numbers)
-        self._donations.note(own if self._options.traced else new)
+            new, metrics = self._advance(own, batches, rate, numbers, batch)
+        self._donations.note(
+            own if self._options.traced else new, self._first_half.binding.trainable
+        )
         return new, metrics
 
-    def _again(self, carry: Carry, batches: MicroBatches, lr: Any) -> tuple[Carry, Any] | None:
+    def _again(
+        self, carry: Carry, batches: MicroBatches, lr: Any, given: Any
+    ) -> tuple[Carry, Any] | None:
         """A short cut for small models. The last graph's guards stand for the checks it passed."""
-        graph, last_lr, rate = self._last
+        graph, history, last_lr, rate = self._last
+        if history is not held_history.get():
+            return None
         if lr != last_lr:
             if not 0 <= lr < math.inf:
                 return None
             rate = torch.full_like(rate, lr)
-            self._last = graph, lr, rate
+            self._last = graph, history, lr, rate
         if batches.fillers or (tensors := graph.inputs((carry, batches[0], rate, {}))) is None:
             return None
-        with Stream(carry.key, rate) if graph.random else _NO_STREAM:
-            carry, (metrics, counts) = graph.run(tensors)
-        if counts:
-            metrics = self._first_half.with_counts(metrics, [counts], 0, carry)
-        return carry, metrics
-
-    def repeat(
-        self, carry: Carry, batches: Any, rates: Any, hyper: Mapping[str, Any], length: int
-    ) -> tuple[Carry, Tensors, list[dict[str, Any]]] | None:
-        """The first steps of a scan, if a compiled loop can take them: metrics, and then counts."""
-        first_half = self._first_half
-
-        def check() -> None:
-            self._prepare(carry, entry(rates, 0), {key: entry(hyper[key], 0) for key in hyper})
-
-        if hyper or rates is None or not self._is_built:
-            check()
-        if self._whole is None or self._donations is not None or not first_half.is_unweighted:
-            return None
-        shape, like = (length, *members_of(carry)), first_half.like(carry)
-        settings = self.optimizer._settings()
-        numbers = {
-            key: as_series(key, hyper[key], settings[key].bounds, shape, like) for key in hyper
-        }
-        series = batches, as_series("lr", rates, RATE_BOUNDS, shape, like), numbers
-        if (result := self._whole.repeat(carry, series, check)) is None:
-            return None
-        carry, (metrics, counts) = result
-        steps = (dict(zip(counts, row, strict=True)) for row in zip(*counts.values(), strict=True))
-        return carry, metrics, [first_half.with_counts({}, [each], 0, carry) for each in steps]
+        with Stream(carry.key, self._first_half.devices) if graph.random else _NO_STREAM:
+            carry, report = graph.run(tensors)
+        if report.counts or report.handed:
+            return carry, self._first_half.metrics(report.means, [report], 0, carry, given)
+        return carry, report.means
 
     def _prepare(self, carry: Carry, lr: Any, hyper: Any) -> tuple[Rate, Hyper]:
         members = self._first_half.prepare(carry)
@@ -189,33 +178,57 @@ class Step:
         return inputs
 
     def _advance(
-        self, carry: Carry, batches: MicroBatches, lr: Rate, hyper: Hyper
+        self, carry: Carry, batches: MicroBatches, lr: Rate, hyper: Hyper, given: Any
     ) -> tuple[Carry, dict[str, Any]]:
         first_half = self._first_half
         weights = first_half.weights(carry, batches)
         if weights is None and self._whole is not None:
-            stream = Stream(carry.key, first_half.like(carry))
-            carry, (metrics, counts) = self._whole(stream, carry, batches[0], lr, hyper)
-            if first_half.is_unweighted and self._donations is None:
-                self._last = self._whole.last, None, lr
-            return carry, first_half.with_counts(metrics, [counts], 0, carry)
-        carry, metrics, grads = first_half.of_batches(carry, batches, weights)
+            stream = Stream(carry.key, first_half.devices)
+            carry, report = self._whole(stream, carry, batches[0], lr, hyper)
+            graph = self._whole.last
+            is_plain = first_half.is_unweighted and self._donations is None
+            is_settled = not (graph.plan.variables or first_half.has_untried_attributes)
+            self._last = (graph, held_history.get(), None, lr) if is_plain and is_settled else None
+            return carry, first_half.metrics(report.means, [report], 0, carry, given)
+        new, metrics, grads = first_half.of_batches(carry, batches, weights, given)
         if not grads:
-            return carry, metrics
+            return new, metrics
         if self._donations is not None:  # A metric may be a parameter itself.
             metrics = {k: v.clone() if isinstance(v, Tensor) else v for k, v in metrics.items()}
-        params = first_half.trainable(carry)
-        self._update.check_state(carry, params)
-        return self._update(carry, params, grads, lr, hyper, self._options.differentiable), metrics
+        if self.optimizer.skips_nonfinite:
+            new, metrics[SKIPPED] = _unless_nonfinite(grads, lr, new, carry)
+        params = first_half.trainable(new)
+        self._update.check_state(new, params)
+        return self._update(new, params, grads, lr, hyper, self._options.differentiable), metrics
 
     def _both_halves(
         self, carry: Carry, batch: Any, lr: Rate, hyper: Hyper
-    ) -> tuple[Carry, tuple[Tensors, Counted]]:
-        outcome = self._first_half.of_batch(carry, batch)
-        params = self._first_half.trainable(carry)
-        self._update.check_state(carry, params)
+    ) -> tuple[Carry, Report]:
+        grads, buffers, written, report = self._first_half.of_batch(carry, batch)
+        new = Carry(carry.params | written, buffers, carry.opt_state, next_key(carry.key))
+        params = self._first_half.trainable(new)
+        self._update.check_state(new, params)
         with torch.no_grad():
-            old = params, carry.opt_state
-            (moved, state), _ = self._update.descend(old, outcome.grads, lr, hyper)
-        new = Carry(carry.params | moved, outcome.buffers, state, next_key(carry.key))
-        return new, (outcome.metrics, outcome.counts)
+            if self.optimizer.skips_nonfinite and grads:
+                new, report.means[SKIPPED] = _unless_nonfinite(grads, lr, new, carry)
+                params = self._first_half.trainable(new)
+            old, frozen = (params, new.opt_state), frozen_with_average(new, params)
+            moved, state = self._update.descend(old, grads, lr, hyper, frozen)
+        new = new._replace(params=new.params | moved, opt_state=state)
+        if self._donations is not None:
+            report = tree_map(torch.clone, report)  # A metric may be a parameter itself.
+            new = overwrite(carry, new, [p for n, p in carry.params.items() if n not in params])
+        return new, report
+
+
+def _unless_nonfinite(grads: Tensors, lr: Rate, new: Carry, old: Carry) -> tuple[Carry, Tensor]:
+    """Take back what the forward pass of a skipped update changed, and say whether it is one."""
+    is_finite = mapped(are_finite, grads, lr) if members_of(new) else are_finite(grads, lr)
+
+    def chosen(now: Tensors, before: Tensors) -> Tensors:
+        # A buffer that has another shape now is a cache.
+        alike = [name for name in now if now[name].shape == before[name].shape]
+        return now | {name: if_else(is_finite, now[name], before[name]) for name in alike}
+
+    params, buffers = chosen(new.params, old.params), chosen(new.buffers, old.buffers)
+    return new._replace(params=params, buffers=buffers), (~is_finite).float()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from functrain.tensors.devices import send, widest_float
 from functrain.tensors.torch_private import FOREACH
+from functrain.tensors.weighing import leading
 
 T = TypeVar("T")
 
@@ -60,7 +61,15 @@ def each(lr: Rate, operation: str, *arguments: Any, **options: Any) -> Sequence[
         return results
     size = len(arguments[0])
     columns = [item if isinstance(item, list | tuple) else [item] * size for item in arguments]
-    return [getattr(torch, operation)(*row, **options) for row in zip(*columns, strict=True)]
+    rows = zip(*columns, strict=True)
+    return [
+        getattr(torch, operation)(first, *_beside(first, rest), **options) for first, *rest in rows
+    ]
+
+
+def _beside(tensor: Tensor, others: Sequence[Any]) -> list[Any]:
+    """A model may be on several devices, and its rate is on one."""
+    return [send(each, tensor.device) if isinstance(each, Tensor) else each for each in others]
 
 
 def zeros(params: Tensors) -> Tensors:
@@ -80,3 +89,15 @@ def all_fitted(number: Rate, likes: Sequence[Tensor]) -> Any:
 def is_zero(number: Rate) -> bool:
     """Whether a term can be left out. A tensor's value may be another in the next step."""
     return not isinstance(number, Tensor) and not number
+
+
+def global_norm(tensors: Sequence[Tensor], lr: Rate) -> Tensor:
+    norms, device = each(lr, "norm", tensors), tensors[0].device
+    joined = torch.stack([own if own.device == device else send(own, device) for own in norms])
+    norm: Tensor = torch.linalg.vector_norm(joined)
+    return norm
+
+
+def if_else(condition: Tensor, new: Tensor, old: Tensor | float) -> Tensor:
+    """`torch.where` for one condition, or one for each member."""
+    return new if new is old else torch.where(leading(condition, new), new, old)

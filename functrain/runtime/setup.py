@@ -120,17 +120,23 @@ class Setup:
             self._strangers[id(optimizer)] = optimizer
         trained = set(map(id, _trained_by(optimizer)))
         self._versions |= {id(each): -1 for each in _trained_by(optimizer) if each.grad is not None}
-        for name, module in self._modules():
-            if _is_all_in_eval_mode(module) and any(id(p) in trained for p in module.parameters()):
+        for name, module in self._trained_modules(optimizer, trained):
+            if _is_all_in_eval_mode(module):
                 text = (
                     f"{name!r} has dropout or BatchNorm, and trains in eval mode. Call its train()."
                 )
                 self.refuse([Change("eval_mode", text)])
 
-    def _modules(self) -> Iterator[tuple[str, nn.Module]]:
+    def _trained_modules(
+        self, optimizer: Any, trained: set[int]
+    ) -> Iterator[tuple[str, nn.Module]]:
+        """A holder's stand-in has no parameters, and says which model it `trains`."""
         for name, value in self._objects.items():
             if (module := module_of(value)) is not None:
-                yield name, module
+                if any(id(each) in trained for each in module.parameters()):
+                    yield name, module
+            elif value is optimizer and isinstance(getattr(value, "trains", None), nn.Module):
+                yield name.removesuffix("optimizer").removesuffix("_") or "model", value.trains
 
     def _holds(self, wanted: Any) -> bool:
         return id(wanted) in self._held()

@@ -14,7 +14,7 @@ from functrain.distributed.dtensor import is_sharded
 from functrain.distributed.ranks import Ranks
 from functrain.tensors.digests import weight_digest
 from functrain.tensors.modules import plain_buffers, reshard
-from functrain.tensors.torch_private import as_forward_of, gradient_hooks_of
+from functrain.tensors.torch_private import accumulation_hooks_of, as_forward_of
 
 
 @contextmanager
@@ -93,7 +93,7 @@ class Buckets:
             trained = [parameter for parameter in each.parameters() if parameter.requires_grad]
             # The first never regroups, and a rehearsal would mislead the other two.
             is_fit = not (each.find_unused_parameters or each.static_graph)
-            is_fit = is_fit and not any(map(gradient_hooks_of, trained))
+            is_fit = is_fit and not any(map(accumulation_hooks_of, trained))
             if is_fit and trained and id(trained[0]) in names:
                 found[names[id(trained[0])]] = each, trained
         return found

@@ -15,7 +15,18 @@ from torch.utils.data._utils.pin_memory import pin_memory as pin_memory
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
 parameters_of, buffers_of, children_of = map(attrgetter, (PARAMETERS, BUFFERS, "_modules"))
 forward_hooks_of = attrgetter("_forward_pre_hooks", "_forward_hooks")
+backward_hooks_of = attrgetter("_backward_pre_hooks", "_backward_hooks")
+MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
+GLOBAL_HOOKS = [
+    getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+]
+# A tensor's, or None: those that get its gradient, and those that run once its `.grad` is set.
+gradient_hooks_of = attrgetter("_backward_hooks")
+accumulation_hooks_of = attrgetter("_post_accumulate_grad_hooks")
 unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")
+# Where a recurrent layer lists its parameters again, whenever they are other objects.
+RECURRENT_WEIGHTS = "_flat_weights", "_flat_weight_refs"
 # How a module takes part in its own loading: by hooks, or by overriding this method.
 load_hooks_of = attrgetter("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 LOAD_OWN_STATE = "_load_from_state_dict"
@@ -87,9 +98,6 @@ TRAINS_DIFFERENTLY = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._Batch
 def has_scheduler(optimizer: object) -> bool:
     """Whether any of torch's schedulers but `ReduceLROnPlateau` was built on it."""
     return hasattr(getattr(optimizer, "step", None), "_wrapped_by_lr_sched")
-
-
-gradient_hooks_of = attrgetter("_post_accumulate_grad_hooks")
 
 
 def as_forward_of(ddp: Any, compute: Any) -> Any:

@@ -1,19 +1,19 @@
 import pytest
 import torch
 
-from functrain.functional.compiler import graphs
+from functrain.functional.compiler import inductor
 
 
 @pytest.fixture
 def compiled(monkeypatch):
     """The graphs that were handed to Inductor."""
-    seen, real = [], graphs._compile
+    seen, real = [], inductor._compile
 
     def recording(module, *arguments):
         seen.append(module)
         return real(module, *arguments)
 
-    monkeypatch.setattr(graphs, "_compile", recording)
+    monkeypatch.setattr(inductor, "_compile", recording)
     return seen
 
 
@@ -26,5 +26,5 @@ def traced(monkeypatch):
         seen.append(module)
         return torch.no_grad()(module.forward)
 
-    monkeypatch.setattr(graphs, "_compile", interpreting)
+    monkeypatch.setattr(inductor, "_compile", interpreting)
     return seen

@@ -13,7 +13,6 @@ from functrain import MicroBatches
 from functrain import functional as fn
 from functrain.errors import DataError, FunctrainError
 from tests.functional.models import (
-    KINDS,
     assert_close,
     assert_equal,
     assert_matches,
@@ -32,7 +31,15 @@ def falling(index):
     return 0.01 * (1 - index / 200)
 
 
-@pytest.mark.parametrize(("kind", "members"), [*((kind, None) for kind in KINDS), ("convnet", 2)])
+@pytest.mark.parametrize(
+    ("kind", "members"),
+    [
+        ("mlp", None),
+        pytest.param("convnet", None, marks=pytest.mark.long),
+        pytest.param("convnet", 2, marks=pytest.mark.long),
+        pytest.param("transformer", None, marks=pytest.mark.long),
+    ],
+)
 def test_one_graph_matches_torch_for_a_hundred_steps_at_changing_rates(kind, members, compiled):
     if kind == "transformer" and torch.__version__ < "2.10":
         pytest.skip("torch 2.9 cannot compile the backward pass of attention in float64")
@@ -53,6 +60,7 @@ def test_one_graph_matches_torch_for_a_hundred_steps_at_changing_rates(kind, mem
     assert_matches(fn.unstack(carry)[1] if members else carry, expected)
 
 
+@pytest.mark.long
 def test_compiled_dropout_follows_the_key_and_differs_between_members():
     def loss_fn(model, x):
         return nn.functional.dropout(model(x), 0.5).mean()
@@ -69,6 +77,7 @@ def test_compiled_dropout_follows_the_key_and_differs_between_members():
     assert_close(1 - step(stack, batch, 1.0)[0].params["weight"].flatten(), first["loss"])
 
 
+@pytest.mark.long
 def test_a_tensor_from_outside_is_read_at_every_step_and_frozen_weights_pass_through(compiled):
     teacher = scalar_model(1.0)
     model = nn.Sequential(scalar_model(1.0).requires_grad_(False), scalar_model())
@@ -99,7 +108,7 @@ def test_any_number_of_micro_batches_needs_two_graphs(traced):
     assert len(traced) == 2
 
 
-def test_each_shape_and_dtype_of_batch_is_compiled_once(traced):
+def test_each_dtype_and_a_single_row_are_compiled_once(traced):
     step, carry = start(scalar_model(1.0), lambda m, x: m(x.double()).mean(), compile=True)
     batches = [column(1, 3), column(5), column(1, 3).float()] * 2
     assert [step(carry, batch, 0.1)[1]["loss"].item() for batch in batches] == [2, 5, 2] * 2
@@ -115,7 +124,7 @@ def test_a_batch_of_another_structure_gets_a_graph_of_its_own(traced):
     x, three = column(2), torch.tensor(3.0)
     batches = [{"x": x}, *({"x": x, "scale": scale} for scale in (three, None, 5, 7))] * 2
     assert [step(carry, batch, 0.1)[1]["loss"].item() for batch in batches] == [2, 6, 2, 10, 14] * 2
-    assert len(traced) == 5
+    assert len(traced) == 4  # Without a scale, and with None for one, the graph is the same.
 
 
 def test_a_tensor_given_twice_is_not_taken_for_one_input(traced):
@@ -127,6 +136,7 @@ def test_a_tensor_given_twice_is_not_taken_for_one_input(traced):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.long
 def test_a_transformers_model_trains_as_under_torch_with_one_graph(traced):
     import transformers
 
@@ -178,7 +188,7 @@ def test_dataclasses_and_mappings_in_a_batch_are_read_at_every_step(traced):
 
 def test_compiling_again_and_again_draws_a_warning(traced):
     step, carry = start(scalar_model(), lambda m, b: b[1] * m(b[0]).mean(), compile=True)
-    with pytest.warns(RuntimeWarning, match="compiled 8 times"):
+    with pytest.warns(RuntimeWarning, match="traced 8 times.*other Python values"):
         run(step, carry, [(column(1), index / 10) for index in range(8)], 0.1)
 
 
@@ -230,6 +240,7 @@ def test_a_compiled_step_goes_on_checking_what_it_is_given(traced):
         step(carry, column(1), 1.0)
 
 
+@pytest.mark.long
 def test_a_label_out_of_range_raises_from_a_compiled_step():
     step, carry = start(nn.Linear(1, 2), compile=True)
     with pytest.raises(RuntimeError, match="out of bounds"):

@@ -22,7 +22,7 @@ def counts_in(metrics):
 
 
 @pytest.mark.parametrize("compile", [False, True])
-def test_counts_are_host_integers_summed_over_the_real_micro_batches(compile):
+def test_counts_are_host_integers_summed_over_the_real_micro_batches(compile, traced):
     step, carry = start(scalar_model(), loss_fn, compile=compile)
     group = ft.MicroBatches([column(1, -1), column(2, 3), column(4, 5)], fillers=1)
     lone, summed = (counts_in(step(carry, batch, 0.1)[1]) for batch in (group[0], group))

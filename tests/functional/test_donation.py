@@ -7,6 +7,7 @@ from torch import nn
 from functrain import MicroBatches
 from functrain import functional as fn
 from functrain.errors import ConfigError
+from functrain.functional.optim import ema
 from tests.functional.models import (
     assert_close,
     assert_equal,
@@ -35,7 +36,7 @@ def test_donating_changes_no_result_and_leaves_the_module_alone(options, traced)
     assert_equal(model.state_dict(), before)
 
 
-@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_the_new_carry_has_the_old_ones_memory_and_the_old_one_is_refused(compile):
     model, batches = problem()
     step, carry = start(model, optimizer=fn.adamw(), donate=True, compile=compile)
@@ -93,6 +94,16 @@ def test_an_optimizer_may_keep_the_weights_that_it_was_given(compile, traced):
     assert weights(donated) == weights(kept) == [-2]
 
 
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_weight_that_is_unfrozen_is_not_overwritten_in_the_model(compile, traced):
+    model = nn.Sequential(scalar_model(1.0).requires_grad_(False), scalar_model(1.0))
+    step, carry = start(model, mean_output, donate=True, compile=compile)
+    carry = run(step, carry, [column(1)] * 2, 0.0)
+    model.requires_grad_(True)
+    carry = run(step, carry, [column(1)], 0.5)
+    assert (carry.params["0.weight"].item(), model[0].weight.item()) == (0.5, 1)
+
+
 def test_a_carry_survives_a_step_that_fails():
     step, carry = start(scalar_model(), mean_output, donate=True)
     carry, _ = step(carry, column(1), 1.0)
@@ -103,7 +114,7 @@ def test_a_carry_survives_a_step_that_fails():
 
 def test_a_carry_that_a_failed_step_has_half_updated_is_refused(monkeypatch):
     step, carry = start(scalar_model(), mean_output, fn.chain(fn.adam(), fn.ema(0.9)), donate=True)
-    monkeypatch.setattr(type(fn.ema(0.9)), "_apply", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(ema, "each", lambda *arguments: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         step(carry, column(1), 1.0)
     with pytest.raises(ConfigError, match="donate=True"):

@@ -49,6 +49,7 @@ def test_the_populations_worst_members_become_nudged_copies_of_the_best():
     assert [factor != 1 for factor in breed.scale["lr"]] == [True] * 3 + [False] * 9
 
 
+@pytest.mark.long
 def test_a_population_that_is_killed_ends_as_the_unbroken_one(tmp_path, monkeypatch, capsys):
     broken, whole = tmp_path / "broken", tmp_path / "whole"
     command = [sys.executable, EXAMPLES / "population.py", "--epochs=8", f"--folder={broken}"]

@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import functrain as ft
 from functrain import functional as fn
 from functrain import policies, schedules
 from functrain.errors import CheckpointError, ConfigError
+from functrain.functional.compiler import inductor
 from tests.functional.models import (
     TiedTransformer,
     assert_equal,
@@ -21,7 +23,7 @@ from tests.functional.models import (
     scalar_model,
     start,
 )
-from tests.ranks import run_ranks
+from tests.ranks import in_process, run_ranks
 
 RATE = policies.follow_schedule(schedules.linear(start=0.05, end=0.01, steps=12))
 
@@ -64,6 +66,7 @@ def test_a_resumed_run_equals_the_unbroken_one(tmp_path, options):
     assert resumed.key[..., 1].unique().tolist() == [12]
 
 
+@pytest.mark.long
 def test_a_run_on_two_ranks_resumes_exactly(tmp_path):
     first, second = run_ranks(resumed_and_unbroken, 2, tmp_path, {"accumulate": 2})
     assert_equal([*first, *second], [first[1]] * 4)
@@ -240,3 +243,97 @@ def test_hyper_for_a_step_that_cannot_take_it_is_refused():
         fn.Holder(
             model, carry, lambda carry, batch, lr: step(carry, batch, lr), hyper={"radius": 1}
         )
+
+
+def test_a_model_with_dropout_that_is_all_in_eval_mode_is_refused_unless_that_is_meant(tmp_path):
+    def train(model, **options):
+        holder, policy = hold(model, mean_output, lr=0.1), policies.stop_after(steps=1)
+        with ft.Runner(policy, tmp_path, objects=holder.objects, fresh=True, **options) as runner:
+            return ft.fit(runner, ft.Feed([torch.ones(2, 6)]), holder.step).step
+
+    with pytest.raises(ConfigError, match="'model' has dropout or BatchNorm, and trains in eval"):
+        train(mlp(nn.Dropout()).eval())
+    assert train(mlp(nn.Dropout()).eval(), accept=["eval_mode"]) == 1
+    assert train(mlp(nn.Dropout())) == train(mlp().eval()) == 1
+
+
+def test_a_holder_leaves_out_an_aux_and_a_run_goes_on_past_a_skipped_update(tmp_path):
+    def loss_fn(model, x):
+        return model(x).mean(), {"outputs": fn.Aux(model(x))}
+
+    holder = hold(scalar_model(), loss_fn, fn.skip_nonfinite(fn.sgd()), lr=1.0)
+    chain = policies.stop_on_nonfinite(), policies.stop_after(steps=3)
+    state = fit(holder, tmp_path, *chain, data=[column(1), column(torch.nan), column(2)])
+    assert (state.stopped.reason, holder.module().weight.item()) == ("finished", -3)
+    assert list(holder.step(column(1))) == ["loss", "skipped", "param_norm"]
+
+
+def _until(steps):
+    return policies.keep_latest(ft.every(steps=1), n=1), policies.stop_after(steps=steps)
+
+
+def test_a_resumed_holder_still_shares_its_frozen_weights_with_the_model(tmp_path):
+    for steps in (1, 2):
+        model, batches = problem()
+        model[0].requires_grad_(False)
+        holder = hold(model, optimizer=fn.chain(fn.adamw(), fn.ema(0.5)), lr=0.1)
+        fit(holder, tmp_path, *_until(steps), data=batches)
+    assert holder.carry.params["0.weight"].data_ptr() == model[0].weight.data_ptr()
+    assert list(holder.carry.opt_state["ema"]["average"]) == ["2.weight", "2.bias"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_the_average_of_a_weight_that_was_frozen_on_the_way_resumes_exactly(tmp_path, dtype):
+    optimizer = fn.chain(fn.sgd(), fn.ema(0.9))
+
+    def train(name, steps, is_new):
+        model, batches = problem()
+        batches = [(x.to(dtype), y) for x, y in batches]
+        holder = hold(model.to(dtype), optimizer=optimizer, lr=0.1)
+        if is_new:
+            holder.step(batches[0])
+        model[0].requires_grad_(False)
+        holder.carry = fn.reinit(model, optimizer, holder.carry)
+        fit(holder, tmp_path / name, *_until(steps), data=batches)
+        return holder.carry
+
+    train("broken", 2, is_new=True)
+    resumed, unbroken = train("broken", 4, is_new=False), train("whole", 4, is_new=True)
+    assert_equal(resumed, unbroken)
+    assert "0.weight" in resumed.opt_state["ema"]["average"]
+
+
+def train_on_lengths(folder, steps):
+    """Each graph adds a number of its own, as real ones may round in ways of their own."""
+
+    def marked(module, inputs, options):
+        size = inputs[-2].shape[0]
+        mark = 1e-3 * size if isinstance(size, int) else 1e-6 * size.node.hint
+        return lambda *tensors: [
+            each + mark if each.is_floating_point() else each for each in module(*tensors)
+        ]
+
+    with mock.patch.object(inductor, "_compile", marked), torch.no_grad():
+        holder = hold(scalar_model(), mean_output, lr=0.5, compile=True)
+        batches = [column(*[1] * rows) for rows in (2, 3, 4, 5, 2, 6)]
+        fit(holder, folder, *_until(steps), data=batches)
+    return holder.carry
+
+
+@pytest.mark.parametrize("stop", [1, 3])
+def test_after_a_resume_each_shape_gets_the_graph_that_it_would_have_had(tmp_path, stop):
+    train_on_lengths(tmp_path / "broken", stop)
+    assert_equal(*(train_on_lengths(tmp_path / name, 6) for name in ("broken", "whole")))
+
+
+def train_on_ranks(folder, steps):
+    inductor._compile = lambda module, *_: module.forward
+    holder = hold(scalar_model(), mean_output, lr=0.5, compile=True)
+    batches = [column(*[1] * rows) for rows in range(2, 14)]
+    return fit(holder, folder, *_until(steps), data=batches).step
+
+
+@pytest.mark.long
+def test_ranks_that_saw_other_shapes_resume_on_another_number_of_ranks(tmp_path):
+    assert run_ranks(train_on_ranks, 2, tmp_path, 2) == [2, 2]
+    assert in_process(train_on_ranks, tmp_path, 3) == 3

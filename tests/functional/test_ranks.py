@@ -2,11 +2,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn, optim
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.nn import functional as with_autograd
 
 from functrain import MicroBatches
 from functrain import functional as fn
 from functrain.errors import ConfigError, RankError
-from functrain.functional.compiler import graphs
+from functrain.functional.compiler import inductor
 from tests.functional.models import (
     assert_close,
     assert_equal,
@@ -85,13 +87,46 @@ def refusals(rank):
     return str(different.value), str(differentiable.value)
 
 
+def contrastive(model, x):
+    """Gathers, with a gradient and without, reduces in place, and leaves one result unused."""
+    own, rank = model(x), dist.get_rank()
+    others = [torch.zeros_like(own) for _ in range(2)]
+    dist.all_gather(others, own.detach())
+    others[rank] = own
+    with_gradients = torch.cat(with_autograd.all_gather(own))
+    largest, first = own.detach().abs().amax(0), x.mean()
+    work = dist.all_reduce(largest, dist.ReduceOp.MAX, async_op=True)
+    dist.reduce(first, 0)
+    work.wait()
+    scores = (own / largest) @ (torch.cat(others) + with_gradients.sin()).T
+    return scores.logsumexp(1).mean() * (1 if rank else first)
+
+
+def collectives(rank, sizes=(3, 3, 3)):
+    torch.manual_seed(0)
+    model, batches = nn.Linear(4, 4).double(), torch.randn(2, 9, 4).double()[rank].split(sizes)
+    return [run(*start(model, contrastive, compile=c), batches, 0.1) for c in (False, True)]
+
+
+@pytest.mark.long
+def test_collectives_in_a_loss_are_the_same_under_inductor():
+    for eager, compiled in run_ranks(collectives_here, 2, timeout=600):
+        assert_close(compiled, eager)
+
+
+def collectives_here():
+    return collectives(dist.get_rank(), (2, 3, 4))
+
+
 def every_scenario():
     rank = dist.get_rank()
     scenarios = [uneven_halves, like_ddp, masked, branches, draws, nan_on_one, alone, refusals]
     results = {scenario.__name__: scenario(rank) for scenario in scenarios}
+    results["mesh"] = uneven_halves(rank, group=init_device_mesh("cpu", (2,)))
     results["stacked"] = fn.unstack(uneven_halves(rank, members=2))[1]
-    graphs._compile = lambda module, *_: module.forward  # Traced, without the slow part.
+    inductor._compile = lambda module, *_: module.forward  # Traced, without the slow part.
     results["compiled"] = uneven_halves(rank, compile=True)
+    results["collectives"] = collectives(rank)
     return results
 
 
@@ -102,7 +137,7 @@ def results():
     return {name: (first[name], second[name]) for name in first}
 
 
-@pytest.mark.parametrize("name", ["uneven_halves", "stacked", "compiled"])
+@pytest.mark.parametrize("name", ["uneven_halves", "mesh", "stacked", "compiled"])
 def test_ranks_with_uneven_shares_take_the_whole_batchs_steps(results, name):
     model, batches = problem(steps=10)
     expected = train_with_torch(
@@ -130,6 +165,11 @@ def test_tokens_weigh_the_same_on_any_rank_and_fillers_nothing(results):
 def test_a_branch_is_updated_if_any_rank_used_it(results):
     for carry in results["branches"]:
         assert [param.item() for param in carry.params.values()] == [-0.5, -0.5, 1]
+
+
+def test_a_traced_loss_may_make_collectives(results):
+    for eager, compiled in results["collectives"]:
+        assert_close(compiled, eager)
 
 
 def test_each_rank_has_its_own_random_stream(results):

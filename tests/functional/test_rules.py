@@ -188,7 +188,7 @@ def test_chains_nest_print_compare_and_pickle():
     nested = fn.chain(fn.chain(fn.clip_by_value(1), fn.adamw()), fn.ema(0.9))
     assert nested == fn.chain(fn.clip_by_value(1), fn.adamw(), fn.ema(0.9))
     assert pickle.loads(pickle.dumps(nested)) == nested
-    assert "Ema(decay=0.9, start_step=0)" in repr(nested)
+    assert "ema(decay=0.9, start_step=0)" in repr(nested)
 
 
 def test_clipping_can_be_added_to_a_run_under_way():

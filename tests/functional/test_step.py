@@ -230,7 +230,7 @@ def test_activation_checkpointing_changes_no_result_even_with_dropout():
     [
         (True, {}, "use_reentrant=False"),
         (False, {"members": 2}, "checkpointing.*cannot be combined"),
-        (False, {"compile": True}, "checkpointing.*cannot be combined"),
+        (True, {"compile": True}, "use_reentrant=False"),
     ],
 )
 def test_checkpointing_that_would_give_wrong_gradients_is_refused(reentrant, options, message):
@@ -357,3 +357,18 @@ def test_a_step_on_a_gpu_matches_torch_and_leaves_its_generator_alone(options):
     assert_equal(torch.cuda.get_rng_state(), state)
     carry = fn.unstack(carry)[1] if "members" in options else carry
     assert_matches(carry, train_with_torch(model, adamw, batches, 0.01))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("members", [None, 2])
+def test_a_model_that_is_partly_on_a_gpu_trains_as_on_the_cpu(members):
+    def loss_fn(model, x):
+        return model[2](model[:2](x).to(model[2].weight.device)).square().mean()
+
+    model, batches = problem()
+    optimizer = fn.skip_nonfinite(fn.chain(fn.clip_by_global_norm(0.1), fn.adamw(), fn.ema(0.5)))
+    inputs = [x for x, _ in batches]
+    expected = run(*start(model, loss_fn, optimizer, members), inputs, 0.1)
+    model[2].cuda()
+    found = run(*start(model, loss_fn, optimizer, members), inputs, 0.1)
+    assert_close(optree.tree_map(torch.Tensor.cpu, found), expected)

@@ -1,21 +1,29 @@
-"""A compiled step follows the Python values that it reads, or says that it cannot."""
+"""A compiled step follows the Python values that it reads, or is refused."""
 
+import array as arrays
+import contextvars
+import datetime
 import itertools
+import logging
+import multiprocessing
 import os
 import random
 import time
-import warnings
-from collections import deque
-from dataclasses import dataclass
+from collections import UserDict, deque
+from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
 
 from functrain import functional as fn
+from functrain.errors import ConfigError
+from functrain.functional.compiler import graphs
 from tests.functional.models import column, mean_output, scalar_model, start
 
 SCALE = 1.0
@@ -68,6 +76,23 @@ def _changes(model, monkeypatch):
     longer, table, array = [1.0] * 1000, dict.fromkeys(range(100), 1.0), np.ones(3)
     layers, nested = {"name": "a", "layer1": {"gain": 1.0}}, [[[[[[[[[[[[1.0]]]]]]]]]]]]
     optional, fields = {"name": "a"}, SimpleNamespace(gain1=1.0)
+
+    wide, packed, shared = (
+        np.ones(20_000),
+        arrays.array("d", [1.0]),
+        multiprocessing.RawValue("d", 1),
+    )
+    context, wrapped = contextvars.ContextVar("scale", default=1.0), UserDict(a=1.0)
+    passed, listed = {"scale": 1.0, "gain1": 1.0}, [SimpleNamespace(gain1=1.0)]
+    normal = torch.distributions.Normal(torch.tensor(1.0), 1.0)
+
+    def looks_up(table, key):
+        return table[key]
+
+    def imports():
+        from tests.functional import tokens
+
+        return getattr(tokens, "SCALE", 1.0)
 
     def keyword_only(model, x, *, given=settings):
         return given["scale"] * model(x).mean()
@@ -125,6 +150,41 @@ def _changes(model, monkeypatch):
         "set": (times(lambda: 3 if "more" in flags else 1), lambda: flags.add("more")),
         "item": (times(lambda: tensor.item()), lambda: tensor.fill_(3)),
         "float": (times(lambda: float(tensor)), lambda: tensor.fill_(3)),
+        "long array": (times(lambda: float(wide[7])), lambda: wide.fill(3)),
+        "array.array": (times(lambda: packed[0]), lambda: packed.__setitem__(0, 3.0)),
+        "shared memory": (times(lambda: shared.value), lambda: setattr(shared, "value", 3.0)),
+        "context variable": (times(lambda: context.get()), lambda: context.set(3.0)),
+        "mapping": (times(lambda: sum(wrapped.values())), lambda: wrapped.update(a=3.0)),
+        "a tensor's array": (times(lambda: float(tensor.numpy())), lambda: tensor.fill_(3)),
+        "a dict that is passed on": (
+            times(lambda: passed["scale"] * looks_up(passed, f"gain{len(weights)}")),
+            lambda: passed.update(gain1=3.0),
+        ),
+        "computed attribute of a member": (
+            times(lambda: sum(getattr(each, f"gain{len(weights)}") for each in listed)),
+            lambda: setattr(listed[0], "gain1", 3.0),
+        ),
+        "vars": (times(lambda: sum(vars(fields).values())), lambda: setattr(fields, "more", 2.0)),
+        "asdict": (
+            times(lambda: sum(asdict(slotted).values())),
+            lambda: setattr(slotted, "scale", 3.0),
+        ),
+        "class attribute": (
+            times(lambda: defaulted.scale),
+            lambda: monkeypatch.setattr(WithDefault, "scale", 3.0),
+        ),
+        "an object of torch's": (
+            times(lambda: normal.mean),
+            lambda: setattr(normal, "loc", torch.tensor(3.0)),
+        ),
+        "import": (
+            times(imports),
+            lambda: monkeypatch.setattr("tests.functional.tokens.SCALE", 3.0, raising=False),
+        ),
+        "environment": (
+            times(lambda: float(os.getenv("FUNCTRAIN_TEST_GAIN", "1"))),
+            lambda: monkeypatch.setenv("FUNCTRAIN_TEST_GAIN", "3"),
+        ),
         "mode": (mean_output, model.eval),
         "hook": (mean_output, lambda: model.register_forward_hook(lambda m, x, y: 3 * y)),
     }
@@ -159,56 +219,171 @@ def test_a_value_that_your_own_optimizer_reads_is_never_left_stale(as_class, tra
     assert (weights, len(traced)) == ([0, 0, -2], 2)
 
 
-def test_other_keys_of_a_dict_that_the_loss_reads_cause_no_compilation(traced):
+@pytest.fixture
+def traces(monkeypatch, traced):
+    seen, real = [], graphs.Trace
+    monkeypatch.setattr(graphs, "Trace", lambda *given: seen.append(given) or real(*given))
+    return seen
+
+
+def test_other_keys_of_a_dict_that_the_loss_reads_cause_no_trace(traces):
     settings = {"scale": 1.0}
     step, carry = start(scalar_model(), lambda m, x: settings["scale"] * m(x).mean(), compile=True)
     for index in range(3):
         settings.update({"step": index, f"note {index}": index})
         step(carry, column(1), 0.1)
-    assert len(traced) == 1
+    assert len(traces) == 1
 
 
-def test_a_setting_that_the_loss_does_not_read_causes_no_compilation(traced):
+def test_a_setting_that_the_loss_does_not_read_causes_no_trace(traces):
     settings = SimpleNamespace(scale=1.0, step=0)
     step, carry = start(scalar_model(), lambda m, x: settings.scale * m(x).mean(), compile=True)
     for settings.step in range(3):
         settings.scale = float("1")
         step(carry, column(1), 0.1)
-    assert len(traced) == 1
+    assert len(traces) == 1
 
 
-def test_a_value_beside_one_that_is_read_is_traced_for_only_once(traced):
-    settings, traces = SimpleNamespace(scale=1.0, step=0), itertools.count()
+def test_a_value_that_matters_only_after_it_has_changed_for_nothing_is_still_followed(traced):
+    settings = {"name": 1, "epoch1": 0}
 
     def loss_fn(model, x):
-        traces.__next__()
-        return settings.scale * model(x).mean()
+        return (1 + 2 * (settings[f"epoch{settings['name']}"] > 2)) * model(x).mean()
 
-    step, carry = start(scalar_model(), loss_fn, compile=True)
-    for settings.step in range(5):
-        step(carry, column(1), 0.1)
-    assert (next(traces), len(traced)) == (2, 1)
+    step, carry = start(scalar_model(1.0), loss_fn, compile=True)
+    losses = [step(carry, column(1), 0.1)[1]["loss"].item() for settings["epoch1"] in range(5)]
+    assert (losses, len(traced)) == ([1, 1, 1, 3, 3], 2)
+
+
+def test_a_value_that_keeps_changing_is_named_and_can_be_declared_constant(traces):
+    notes = {"step": 0}
+
+    def loss_fn(model, x):
+        return len(notes) * model(x).mean()
+
+    def train(**options):
+        step, carry = start(scalar_model(), loss_fn, compile=True, **options)
+        for notes["step"] in range(8):
+            step(carry, column(1), 0.1)
+
+    with pytest.warns(RuntimeWarning, match=r"constant=\['notes'\]"):
+        train()
+    train(constant=["notes"])
+    assert len(traces) == 8 + 1
+
+
+def test_a_rate_of_dropout_and_a_decay_mask_are_followed(traced):
+    model, decaying = nn.Sequential(scalar_model(1.0), nn.Dropout(1.0)), []
+    optimizer = fn.sgd(weight_decay=1.0, decay_mask=lambda name, _: name in decaying)
+    step, carry = start(model, mean_output, optimizer, compile=True)
+
+    def weight():
+        return step(carry, column(1), 0.25)[0].params["0.weight"].item()
+
+    found = [weight()]
+    model[1].p = 0.0
+    found.append(weight())
+    decaying.append("0.weight")
+    assert [*found, weight()] == [1, 0.75, 0.5]
 
 
 HUGE, GENERATOR, TICKS = [1.0] * 20_000, np.random.default_rng(0), itertools.count()
+WIDE, TABLE = np.ones(2**18), pd.DataFrame({"gain": [1.0]})
 
 
 @pytest.mark.parametrize(
-    ("read", "cause"),
+    ("read", "name"),
     [
-        (lambda: HUGE[7], "over 10,000 entries"),
-        (lambda: random.random(), "random numbers from Python or NumPy"),
-        (lambda: np.random.rand(), "random numbers from Python or NumPy"),
-        (lambda: GENERATOR.random(), "a generator"),
-        (lambda: time.time(), "a clock"),
-        (lambda: float(os.environ.get("GAIN", "1")), "the environment"),
-        (lambda: next(TICKS), "an iterator"),
+        (lambda: HUGE[7], "HUGE"),
+        (lambda: float(WIDE[7]), "WIDE"),
+        (lambda: random.random(), "random"),
+        (lambda: random.choice([1.0, 1.0]), "random"),
+        (lambda: np.random.rand(), "numpy.random"),
+        (lambda: np.random.default_rng().random(), "random"),
+        (lambda: GENERATOR.random(), "GENERATOR"),
+        (lambda: time.time(), "time"),
+        (lambda: datetime.datetime.now().second, "time"),
+        (lambda: len(Path(__file__).read_text()), "open"),
+        (lambda: next(TICKS), "TICKS"),
+        (lambda: float(TABLE["gain"].iloc[0]), "TABLE"),
     ],
 )
-def test_what_cannot_be_followed_draws_one_warning(read, cause, traced):
-    step, carry = start(scalar_model(), lambda m, x: read() * m(x).mean(), compile=True)
-    with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as caught:
-        for batch in (column(1), column(1), column(1, 2)):
-            step(carry, batch, 0.1)
-    (warning,) = [each for each in caught if each.category is RuntimeWarning]
-    assert cause in str(warning.message)
+def test_what_cannot_be_followed_is_refused_unless_it_is_declared_constant(read, name, traced):
+    def losses(**options):
+        model = scalar_model(1.0)
+        step, carry = start(model, lambda m, x: read() * m(x).mean(), compile=True, **options)
+        return [step(carry, column(1), 0.1)[1]["loss"].item() for _ in range(2)]
+
+    with pytest.raises(ConfigError, match=rf"constant=\['{name}"):
+        losses()
+    assert not traced
+    assert len(set(losses(constant=[name]))) == 1
+
+
+def _side_effects():
+    calls, seen, state = 0, [], {"first": True, "last": torch.zeros(())}
+
+    def counts(loss):
+        nonlocal calls
+        calls += 1
+        return loss * (calls < 1000)
+
+    def logs(loss):
+        seen.append(loss.detach())
+        return loss
+
+    def begins(loss):
+        is_first, state["first"] = state["first"], False
+        return loss * (1 + is_first)
+
+    def remembers(loss):
+        last, state["last"] = state["last"], loss.detach()
+        return loss + last
+
+    return {"calls": counts, "seen": logs, "a Python variable": begins, "later steps": remembers}
+
+
+@pytest.mark.parametrize("name", _side_effects())
+def test_a_step_that_leaves_something_for_the_next_is_refused(name, traced):
+    effect = _side_effects()[name]
+    step, carry = start(scalar_model(), lambda m, x: effect(m(x).mean()), compile=True)
+    with pytest.raises(ConfigError, match=f"leaves something in .*{name}"):
+        step(carry, column(1), 0.1)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_features_that_a_hook_hands_to_the_loss_are_no_state(traces):
+    model, features = nn.Sequential(scalar_model(2.0), scalar_model(1.0)), {}
+    model[0].register_forward_hook(lambda module, x, y: features.update(hidden=y))
+    step, carry = start(model, lambda m, x: (m(x) + features["hidden"]).mean(), compile=True)
+    for batch in [column(1), column(1, 1)] * 9:
+        assert step(carry, batch, 0.1)[1]["loss"] == 4
+        model(batch)
+    assert len(traces) == 4
+
+
+def test_what_lies_beside_the_values_that_a_loss_reads_is_not_refused(traced):
+    class Trainer:
+        def __init__(self):
+            self.data, self.loader, self.chance, self.gain = HUGE, TICKS, GENERATOR, 2.0
+
+        def loss(self, model, x):
+            logging.getLogger(__name__).warning("a log line reads the clock")
+            return self.gain * model(x).mean()
+
+    step, carry = start(scalar_model(1.0), Trainer().loss, compile=True)
+    assert step(carry, column(1), 0.1)[1]["loss"] == 2
+
+
+def test_an_object_of_another_package_that_advances_itself_is_refused(traced):
+    sgd = torch.optim.SGD([torch.zeros(1)], 1.0)
+    annealer = torch.optim.lr_scheduler.StepLR(sgd, 1000)
+    sgd.step()
+    step, carry = start(scalar_model(), lambda m, x: annealer.step() or m(x).mean(), compile=True)
+    with pytest.raises(ConfigError, match=r"leaves something in .*annealer\.last_epoch"):
+        step(carry, column(1), 0.1)
+
+
+def test_constant_must_be_a_list_of_names():
+    with pytest.raises(ConfigError, match="a list of names"):
+        start(scalar_model(), compile=True, constant=[HUGE])

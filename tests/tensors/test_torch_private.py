@@ -133,15 +133,28 @@ def scheduler_mark():
 
 def gradient_hooks():
     weight = nn.Parameter(torch.ones(1))
-    assert not private.gradient_hooks_of(weight)
+    assert not private.accumulation_hooks_of(weight)
     weight.register_post_accumulate_grad_hook(print)
-    assert private.gradient_hooks_of(weight)
+    assert private.accumulation_hooks_of(weight)
+    weight.register_hook(abs)
+    assert list(private.gradient_hooks_of(weight).values()) == [abs]
+
+
+def other_hooks_and_tables():
+    module = nn.LSTM(1, 1)
+    module.register_full_backward_pre_hook(min)
+    module.register_full_backward_hook(max)
+    assert [list(each.values()) for each in private.backward_hooks_of(module)] == [[min], [max]]
+    assert {*private.RECURRENT_WEIGHTS, *private.MODULE_TABLES} <= vars(module).keys()
+    with nn.modules.module.register_module_forward_hook(min):
+        assert sum(map(len, private.GLOBAL_HOOKS)) == 1
 
 
 CHECKS = {
     "_DropoutNd or _BatchNorm": layer_bases,
     "step._wrapped_by_lr_sched": scheduler_mark,
-    "Tensor._post_accumulate_grad_hooks": gradient_hooks,
+    "Tensor._post_accumulate_grad_hooks or _backward_hooks": gradient_hooks,
+    "backward hooks, global hooks or _flat_weights": other_hooks_and_tables,
     "what the nodes of a mean have saved": divisors,
     "Module._parameters, _buffers or _modules": module_tables,
     "Module._forward_pre_hooks or _forward_hooks": hooks,
@@ -176,4 +189,4 @@ def test_no_other_file_uses_those_names():
     root = Path(functrain.__file__).parent
     files = [file for file in root.rglob("*.py") if "integrations" not in file.parts]
     found = {file.name for file in files if pattern.search(file.read_text())}
-    assert found == {"torch_private.py", "graphs.py"}
+    assert found == {"torch_private.py", "compiler_private.py"}

@@ -43,12 +43,13 @@ _register(_Constant, lambda node: ((), (type(node.value), node.value)), lambda t
 _register(_Record, lambda node: ((node.content,), node.kind), _rebuild)
 
 
-def split(tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:
+def split(tree: Any, what: str = "this batch") -> tuple[list[Any], optree.PyTreeSpec]:
     """The tensors, and a structure whose `unflatten` puts the tree back together."""
     leaves, structure = optree.tree_flatten(tree)
     if set(map(type, leaves)) == _ONLY_TENSORS:
         return leaves, structure
-    return optree.tree_flatten(structure.unflatten(map(_opened, leaves)), namespace=_NAMESPACE)
+    opened = structure.unflatten(_opened(leaf, what) for leaf in leaves)
+    return optree.tree_flatten(opened, namespace=_NAMESPACE)
 
 
 def tensors_of(tree: Any, structure: optree.PyTreeSpec) -> list[Any] | None:
@@ -62,7 +63,7 @@ def tensors_of(tree: Any, structure: optree.PyTreeSpec) -> list[Any] | None:
         return None
 
 
-def _opened(leaf: Any) -> Any:
+def _opened(leaf: Any, what: str) -> Any:
     if isinstance(leaf, Tensor):
         return leaf
     if isinstance(leaf, PLAIN):
@@ -73,7 +74,7 @@ def _opened(leaf: Any) -> Any:
         content = {each.name: getattr(leaf, each.name) for each in fields(leaf)}
     else:
         raise DataError(
-            f"this batch holds a {type(leaf).__name__}, which cannot be compiled or stacked. "
+            f"{what} holds a {type(leaf).__name__}, which cannot be compiled or stacked. "
             "Use tensors and plain values, in tuples, lists, mappings and dataclasses."
         )
-    return _Record(type(leaf), optree.tree_map(_opened, content))
+    return _Record(type(leaf), optree.tree_map(partial(_opened, what=what), content))

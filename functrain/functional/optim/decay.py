@@ -10,14 +10,11 @@ from functrain.functional.tensors import Rate, Tensors, each, fitted, is_zero, p
 
 DecayMask: TypeAlias = Callable[[str, Tensor], bool]
 
-AT_LEAST_0 = {"minimum": 0}
-FRACTION = {"minimum": 0, "below": 1}
 
-
-def checked_decay(weight_decay: float, mask: DecayMask | None) -> tuple[float, DecayMask | None]:
+def checked_mask(mask: DecayMask | None) -> DecayMask | None:
     if mask is not None:
         checks.function("decay_mask", mask, "a function such as lambda name, p: p.ndim > 1")
-    return checks.number("weight_decay", weight_decay, minimum=0), mask
+    return mask
 
 
 def decays(decay: Rate, mask: DecayMask | None, params: Tensors, names: Tensors) -> list[Any]:

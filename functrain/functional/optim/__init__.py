@@ -1,0 +1,1 @@
+"""Optimizers: `(init, update)` pairs, the built-in ones, and the ways to join them."""
