@@ -30,6 +30,8 @@ bench: .venv/.dev .venv/.bench  ## The figures in docs/performance.md. Run it on
 	$(BIN)/python benchmarks/streams.py
 	$(BIN)/python -m benchmarks.collectives
 	$(BIN)/python benchmarks/functional.py
+	$(BIN)/python -m benchmarks.gpt
+	$(BIN)/python -m benchmarks.lora
 	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/compare.py
 

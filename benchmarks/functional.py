@@ -28,7 +28,6 @@ from functrain import functional
 
 BASELINE = "module, AdamW"
 MEMBERS = 32
-SCANNED = 64
 
 
 class Transformer(nn.Module):
@@ -82,23 +81,16 @@ def ordinary(model, batches, *, fused=None, compile=False):
     return step
 
 
-def joined(batches):
-    """Groups of batches, with the steps along the first dimension."""
-    starts = range(0, len(batches), SCANNED)
-    return [torch.utils.data.default_collate(batches[at : at + SCANNED]) for at in starts]
-
-
 @cache
 def train_step(model, **options):
     return functional.train_step(model, loss_fn, functional.adamw(), **options)
 
 
-def pure(model, batches, *, stacked=False, scan=False, **options):
-    optimizer, batches = functional.adamw(), itertools.cycle(joined(batches) if scan else batches)
+def pure(model, batches, *, stacked=False, **options):
+    optimizer, batches = functional.adamw(), itertools.cycle(batches)
     carry = functional.init(model, optimizer, seed=0)
     carry = functional.stack([carry] * MEMBERS) if stacked else carry
     advance = train_step(model, stacked=stacked, **options)
-    advance = functional.scan(advance) if scan else advance
 
     def step():
         nonlocal carry
@@ -108,7 +100,7 @@ def pure(model, batches, *, stacked=False, scan=False, **options):
     return step
 
 
-def with_jax(model, batches, *, stacked=False, scan=False):
+def with_jax(model, batches, *, stacked=False):
     """JAX at its best: the rate is a constant, and nothing is handed to another thread."""
     import jax
     import optax
@@ -117,7 +109,6 @@ def with_jax(model, batches, *, stacked=False, scan=False):
     optimizer = optax.adamw(1e-3, weight_decay=0.01)
     params = [jax.numpy.array(param.detach().numpy().T) for param in model.parameters()]
     carry = params, optimizer.init(params)
-    batches = joined(batches) if scan else batches
     batches = itertools.cycle([[jax.numpy.array(t.numpy()) for t in batch] for batch in batches])
 
     def loss(params, inputs, labels):
@@ -132,7 +123,7 @@ def with_jax(model, batches, *, stacked=False, scan=False):
     if stacked:
         carry = jax.tree.map(lambda leaf: jax.numpy.stack([leaf] * MEMBERS), carry)
         update = jax.vmap(update, in_axes=(0, None))
-    advance = jax.jit(partial(jax.lax.scan, update) if scan else update)
+    advance = jax.jit(update)
 
     def step():
         nonlocal carry
@@ -154,14 +145,12 @@ DONATING = {
     "pure, compiled, donating": partial(pure, compile=True, donate=True),
 }
 MANY = {
-    "pure, compiled, scan": partial(pure, compile=True, scan=True),
     "pure, stacked": partial(pure, stacked=True),
     "pure, stacked, compiled": partial(pure, stacked=True, compile=True),
 }
 # Each under the label of the contender that it is compared with.
 JAX = {
     "pure, compiled": ("JAX", with_jax),
-    "pure, compiled, scan": ("JAX, scan", partial(with_jax, scan=True)),
     "pure, stacked, compiled": ("JAX, stacked", partial(with_jax, stacked=True)),
 }
 
@@ -173,21 +162,18 @@ def race(name, contenders, rounds, block):
     for label, build in contenders.items():
         steps[label] = build(model, batches)
         began = time.perf_counter()
-        calls = steps[label]()[:4] if "scan" in label else (steps[label]() for _ in range(4))
-        losses[label] = [float(loss.mean()) for loss in calls]
+        losses[label] = [float(steps[label]().mean()) for _ in range(4)]
         print(f"{label}: the first steps took {time.perf_counter() - began:.1f} s", file=sys.stderr)
         # All start from the same weights, so all must be doing the same work.
         torch.testing.assert_close(losses[label], losses[BASELINE], rtol=1e-3, atol=0)
     times = {label: [] for label in steps}
     for _ in range(rounds):
         for label, step in steps.items():
-            count = block // 8 if "scan" in label else block
             begin = time.process_time()
-            for _ in range(count):
+            for _ in range(block):
                 loss = step()
             np.asarray(loss)  # It waits for JAX.
-            seconds = (time.process_time() - begin) / count
-            times[label].append(seconds / SCANNED if "scan" in label else seconds)
+            times[label].append((time.process_time() - begin) / block)
     return times
 
 
