@@ -1,4 +1,4 @@
-"""Rows of docs/coming-from.md that no other test covers, written as that page writes them."""
+"""Rows of docs/recipes.md that no other test covers, written as that page writes them."""
 
 import math
 import runpy
