@@ -45,6 +45,7 @@ _LAZY = {
     "Runner": "runtime.runner",
     "WeightAverage": "training.average",
     "as_lr_scheduler": "training.lr_scheduler",
+    "batch_at": "history.batches",
     "check_resume": "training.resume_check",
     "export_weights": "checkpoint.weights",
     "find_lr": "training.rate_finder",
@@ -58,6 +59,7 @@ _LAZY = {
     "plan": "training.planning",
     "plot_schedule": "training.plots",
     "read_state": "checkpoint.catalog",
+    "rewind": "history.rewinding",
     "tell": "journal.commands",
     "train_step": "training.step",
     "trainable": "serialization.trainable",
@@ -70,7 +72,9 @@ if TYPE_CHECKING:
     from functrain.checkpoint.weights import export_weights, load_weights
     from functrain.data.feed import Feed
     from functrain.distributed.interruption import interruption_point
+    from functrain.history.batches import batch_at
     from functrain.history.forking import fork
+    from functrain.history.rewinding import rewind
     from functrain.journal.commands import tell
     from functrain.runtime.handlers import on_main_rank
     from functrain.runtime.runner import Runner
@@ -136,6 +140,7 @@ __all__ = [
     "Transition",
     "WeightAverage",
     "as_lr_scheduler",
+    "batch_at",
     "chain",
     "check_resume",
     "declaration_of",
@@ -155,6 +160,7 @@ __all__ = [
     "plot_schedule",
     "read_state",
     "reduce",
+    "rewind",
     "tell",
     "to_json",
     "train_step",

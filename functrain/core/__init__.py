@@ -8,6 +8,7 @@ from functrain.core.effects import (
     Trace,
 )
 from functrain.core.events import (
+    BatchesSkipped,
     CheckpointsRemoved,
     Diverged,
     Forked,
@@ -29,6 +30,7 @@ from functrain.core.toolkit import (
 from functrain.core.triggers import Trigger
 
 __all__ = [
+    "BatchesSkipped",
     "CheckpointsRemoved",
     "Diverged",
     "Forked",

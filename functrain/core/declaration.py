@@ -99,6 +99,8 @@ class Declaration:
         return any(trigger(state, event) for trigger in self.triggers)
 
 
+#: How what a policy `manages` begins if it has a feed pass over data.
+SKIPS = "skip_batches/"
 #: What a policy `manages` if it decides what follows a divergence.
 GUARD = "what happens on divergence"
 _UNDECLARED = Declaration(evaluates=None)

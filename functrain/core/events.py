@@ -118,6 +118,13 @@ class Interrupted:
 
 
 @frozen
+class BatchesSkipped:
+    """The feed has passed over the data of so many `steps` in this epoch, as the state asked."""
+
+    steps: int
+
+
+@frozen
 class Diverged:
     """The runner has found the weights ruined, or every update skipped, as `message` says."""
 

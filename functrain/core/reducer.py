@@ -16,6 +16,7 @@ from functrain.core.declaration import Declaration, declaration_of, joined
 from functrain.core.description import Described, call, shown
 from functrain.core.effects import Effect, Transition
 from functrain.core.events import (
+    BatchesSkipped,
     CheckpointsRemoved,
     Diverged,
     EpochEnded,
@@ -74,6 +75,10 @@ def advance(state: TrainState, event: Event) -> TrainState:
             return evolve(state, slots={k: v for k, v in state.slots.items() if k != _FINISHED})
         case Interrupted():
             return state.stop("interrupted", f"interrupted by {event.cause}")
+        case BatchesSkipped(steps):
+            return replace(
+                state, batch=state.batch + steps, skipping=max(state.skipping - steps, 0)
+            )
         case Diverged():
             return state.stop("diverged", event.message)
         case Failed():

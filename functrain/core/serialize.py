@@ -80,6 +80,7 @@ def _build(fields: dict[str, Any], required: set[str]) -> TrainState:
         checks.whole(f"the count {name!r}", total, minimum=0)
     for name in fields.get("stages", ()):
         checks.text("a stage's name", name)
+    checks.whole("skipping", fields.get("skipping", 0), minimum=0)
     checks.number("elapsed", fields["elapsed"])
     records: dict[str, Any] = {
         "best": {name: Score(**score) for name, score in fields["best"].items()},

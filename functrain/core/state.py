@@ -106,6 +106,7 @@ class TrainState:
         evaluated: How many evaluations had each name.
         stages: The names of the stages reached so far.
         origin: How far the run had come as the stage began. Only a stage's own policy sees it.
+        skipping: How many steps' data a feed is to pass over before the next step.
 
     >>> state = TrainState().with_slot("patience", {"bad": [1, 2]})
     >>> state.slot("patience")
@@ -130,6 +131,7 @@ class TrainState:
     evaluated: Mapping[str, int] = field(default=EMPTY, converter=frozen_map)
     stages: tuple[str, ...] = field(default=(), converter=_frozen_names)
     origin: Mapping[str, float] = field(default=EMPTY, converter=frozen_map)
+    skipping: int = 0
 
     @property
     def stage(self) -> str | None:

@@ -161,6 +161,19 @@ class Dealer:
             return self._evened(groups, start.epoch)
         return groups if place[1] == 1 else self._noted(groups, short)
 
+    def recall(
+        self, start: Start, size: int, rank: int, layout: BatchLayout
+    ) -> tuple[MicroBatches, list[Any]] | None:
+        """One step's batches and jobs, as that rank had them under `layout`, with no collective."""
+        source = self.source
+        source.seed, source.stream = layout.seed, rank if layout.is_split else 0
+        is_dealt = not layout.is_split or (self._divider is not None and start.is_redealt)
+        place = (rank, layout.width) if is_dealt else (0, 1)
+        if not (step := next(iter(_deal(source.items(start), [size], *place, deque())), None)):
+            return None
+        seed = derive_seed(source.seed, start.epoch, "workers", rank)
+        return next(source.load([step], seed)), step[0]
+
     def _compared(self, items: Iterator[Any]) -> Iterator[Any]:
         """Every rank reads all of a stream, so all have the same first batch, or none."""
         first = list(itertools.islice(items, 1))

@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any, Self
 
 from functrain.core import checks
-from functrain.core.state import TrainState
+from functrain.core.state import TrainState, replace
 from functrain.data import fingerprints, memory, parts
 from functrain.data.dealing import Dealer
 from functrain.data.observer import OBSERVER
@@ -118,6 +118,11 @@ class Feed(Cursor):
         self._saved_after: _Position | None = None
         self._batch: Any = None
         self._round: fillers.ShortRound | None = None
+        #: For which place it has passed over data, and that of how many steps.
+        self._skipped: tuple[Any, int] = None, 0
+        self._told_size: int | None = None
+        self._told_stages: tuple[str, ...] = ()
+        self._is_news = True
         #: The state that it was last asked about, and whether it gave nothing but fillers.
         self._read_at: TrainState | None = None
         self._gave_filler = False
@@ -143,6 +148,8 @@ class Feed(Cursor):
         """The batch for the step that follows `state`, or None if the epoch is over."""
         if self._reader is None and READERS and not self._is_on_trial:
             self._reader = next((each for each in list(READERS) if each.meet(self, state)), None)
+        if state.skipping:
+            state = self._past_the_skipped(state)
         position, self._read_at = self._position_at(state), state
         if position != self._position:
             previous, self._position = self._position, None  # a failed load must not be continued
@@ -158,9 +165,36 @@ class Feed(Cursor):
                 if self._reader is not None:
                     self._reader.waited += perf_counter() - started
             self._position = position
+            if self._is_news and self._reader is not None and self._batch is not None:
+                self._tell_place(self._reader, state)
             if (observer := OBSERVER.get()) and self._batch is not None:
                 observer.see_batch(self._batch)
         return self._batch
+
+    def _past_the_skipped(self, asked: TrainState) -> TrainState:
+        """Read what is to be skipped in this epoch, since a stream or a sampler cannot jump."""
+        key, state = (self._position_at(asked), asked.skipping), replace(asked, skipping=0)
+        if self._skipped[0] == key and self._position is not None:
+            return replace(state, batch=state.batch + self._skipped[1])
+        passed = 0
+        while passed < asked.skipping and self.at(state) is not None:
+            state, passed = replace(state, step=state.step + 1, batch=state.batch + 1), passed + 1
+        start, state = self._start(state), replace(state, step=asked.step)
+        if self._ramp is not None and passed == asked.skipping:  # whose sizes go by the steps taken
+            start = start._replace(mark=self._dealer.source.mark(start))
+            self._anchor = Anchor(state.batch, start)
+        elif self._position is not None:
+            self._position = *self._position[:2], self._position_at(state)[2]
+        self._skipped, self._is_news = (key, passed), True
+        return state
+
+    def _tell_place(self, reader: Reader, state: TrainState) -> None:
+        """For the journal, from which `batch_at` finds any later step's batch."""
+        source, is_first = self._dealer.source, self._told_size is None
+        place = self._place(state) | {"stages": state.stages}
+        place["order"], self._told_stages = source.order_of(self._start(state)), state.stages
+        reader.note_place(self, place | ({"content": self._built.content} if is_first else {}))
+        self._told_size, self._is_news = next(self._sizes(state.step)), False
 
     def _position_at(self, state: TrainState) -> _Position:
         goes_by_steps = self._ramp is not None or self._transform is not None
@@ -168,6 +202,9 @@ class Feed(Cursor):
 
     def _load(self, state: TrainState, is_next: bool) -> Any:
         self._round, self._gave_filler = None, False
+        if self._ramp is not None or not state.batch:
+            self._is_news |= next(self._sizes(state.step)) != self._told_size
+            self._is_news |= not state.batch and self._dealer.source.order_may_vary
         if self._is_ready_list:
             self._groups = iter(())
         elif not is_next or (self._anchor and self._anchor.is_at(state)):
@@ -208,10 +245,11 @@ class Feed(Cursor):
         each = sum(sizes) if self._ramp else steps * self._accumulate
         return start.after(each * self._dealer.width, self._dealer.source.batch_size)
 
-    def _present(self, group: MicroBatches, state: TrainState) -> Any:
+    def _transformed(
+        self, group: MicroBatches, state: TrainState, seed: int, rank: int
+    ) -> MicroBatches:
         if (transform := self._transform) is not None:
-            place = state.epoch, state.batch, self._ranks.rank
-            seed = derive_seed(self._dealer.source.seed, "transform", *place)
+            seed = derive_seed(seed, "transform", state.epoch, state.batch, rank)
             with Seeded(seed), memory.restored(self._transforms_generators):
                 memory.reseed(self._transforms_generators, seed)
                 group = group.map(lambda batch: transform(batch, state))
@@ -219,6 +257,12 @@ class Feed(Cursor):
                 raise DataError("transform= gave None. It must return the batch.")
         if (device := self._device) is not None:
             group = group.map(lambda batch: to_device(batch, device))
+        return group
+
+    def _present(self, group: MicroBatches, state: TrainState) -> Any:
+        if self._transform is not None or self._device is not None:
+            self._is_news |= state.stages != self._told_stages  # which a transform may go by
+            group = self._transformed(group, state, self._dealer.source.seed, self._ranks.rank)
         self._gave_filler = group.fillers == len(group)
         if self._accumulate != 1:
             return group
@@ -394,6 +438,7 @@ class Feed(Cursor):
     def _leave(self) -> None:
         """Its run is over."""
         self._reader, self._round, self._expects_fillers = None, None, False
+        self._told_size, self._is_news = None, True
 
 
 def _either(left: list[str], right: list[str]) -> list[str]:

@@ -24,7 +24,7 @@ from functrain.tensors.rng import Seeded, derive_seed, nth_seed
 
 # Samplers run under their own streams too. Swapping those for each batch would be slow.
 _CHUNK = 256
-_FINGERPRINT = 32
+_FINGERPRINT, _NOTED = 32, 8
 _MOST_BATCHES = 10**7
 _WITHOUT_MEMORY = (
     BatchSampler,
@@ -62,6 +62,7 @@ class Indexed(Source):
             self.divider = None
         self.can_rebatch = is_ordinary
         self._remembering = _with_memory(loader)
+        self.order_may_vary = bool(self._remembering)
         self._as_built = memory.Attributes(self._remembering)
         self._since: int | None = None  # the first epoch that the samplers drew
         self.forget()
@@ -174,6 +175,14 @@ class Indexed(Source):
         dataset = self.loader.dataset
         may_vary = parts.outermost_with("set_epoch", dataset)
         return len(dataset) if hasattr(dataset, "__len__") and not may_vary else None
+
+    def order_of(self, start: Start) -> Any:
+        mark = self.mark(start)
+        return mark["order"] and {"first": mark["order"][:_NOTED], "since": mark["since"]}
+
+    def is_order(self, noted: Any, start: Start) -> bool:
+        found = (self.order_of(start) or noted)["first"]
+        return all(one == other for one, other in zip(noted["first"], found, strict=False))
 
     def first_indices(self) -> str | None:
         order = self._copy()

@@ -33,6 +33,8 @@ class Source:
     can_start = True
     #: Whether even a trusted state may be that of other data, so that the first batch must agree.
     is_wary = False
+    #: Whether an epoch's order may depend on more than the seed and the epoch's number.
+    order_may_vary = False
     #: Why the epoch that has just begun is not the one that an unbroken run would have.
     doubt: str | None = None
 
@@ -110,6 +112,14 @@ class Source:
     def length(self) -> int | None:
         """A size that changes if the data does, and not with the batch size."""
         return len(self.loader)
+
+    def order_of(self, start: Start) -> Any:
+        """JSON that stands for the order of the epoch that is being read, or None."""
+        return None
+
+    def is_order(self, noted: Any, start: Start) -> bool:
+        """Whether that is what `order_of` gave in another process."""
+        return True
 
     def first_indices(self) -> str | None:
         """Stands for the order in which it gives its samples, where that can be asked."""

@@ -314,6 +314,14 @@ class Stream(Source):
                 trial._raw = iter(())
                 self._rewind(states)
 
+    order_may_vary = True
+
+    def order_of(self, start: Start) -> Any:
+        return self._sketches.get(0)
+
+    def is_order(self, noted: Any, start: Start) -> bool:
+        return not fingerprints.differ(noted, self._sketches.get(0, noted))
+
     def length(self) -> int | None:
         if not hasattr(self._dataset, "__len__") or hasattr(self._dataset, "set_epoch"):
             return None

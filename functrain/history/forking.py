@@ -60,31 +60,13 @@ def fork(
     target, source = lock.local(folder), Catalog(parent, storage_options)
     apart = None if storage is None else Catalog(storage, storage_options)
     apart = None if apart is None or apart.storage.is_at(target) else apart
-    for place in (LocalStorage(target), *([apart.storage] if apart else [])):
-        if f"{_address(place)}/".startswith(f"{_address(source.storage)}/"):
-            raise ConfigError(
-                f"{place.describe('')} is the parent's own, or inside it. Put the fork beside it."
-            )
     at = checks.whole("at", at, minimum=0) if isinstance(at, Integral) else at
     name = monitor.name if isinstance(monitor, Monitor) else monitor
-    request = _Request(source, at, name if at == "best" else None, target.resolve(), apart)
+    request = ForkRequest(source, at, name if at == "best" else None, target.resolve(), apart)
+    request.check_place()
     if request.is_made(target):
         return target
-    workshop = request.target.with_name(f".{request.target.name}.forking")
-    try:
-        with lock.turn_in(workshop):
-            if not request.is_made(target):
-                request.make(workshop)
-    except OSError as error:
-        raise RunFolderError(
-            f"cannot fork {request.asked[0]} into {target}: {error}. The parent is as it was. "
-            "Check the free space and permissions, and try again."
-        ) from error
-    finally:
-        with suppress(OSError):  # another caller has its turn, and will do this
-            (workshop / lock.LOCK_NAME).unlink()
-            workshop.rmdir()
-    return target
+    return request.carry_out(target)
 
 
 def _address(storage: Storage) -> str:
@@ -92,18 +74,50 @@ def _address(storage: Storage) -> str:
 
 
 @frozen
-class _Request:
-    """One call of `fork`. `apart` is the fork's storage, if it has one."""
+class ForkRequest:
+    """One call of `fork`. `apart` is the fork's storage, if it has one.
+
+    `stand_in` is a run that has repeated the parent's steps, and has the checkpoint that it lacks.
+    """
 
     source: Catalog
     at: int | str
     monitor: str | None
     target: Path
     apart: Catalog | None
+    stand_in: Catalog | None = None
+
+    @property
+    def _holder(self) -> Catalog:
+        return self.stand_in or self.source
 
     @property
     def asked(self) -> tuple[str, str]:
         return self.source.storage.describe("").rstrip("/"), str(self.at)
+
+    def check_place(self) -> None:
+        for place in (LocalStorage(self.target), *([self.apart.storage] if self.apart else [])):
+            if f"{_address(place)}/".startswith(f"{_address(self.source.storage)}/"):
+                raise ConfigError(
+                    f"{place.describe('')} is the parent's own, or in it. Put the fork beside it."
+                )
+
+    def carry_out(self, target: Path) -> Path:
+        workshop = self.target.with_name(f".{self.target.name}.forking")
+        try:
+            with lock.turn_in(workshop):
+                if not self.is_made(target):
+                    self.make(workshop)
+        except OSError as error:
+            raise RunFolderError(
+                f"cannot fork {self.asked[0]} into {target}: {error}. The parent is as it was. "
+                "Check the free space and permissions, and try again."
+            ) from error
+        finally:
+            with suppress(OSError):  # another caller has its turn, and will do this
+                (workshop / lock.LOCK_NAME).unlink()
+                workshop.rmdir()
+        return target
 
     def is_made(self, folder: Path) -> bool:
         # In this order, since another caller may put the fork there at any moment.
@@ -149,7 +163,7 @@ class _Request:
                 self._check_same(made, apart.describe(""))
                 Mirror(apart).fetch(folder)  # another machine made it
             else:
-                self._finish(folder, *self.source.decide(partial(self._copy_checkpoints, folder)))
+                self._finish(folder, *self._holder.decide(partial(self._copy_checkpoints, folder)))
             with suppress(FileNotFoundError):
                 self.target.rmdir()
             folder.rename(self.target)
@@ -181,20 +195,21 @@ class _Request:
             if why := self._copy(held, catalog) if held and is_there else "it is gone":
                 lost[name] = why
         # A best that the parent has replaced is not the fork's. One that it has lost still is.
-        latest = next((self.source.facts() if lost else facts).own(), origin)
+        latest = next((self._holder.facts() if lost else facts).own(), origin)
         bests = {each.checkpoint for each in latest.state.best.values()}
         for name in (each for each in lost if each in bests):
             warnings.warn(f"the fork lacks {name}, its best so far: {lost[name]}", stacklevel=6)
         monitor = self.monitor or (best_score(facts, None)[0] if self.at == "best" else None)
         where = address, origin.name, origin.state.step, self.asked
         lacks = tuple(name for name in lost if name not in bests)
-        return origin, Parent(*where, mark, facts.lineage.latest or "", monitor, lacks)
+        segment = (self.source.facts() if self.stand_in else facts).lineage.latest
+        return origin, Parent(*where, mark, segment or "", monitor, lacks)
 
     def _copy(self, manifest: Manifest, catalog: Catalog) -> str | None:
         """Returns what went wrong, if it is the checkpoint's own fault."""
         try:
             if catalog.entry(manifest.name) is None:
-                catalog.copy_from(self.source, manifest)
+                catalog.copy_from(self._holder, manifest)
         except (DamagedCheckpointError, FileNotFoundError) as error:
             catalog.clean_up(manifest.name)
             is_gone = isinstance(error, FileNotFoundError)
@@ -203,7 +218,7 @@ class _Request:
 
     def _finish(self, folder: Path, origin: Manifest, made: Parent) -> None:
         apart = self.apart.storage if self.apart else None
-        inherit_logs(self.source, origin, folder, made.mark, apart.describe("") if apart else None)
+        inherit_logs(self._holder, origin, folder, made.mark, apart.describe("") if apart else None)
         if apart:
             Mirror(apart).send(folder)
             apart.replace(FILE_NAME, made.to_bytes())

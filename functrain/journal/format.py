@@ -11,7 +11,8 @@ A line is an event, `{"event": name, ...its fields}`, or a *note*, `{"record": k
     time      where the time has gone, as in each start and end, at the Unix time `at`.
     log       `values` were logged at `step`, while the run was at `run_step`. It has a `number`
               within its `segment`. A text or a picture is the name of a file in `MEDIA`.
-    feed      the place of a feed, where the start's `feeds` lack it or no longer hold.
+    feed      the place of a feed's first batch in this start, and of each that does not follow
+              evenly from that. It has the feed's `number`, and marks of its `order` and `content`.
     end       the runner closed. It has the final state.
 
 A position is a segment and a count of its events. A segment that resumes from a checkpoint has
@@ -73,6 +74,7 @@ BUILT_IN_EVENTS: Mapping[str, type] = {
         events.EpochEnded,
         events.Interrupted,
         events.Diverged,
+        events.BatchesSkipped,
         events.Failed,
         events.RunEnded,
         events.CheckpointsRemoved,
@@ -190,6 +192,8 @@ def built_in_event(name: str, fields: Mapping[str, Any]) -> Event:
     if type(event) is StepEnded:
         is_sound = type(event.seconds) in (int, float) and abs(float(event.seconds)) < 1e18
         is_sound &= all(type(each) is int and each >= 0 for each in event.counts.values())
+    elif type(event) is events.BatchesSkipped:
+        is_sound = type(event.steps) is int and event.steps > 0
     elif type(event) is Measured:
         is_sound = type(event.step) is int and type(event.lr) in (int, float, type(None))
     else:

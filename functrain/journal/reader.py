@@ -179,7 +179,8 @@ class BadLine(ValueError):
 class Segment:
     """One start of the runner: its first line, and how many events belong to the history.
 
-    `rollbacks` have the segment's counts of events and steps, and the checkpoint. `damage` is its
+    `rollbacks` have the segment's counts of events and steps, and the checkpoint.
+    `places` are its feeds' notes. `damage` is its
     first bad line, at which the counts end. It `is_synced_past` that line if a save or an end
     follows, so that no power cut can be the cause.
     """
@@ -190,6 +191,7 @@ class Segment:
     steps: int = 0
     end: tuple[int, Mapping[str, Any]] | None = None
     rollbacks: list[tuple[int, int, str]] = Factory(list)
+    places: list[Mapping[str, Any]] = Factory(list)
     damage: BadLine | None = None
     is_synced_past: bool = False
 
@@ -202,6 +204,8 @@ class Segment:
             self.steps += fields["event"] == "StepEnded"
         elif kind == "mark" and (written := fields["position"]["events"]) != self.events:
             self.damage = _miscounted(number, written, self.events, "events")
+        elif kind == "feed":
+            self.places.append(fields)
         elif kind == "restored" and fields.get("weights_only") is False:
             self.rollbacks.append((self.events, self.steps, str(fields.get("checkpoint"))))
         elif kind == "end":

@@ -20,7 +20,16 @@ Line = Mapping[str, Any]
 _MOST_RATES = 1000
 _RATE_TOLERANCE = 1e-6  # a rate may be kept in float32
 # After these the loop, or the runner, goes on by itself as it did the first time.
-_TURNS = {"StepEnded", "EpochEnded", "Told", "StageEnded", "RunEnded", "Failed", "Diverged"}
+_TURNS = {
+    "StepEnded",
+    "EpochEnded",
+    "Told",
+    "StageEnded",
+    "RunEnded",
+    "Failed",
+    "Diverged",
+    "BatchesSkipped",
+}
 _CAUSES = {
     "rate": "a scheduler that is not in objects, or a schedule that keeps a counter of its own",
     "loss": (

@@ -10,7 +10,7 @@ from functrain.policies.checkpoints import (
 )
 from functrain.policies.combinators import average_weights, request, when
 from functrain.policies.evaluation import check_monitors, evaluate
-from functrain.policies.guards import recover, stop_on_nonfinite
+from functrain.policies.guards import recover, skip_batches, stop_on_nonfinite
 from functrain.policies.logs import log_metrics, log_statistics, trace
 from functrain.policies.rates import follow_schedule, reduce_on_plateau, step_scheduler
 from functrain.policies.staging import stages
@@ -33,6 +33,7 @@ __all__ = [
     "request",
     "restore_best",
     "save_on_error",
+    "skip_batches",
     "stages",
     "step_scheduler",
     "stop_after",

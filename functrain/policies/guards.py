@@ -8,7 +8,7 @@ from attrs import frozen
 
 from functrain.core import checks
 from functrain.core.checks import counted
-from functrain.core.declaration import GUARD, Declaration
+from functrain.core.declaration import GUARD, SKIPS, Declaration
 from functrain.core.effects import Log, Restore, Save, Transition
 from functrain.core.events import (
     DIVERGED,
@@ -18,12 +18,13 @@ from functrain.core.events import (
     Measured,
     RunStarted,
     StageStarted,
+    StepEnded,
 )
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState, replace, step_of
 from functrain.core.toolkit import scale_rate
 from functrain.core.triggers import Condition, check_trigger
-from functrain.errors import MonitorError
+from functrain.errors import ConfigError, MonitorError
 
 
 def _read(event: Measured, name: str) -> float:
@@ -217,3 +218,45 @@ def recover(
         checks.whole("max_tries", max_tries),
         checks.number("rate_factor", rate_factor, above=0, maximum=1),
     )
+
+
+@frozen
+class SkipBatches:
+    after: int
+    steps: int
+
+    @property
+    def _slot(self) -> str:
+        return f"{SKIPS}{self.after}"
+
+    @property
+    def declaration(self) -> Declaration:
+        # No trigger, since a stage would count that from its own start.
+        return Declaration(events=[RunStarted, StepEnded], memory=[self._slot])
+
+    def __call__(self, state: TrainState, event: Event) -> Transition:
+        if state.step < self.after or not isinstance(event, RunStarted | StepEnded):
+            return state, ()
+        done = state.slot(self._slot, 0)
+        if state.step == self.after and done < self.steps:
+            state = replace(state, skipping=state.skipping + self.steps - done)
+            return state.with_slot(self._slot, self.steps), ()
+        if done < self.steps and isinstance(event, RunStarted):
+            raise ConfigError(
+                f"skip_batches(after={self.after}) comes too late, as the run is at step "
+                f"{state.step}. Go back with functrain.rewind(..., to={self.after}) first."
+            )
+        return state, ()
+
+
+def skip_batches(*, after: int, steps: int = 1) -> Policy:
+    """Once the run is at the step `after`, pass over the data of the next `steps` steps.
+
+    The steps themselves are taken, with the data that follows. It needs a `Feed`, which loads what
+    it passes over. `after` counts from the run's start, also inside a stage.
+
+    >>> from functrain import testing
+    >>> testing.simulate(skip_batches(after=1, steps=3), steps=2, steps_per_epoch=9).state.batch
+    5
+    """
+    return SkipBatches(checks.whole("after", after, minimum=0), checks.whole("steps", steps))

@@ -7,6 +7,7 @@ run's state. Each is compared with what was saved as soon as that can be right:
     at its first read    all the rest, since a loop or the load may first change its dataset
 """
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -17,19 +18,23 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from functrain.checkpoint.resume_plan import ResumePlan
 from functrain.core.checks import counted
-from functrain.core.declaration import declaration_of
+from functrain.core.declaration import SKIPS, declaration_of
 from functrain.core.events import EpochEnded, RunStarted
 from functrain.core.reducer import Policy, reduce
+from functrain.core.serialize import encode
 from functrain.core.state import TrainState
 from functrain.core.triggers import amounts_in
 from functrain.data import parts
 from functrain.data.feed import Feed
 from functrain.data.readers import READERS
 from functrain.distributed.ranks import Ranks
+from functrain.errors import ConfigError
 from functrain.serialization.objects import Cursor
 from functrain.tensors.rng import derive_seed, peek_seed
 
 Saved = Mapping[str, Any]
+
+_NO_FEED_TO_SKIP = "a policy skips batches, and the loop reads no feed. Use runner.batches(loader)."
 
 
 class Hooks(NamedTuple):
@@ -39,8 +44,9 @@ class Hooks(NamedTuple):
     state: Callable[[], TrainState | None]
     refuse_resume: Callable[[Sequence[str]], None]
     refuse_data: Callable[[Sequence[str]], None]
-    #: Hears of a feed that was taken up after the start, and of its place.
-    take_up: Callable[[Feed, Saved], None]
+    #: Hears of a feed that was taken up after the start.
+    take_up: Callable[[Feed], None]
+    note_place: Callable[[Saved], None]
 
 
 def without_a_position(
@@ -76,6 +82,8 @@ class Feeds(Cursor):
         self._new_at, self._comes_and_goes = (-1, 0), False
         self._hooks: Hooks | None = None
         self._has_stepped = False
+        self._numbers: weakref.WeakKeyDictionary[Feed, int] = weakref.WeakKeyDictionary()
+        self._new_numbers = itertools.count()
         #: What was saved of each known feed, and of others that no feed has claimed so far.
         self._saved: dict[Feed, Saved] = {}
         self._unclaimed: list[Saved] = []
@@ -259,7 +267,7 @@ class Feeds(Cursor):
                 hooks.refuse_resume(problems)
             feed._begin_anew(saved, state)
         if is_new or problems:
-            hooks.take_up(feed, _of_any_rank(feed._place(state)))
+            hooks.take_up(feed)
         if not is_known:
             self._comes_and_goes |= self._has_stepped and not state.batch
             self._later = [*(each for each in self._later if each()), weakref.ref(feed)]
@@ -280,6 +288,18 @@ class Feeds(Cursor):
         reads = ((each, each.get("read", now)) for each in self._unclaimed)
         return [each for each, (step, stage) in reads if step >= now[0] and stage == state.stage]
 
+    def note_place(self, feed: Feed, place: Saved) -> None:
+        if self._hooks is not None:
+            number = self._numbers.setdefault(feed, next(self._new_numbers))
+            self._hooks.note_place(encode({"number": number, **place}))
+
+    def skipped(self, state: TrainState) -> int:
+        """How many steps' data the feed has passed over, since it was read for this state."""
+        for feed in self._all():
+            if feed._skipped[0] == (feed._position_at(state), state.skipping):
+                return feed._skipped[1]
+        return 0
+
     def object_to(self, problems: Sequence[str]) -> None:
         assert self._hooks is not None
         self._hooks.refuse_data(problems)
@@ -294,6 +314,9 @@ class Feeds(Cursor):
             problems, refuse = self._for_no_feed(), self._hooks.refuse_resume
             self._ranks.all_do(lambda: refuse(problems) if problems else None)
         self._has_stepped = self._is_told = True
+        skips = any(each.startswith(SKIPS) for each in declaration_of(self._policy).manages)
+        if skips and not self._ranks.any(self._all()):
+            raise ConfigError(_NO_FEED_TO_SKIP)
 
     def gave_fillers(self, step: int) -> bool:
         """Whether all that this rank was given for the step after `step` was fillers."""

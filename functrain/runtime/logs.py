@@ -32,11 +32,16 @@ class Logs:
     """On the other ranks it is never opened, and has no journal or `mailbox`."""
 
     def __init__(
-        self, trackers: Iterable[Tracker] | None, *, is_main: bool, is_signalled: Callable[[], bool]
+        self,
+        trackers: Iterable[Tracker] | None,
+        *,
+        is_main: bool,
+        is_signalled: Callable[[], bool],
+        waited: Callable[[], float],
     ) -> None:
         self._trackers = Broadcast(trackers, active=is_main, is_signalled=is_signalled)
         self._in_order = InOrder(self._send)
-        self.throughput = Throughput(TrainState())
+        self.throughput, self._waited = Throughput(TrainState()), waited
         self.mailbox: Mailbox | None = None
         self._journal: Journal | None = None
         # What has been accepted in all of the run's starts: a step, a name and a text.
@@ -86,7 +91,7 @@ class Logs:
         elif type(event) is not StepEnded:
             journal.flush()  # a user's event may be mutable, so it cannot wait
             if type(event) is RunStarted:
-                self.throughput = Throughput(state)
+                self.throughput = Throughput(state, self._waited)
             if (news := (state.best, state.stages, len(self._accepted))) != self._outlined:
                 self._outlined = news
                 more = {"machine": this_machine(), "accepted": self._accepted}

@@ -18,6 +18,7 @@ from functrain.core.counts import Count
 from functrain.core.declaration import is_declared
 from functrain.core.driver import Driver
 from functrain.core.events import (
+    BatchesSkipped,
     Diverged,
     EpochEnded,
     Evaluated,
@@ -35,7 +36,6 @@ from functrain.core.reducer import Policy, check_policy, members
 from functrain.core.serialize import to_plain
 from functrain.core.state import TrainState, step_name
 from functrain.data.feed import Feed
-from functrain.data.observer import OBSERVER
 from functrain.distributed import progress
 from functrain.errors import CheckpointError, ConfigError, DataError
 from functrain.runtime import commands
@@ -70,7 +70,7 @@ class Run:
         self.world = RealWorld(policy, lock.local(folder), options, host, self._signals)
         self.ranks = self.world.ranks
         self._watchdog = Watchdog(options.stall_seconds, self.ranks, self._steps_taken)
-        self._observer = OBSERVER.get()
+        self._observer = self.world.observer
         self._next_progress, self._has_stepped, self._checked_save = 0.0, False, -1
         self.driver: Driver | None = None
         self.phase = "new"
@@ -174,6 +174,8 @@ class Run:
             )
         if not self._has_stepped:
             self._after_first_step(state)
+        if state.skipping:
+            self._note_skipped(driver)
         if self.ranks.size > 1:
             world.feeds.end_round()
         sync, rescue, divergence = world.sync, world.rescue, world.divergence
@@ -204,9 +206,23 @@ class Run:
                 self.log,
             )
             state = self._follow_up(driver)
-        if self._observer and self._observer.see_step(state, world.objects, metrics or {}, rate):
-            return driver.dispatch(Interrupted("check_resume"))
-        return state
+        if self._observer is None:
+            return state
+        for told in self._observer.commands_at(state.step):
+            state = driver.dispatch(told)
+        if cause := self._observer.see_step(state, world.objects, metrics or {}, rate):
+            self._interrupt(driver, cause, must_save=self._observer.needs_a_checkpoint)
+        return driver.state
+
+    def _note_skipped(self, driver: Driver) -> None:
+        self.world.live_check.last_step = 0  # the skip may be newer than the steps that it repeats
+        if steps := self.ranks.max(self.world.feeds.skipped(driver.state)):
+            driver.dispatch(BatchesSkipped(steps))
+
+    def _interrupt(self, driver: Driver, cause: str, *, must_save: bool) -> None:
+        state, world = driver.dispatch(Interrupted(cause)), self.world
+        if must_save and world.rescue.saved_step != state.step and not world.diverged(state):
+            world.save(state, f"{step_name(state.step)}-interrupted", "resumable")
 
     def _after_first_step(self, state: TrainState) -> None:
         world, self._has_stepped = self.world, True
@@ -255,10 +271,8 @@ class Run:
         try:
             yield
         except ConfigError:
-            if (rescue := self.world.rescue).all_can_save(driver.state, "refused"):
-                state = driver.dispatch(Interrupted("a refusal"))
-                if rescue.saved_step != state.step and not self.world.diverged(state):
-                    self.world.save(state, f"{step_name(state.step)}-interrupted", "resumable")
+            if self.world.rescue.all_can_save(driver.state, "refused"):
+                self._interrupt(driver, "a refusal", must_save=True)
             raise
 
     def save_before(self, error: Exception) -> None:
@@ -290,6 +304,8 @@ class Run:
             return self.step(driver.state, counts)
         if isinstance(event, Evaluated):
             self.world.scored.end(event.metrics, was_watched=False)
+        if isinstance(event, EpochEnded) and driver.state.skipping and driver.state.healthy:
+            self._note_skipped(driver)
         progress.tick()
         if self.world.live_check.has_had(event, driver.state.step):
             return driver.state

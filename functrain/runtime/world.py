@@ -48,6 +48,7 @@ from functrain.core.state import Kind, TrainState
 from functrain.core.values import EMPTY
 from functrain.core.world import Unperformed, best_to_restore
 from functrain.data.feed import Feed
+from functrain.data.observer import OBSERVER
 from functrain.distributed import progress
 from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError, DataError, InexactResume, ResumeWarning
@@ -133,6 +134,7 @@ class RealWorld:
             options.trackers,
             is_main=self.ranks.is_main,
             is_signalled=lambda: bool(signals.received),
+            waited=lambda: self.feeds.waited,
         )
         self._consent = options.consent(folder, self._config)
         self.setup = Setup(
@@ -145,6 +147,7 @@ class RealWorld:
             self.objects, self.optimizers, options.handlers, self.logs, self.ranks
         )
         self.scored = Scored(self.objects)
+        self.observer = OBSERVER.get()
         self.feeds = Feeds(self.own, policy, self.ranks, is_hosted=host.payload is not None)
         self.timesheet = Timesheet(lambda: self.feeds.waited)
         self._end = unix_time(options.deadline)
@@ -273,7 +276,6 @@ class RealWorld:
     def _prepare_logs(self, plan: ResumePlan) -> None:
         apart = self._storage_apart()
         details = {"ranks": self.ranks.size, "storage": apart, **self._provenance.summary()}
-        details["feeds"] = self.feeds.places(plan.state)
         self.timesheet.resume(self.root, plan)
         self.logs.prepare(str(plan.lineage.latest), plan, details | self.timesheet.note())
 
@@ -313,16 +315,23 @@ class RealWorld:
                 raise DataError(f"{'. '.join(problems)}.\nTo go on all the same:   {way_out}")
             self.logs.note_accepted(changes)
 
-        def take_up(feed: Feed, place: Mapping[str, Any]) -> None:
+        def take_up(feed: Feed) -> None:
             self.setup.refuse(self._layout.objections([feed]))
-            self.logs.note("feed", **place)
             if feed._has_changed:
                 self.live_check.last_step = 0
 
         def loops_state() -> TrainState | None:
             return None if self.setup.is_aside else state()
 
-        self.feeds.watch(Hooks(loops_state, refuse_resume, refuse_data, take_up))
+        self.feeds.watch(
+            Hooks(
+                loops_state,
+                refuse_resume,
+                refuse_data,
+                take_up,
+                lambda place: self.logs.note("feed", **place),
+            )
+        )
 
     def _object_as_inexact(self, text: str) -> None:
         change, options = Change("inexact", text), self._options
@@ -375,6 +384,8 @@ class RealWorld:
         if type(event) is Measured:
             if event.step <= self.live_check.last_step:
                 self.live_check.see(event)
+            if self.observer is not None:
+                self.observer.see_metrics(event)
             if self.divergence is not None:
                 self.divergence.see(event)
         elif type(event) is not StepEnded:

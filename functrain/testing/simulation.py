@@ -178,6 +178,9 @@ def simulate(
         if taken == limit or (limit is None and scores is not None and not answers.are_left):
             driver.catch_up()
             break
+        if state.skipping:
+            run.skip(epoch_length)
+            continue
         if limit is None and taken == _MOST_STEPS:
             raise ConfigError(
                 f"the policy has not stopped after {_MOST_STEPS:,} steps. Add "

@@ -11,7 +11,15 @@ from functrain.core.counts import amounts, split_counts
 from functrain.core.declaration import declaration_of
 from functrain.core.driver import Driver
 from functrain.core.effects import Effect, EnterStage, Evaluate, Restore, SetRate
-from functrain.core.events import Evaluated, Event, Interrupted, Measured, StepEnded, TrialEvaluated
+from functrain.core.events import (
+    BatchesSkipped,
+    Evaluated,
+    Event,
+    Interrupted,
+    Measured,
+    StepEnded,
+    TrialEvaluated,
+)
 from functrain.core.reducer import Policy
 from functrain.core.state import TrainState
 from functrain.core.values import flatten
@@ -74,6 +82,11 @@ class MemoryRun:
         if step % self._sync_every == 0:
             self.fetch()
         self.driver.step(StepEnded(seconds, counts=amounts(counts)))
+
+    def skip(self, epoch_length: float) -> None:
+        """As a feed would, up to the epoch's end."""
+        state = self.driver.state
+        self.driver.dispatch(BatchesSkipped(int(min(state.skipping, epoch_length - state.batch))))
 
     def fetch(self) -> None:
         self.ready += self._waiting

@@ -25,10 +25,14 @@ def summary(state: TrainState, locate: Callable[[str], str], resumable: str | No
 
 
 class Throughput:
-    """Steps and counts a second since the last reading, less the time to evaluate and save."""
+    """Steps and counts a second since the last reading, less the time to evaluate and save.
 
-    def __init__(self, state: TrainState) -> None:
+    `waited` gives the seconds for which the loop has waited for data so far.
+    """
+
+    def __init__(self, state: TrainState, waited: Callable[[], float] = float) -> None:
         self._last, self._since = state, perf_counter()
+        self._waited, self._waited_before = waited, waited()
 
     def exclude(self, seconds: float) -> None:
         self._since += seconds
@@ -40,7 +44,13 @@ class Throughput:
         done = {name: total - last.counts.get(name, 0) for name, total in state.counts.items()}
         done["steps"], seconds = state.step - last.step, now - self._since
         self._last, self._since = state, now
-        return {f"throughput/{unit}_per_second": each / seconds for unit, each in done.items()}
+        pace = {f"throughput/{unit}_per_second": each / seconds for unit, each in done.items()}
+        if waited := self._waited():
+            pace["throughput/data_wait_fraction"] = min(
+                (waited - self._waited_before) / seconds, 1.0
+            )
+            self._waited_before = waited
+        return pace
 
 
 class Summary(Tracker):

@@ -167,6 +167,10 @@ class _Rehearsal(MemoryRun):
             if state.batch >= epoch:
                 state = driver.dispatch(EpochEnded())
                 continue
+            if state.skipping:
+                self.skip(epoch)
+                state = driver.state
+                continue
             if state.step >= most:
                 raise ConfigError(
                     f"the policy has no limit, and has not stopped after {most:,} steps"

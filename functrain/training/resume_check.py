@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from functrain.core import checks
+from functrain.core.events import Measured, Told
 from functrain.core.state import TrainState
-from functrain.data.observer import OBSERVER
+from functrain.data.observer import OBSERVER, Stopped
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, InexactResume, ProgramChanged
 from functrain.tensors import rng
@@ -57,11 +58,9 @@ def check_resume(job: Callable[[Path], object], *, stops: Iterable[int] | None =
         ranks.on_each(lambda: _compare(unbroken, stopped))
 
 
-class _Stopped(BaseException):
-    """Ends the job, as the exit after a signal would."""
-
-
 class _Watch:
+    needs_a_checkpoint = False
+
     def __init__(self, folder: Path, stops: set[Place]) -> None:
         self._folder, self._stops = folder, stops
         self.seen: dict[Place, Observation] = {}
@@ -78,7 +77,7 @@ class _Watch:
             for start in range(len(self._stops) + 1):
                 # A new process has other streams too, until the job or a resume sets them.
                 rng.seed_host(rng.derive_seed("check_resume", start))
-                with suppress(_Stopped):
+                with suppress(Stopped):
                     job(self._folder)
                     return
         finally:
@@ -111,7 +110,7 @@ class _Watch:
 
     def see_step(
         self, state: TrainState, objects: Mapping[str, Any], metrics: Mapping[str, Any], rate: Any
-    ) -> bool:
+    ) -> str | None:
         place = self._run, state.step
         self._note(place, observations.of_step(self._batches, rate, metrics), state, objects)
         self._batches.clear()
@@ -120,11 +119,17 @@ class _Watch:
             self.epoch_ends.append((self._run, state.step - 1))
         self._is_stopping = place in self._stops and not state.stopped
         self._stops.discard(place)
-        return self._is_stopping
+        return "check_resume" if self._is_stopping else None
+
+    def see_metrics(self, event: Measured) -> None:
+        """It has seen them with their step."""
+
+    def commands_at(self, step: int) -> Sequence[Told]:
+        return ()
 
     def see_end(self, state: TrainState, objects: Mapping[str, Any]) -> None:
         if self._is_stopping:
-            raise _Stopped
+            raise Stopped
         if (self._run, None) not in self.seen:  # a finished run may be entered again
             self._note((self._run, None), {}, state, objects)
 

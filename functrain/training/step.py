@@ -1,6 +1,6 @@
 """One optimizer update for an ordinary module and its optimizers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -47,6 +47,7 @@ def train_step(
     clip_parameters: Iterable[torch.Tensor] | None = None,
     precision: str = "fp32",
     skip_nonfinite: bool = False,
+    skip_if: Callable[[Mapping[str, Any]], Any] | None = None,
     on_gradients: Callable[[nn.Module], object] | None = None,
     group: Any = None,
 ) -> Callable[[Any], dict[str, Any]]:
@@ -71,6 +72,8 @@ def train_step(
             checkpointed in the optimizer's state.
         skip_nonfinite: Leave weights and buffers alone if the loss or a gradient is not finite,
             and report "skipped". Like fp16, this waits for the device once a step.
+        skip_if: Skip those updates, and any for which this function of the metrics is true on some
+            rank, as in `lambda metrics: metrics["grad_norm"] > 10`. The metrics stay as measured.
         on_gradients: Called with the model once an update, after unscaling and before clipping.
         group: The data-parallel ranks, as a process group or a mesh. By default those over which
             DDP or FSDP averages the model's gradients.
@@ -85,6 +88,8 @@ def train_step(
         raise ConfigError(f"model must be a torch Module, got a {type(model).__name__}")
     optimizers = OptimizerList(optimizer, model)
     checks.function("loss_fn", loss_fn, "a function (model, batch) -> loss")
+    if skip_if is not None:
+        checks.function("skip_if", skip_if, "a function of the step's metrics")
     if on_gradients is not None:
         checks.function("on_gradients", on_gradients, "a function of the model")
     if clip_parameters is not None and clip_norm is None and clip_value is None:
@@ -103,6 +108,7 @@ def train_step(
         None if clip_parameters is None else list(clip_parameters),
         autocast_dtype(precision),
         checks.flag("skip_nonfinite", skip_nonfinite),
+        skip_if,
         on_gradients,
         ranks if ranks is not None and dist.get_world_size(ranks) > 1 else None,
         division,
@@ -121,6 +127,7 @@ class _Step:
     clip_parameters: list[torch.Tensor] | None
     dtype: torch.dtype | None
     skip_nonfinite: bool
+    skip_if: Callable[[Mapping[str, Any]], Any] | None
     on_gradients: Callable[[nn.Module], object] | None
     ranks: Any
     division: Division
@@ -156,7 +163,7 @@ class _Step:
             parameter.grad = None
         if self.ranks is not None:
             self._check_unfrozen(parameters)
-        may_skip = self.skip_nonfinite or self.scaler is not None
+        may_skip = self.skip_nonfinite or self.scaler is not None or self.skip_if is not None
         # A NaN in the forward pass gets into BatchNorm's statistics, update or no update.
         kept = [(each, each.clone()) for each in self.model.buffers()] if may_skip else ()
 
@@ -191,6 +198,7 @@ class _Step:
 
         if may_skip or skip:
             skip = skip or not (norm.isfinite() & metrics["loss"].to(norm.device).isfinite())
+            skip = self._any_rank(self.skip_if(metrics)) or skip if self.skip_if else skip
             metrics[SKIPPED] = float(skip)
         if skip:
             for buffer, before in kept:
@@ -202,6 +210,11 @@ class _Step:
             self.scaler.update()
         # Last, so that a count on the device is waited for only once all the work is queued.
         return metrics | self._total(counted) if counted[0] else metrics
+
+    def _any_rank(self, flag: Any) -> bool:
+        for ranks in (*([self._hosts()] if self.ranks else []), *self.division.peers):
+            flag = ranks.any(flag)
+        return bool(flag)
 
     def _total(self, counted: list[Counts]) -> Counts:
         if self.division.data is None and not self.division.peers:

@@ -166,14 +166,14 @@ def test_a_feed_that_no_one_has_named_follows_a_change_or_is_refused(tmp_path):
     assert sorted(run(rows(14), epochs=2, accept=["data"])) == list(range(14))
     notes = [json.loads(line) for line in (tmp_path / "journal.jsonl").read_text().splitlines()]
     last = [each for each in notes if each.get("record") == "feed"][-1]
-    assert (last["step"], last["batch"], last["runs"], last["layout"]["length"]) == (10, 2, [], 14)
+    assert (last["step"], last["runs"], last["layout"]["length"]) == (10, [], 14)
 
 
 def test_the_journal_has_each_starts_seed_and_layout(tmp_path):
     start(tmp_path, ft.Feed(rows(), seed=5, accumulate=2), steps=2)
     start(tmp_path, rows(batch=3), steps=3)
     notes = [json.loads(line) for line in (tmp_path / "journal.jsonl").read_text().splitlines()]
-    feeds = [each["feeds"]["functrain.feed"] for each in notes if each.get("record") == "start"]
+    feeds = [each for each in notes if each.get("record") == "feed"]
     assert [
         (e["layout"]["seed"], e["layout"]["batch_size"], e["size"], e["runs"]) for e in feeds
     ] == [

@@ -39,6 +39,8 @@ def really(folder, policy, scores, losses, sync_every, events):
     scores, losses, events, rates, seen = iter(scores), iter(losses), dict(events), [], []
 
     def witness(state, event):
+        if event == ft.RunStarted():
+            seen.clear()  # a resume may first ask the policy whether it would train on
         seen.append((state, event))
         return state, ()
 
@@ -53,6 +55,7 @@ def really(folder, policy, scores, losses, sync_every, events):
         evaluate=evaluate,
         trackers=[],
         sync_every=sync_every,
+        accept=["data"],  # it finds its own place in an epoch
     )
     with suppress(ZeroDivisionError), runner:
         state = runner.start()
