@@ -15,7 +15,7 @@ from functrain.core.values import EMPTY
 from functrain.errors import CheckpointError, DamagedCheckpointError
 from functrain.serialization.layout import LARGEST_MANIFEST, files_of
 
-FORMAT = 2
+FORMAT = 3
 _ENDING = b',\n"checksum": "%b"\n}\n'
 
 

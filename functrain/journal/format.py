@@ -15,6 +15,8 @@ A line is an event, `{"event": name, ...its fields}`, or a *note*, `{"record": k
               evenly from that. It has the feed's `number`, and marks of its `order` and `content`.
     end       the runner closed. It has the final state.
 
+Format 3 added accepted, time, log and feed, and the events Diverged and BatchesSkipped.
+
 A position is a segment and a count of its events. A segment that resumes from a checkpoint has
 that position as its `parent`. The run's true history is therefore the last segment, preceded by
 that many events of its parent, and so on back. Events past that point were undone by a crash, and
@@ -35,7 +37,7 @@ from functrain.core.serialize import DEEPEST, encode, nests_too_deeply
 from functrain.core.values import freeze, record_fields
 from functrain.errors import StateError
 
-FORMAT = 2
+FORMAT = 3
 FILE_NAME = "journal.jsonl"
 #: The folders beside it: for what is logged as files, and for how far each service has read.
 MEDIA, BOOKMARKS = "media", "trackers"

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import attrs
@@ -107,12 +108,8 @@ def test_after_a_fallback_no_table_entry_lacks_its_file(tmp_path):
 @pytest.mark.parametrize("file", ["checkpoints/step-00000002/manifest.json", "journal.jsonl"])
 def test_a_newer_format_is_refused_by_name_and_left_alone(folder, file):
     text = (folder / file).read_text()
-    (folder / file).write_text(
-        text.replace('"format": 2', '"format": 7', 1).replace(
-            '"format":2,"time"', '"format":7,"time"'
-        )
-    )
-    with pytest.raises(FormatVersionError, match=r"format version 7.*up to version 2"):
+    (folder / file).write_text(re.sub(r'"format": ?3', '"format":7', text))
+    with pytest.raises(FormatVersionError, match=r"format version 7.*up to version 3"):
         Toy(folder).run(1)
     assert steps_on_disk(folder) == [1, 2]
 

@@ -284,7 +284,7 @@ def test_a_spoiled_line_is_named(plain_run, tmp_path, line, cause):
 
 
 def test_a_journal_of_a_newer_format_is_refused(plain_run, tmp_path):
-    path = edited(plain_run, tmp_path, lambda lines: [lines[0].replace(":2,", ":3,", 1)])
+    path = edited(plain_run, tmp_path, lambda lines: [lines[0].replace(":3,", ":4,", 1)])
     with pytest.raises(FormatVersionError, match="Upgrade"):
         history.read(path)
 

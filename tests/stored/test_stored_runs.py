@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from torch.utils.data import DataLoader
 
 import functrain as ft
 from functrain import history
@@ -17,12 +18,14 @@ STORED = sorted(path for path in runs.HERE.glob("format-*/*") if path.name != "f
 
 
 def test_the_current_formats_have_a_stored_run():
-    assert (manifest.FORMAT, serialize.FORMAT, journal.FORMAT) == (2, 2, 2)
+    assert (manifest.FORMAT, serialize.FORMAT, journal.FORMAT) == (3, 2, 3)
     assert [f"{path.parent.name}/{path.name}" for path in STORED] == [
         "format-1/plain",
         "format-1/sharded",
         "format-2/plain",
         "format-2/sharded",
+        "format-3/plain",
+        "format-3/sharded",
     ]
 
 
@@ -71,8 +74,16 @@ def test_feeds_give_the_order_and_augmentation_of_the_first_release():
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_a_stored_feed_goes_on_with_its_next_row_and_its_count(tmp_path):
-    folder = shutil.copytree(runs.HERE / "format-2/fed", tmp_path / "run")
+@pytest.mark.parametrize("number", [2, 3])
+def test_a_stored_feed_goes_on_with_its_next_row_and_its_count(tmp_path, number):
+    folder = shutil.copytree(runs.HERE / f"format-{number}/fed", tmp_path / "run")
     state, rows = runs.read_rows(folder, 3, 12)
     assert (state.step, state.counts) == (5, {"tokens": 12})
     assert rows == runs.read_rows(tmp_path / "whole", 2, 12, seed=0)[1][6:]
+
+
+def test_a_stored_journal_tells_each_steps_batch(tmp_path):
+    folder = shutil.copytree(runs.HERE / "format-3/fed", tmp_path / "run")
+    loader = DataLoader(range(12), 2, shuffle=True)
+    found = [row for step in (1, 2, 3) for row in ft.batch_at(folder, loader, step).indices]
+    assert found == runs.read_rows(tmp_path / "whole", 2, 6, seed=0)[1]
