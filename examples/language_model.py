@@ -56,26 +56,23 @@ class Windows(IterableDataset):
 
     def __init__(self, names):
         self.names, self.epoch = names, 0
-        self.page, self.rest = 0, b""
+        self.offset = 0
 
     def set_epoch(self, epoch):
-        self.epoch, self.page, self.rest = epoch, 0, b""
+        self.epoch, self.offset = epoch, 0
 
     def __iter__(self):
         order = random.Random(self.epoch).sample(self.names, len(self.names))
-        while len(self.rest) > CONTEXT or self.page < len(order):
-            if len(self.rest) > CONTEXT:
-                window, self.rest = self.rest[: CONTEXT + 1], self.rest[CONTEXT:]
-                yield torch.tensor(list(window))
-            else:
-                self.rest += topics[order[self.page]].encode()
-                self.page += 1
+        text = "".join(topics[name] for name in order).encode()
+        while len(window := text[self.offset : self.offset + CONTEXT + 1]) > CONTEXT:
+            self.offset += CONTEXT
+            yield torch.tensor(list(window))
 
     def state_dict(self):
-        return {"page": self.page, "rest": self.rest}
+        return {"offset": self.offset}
 
     def load_state_dict(self, state):
-        self.page, self.rest = state["page"], state["rest"]
+        self.offset = state["offset"]
 
 
 def loaders():

@@ -2,15 +2,18 @@
 
 import json
 import math
+import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from functrain.core.state import Kind
+from functrain.checkpoint.checkpointer import Export
+from functrain.core.state import Kind, TrainState
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError
 from functrain.serialization import snapshot, tree
@@ -19,7 +22,7 @@ from functrain.tensors import rng
 from functrain.tensors.param_groups import bare
 
 # What a file's header and the manifest say of a tensor besides its name, and of a whole checkpoint.
-_TENSOR_BYTES, _MANIFEST_BYTES, _STREAMS_BYTES = 150, 6000, 12000
+_TENSOR_BYTES, _MANIFEST_BYTES, _STREAMS_BYTES = 150, 6000, 10500
 _PRIMES = (3, 5, 7, 11, 13, 17, 19, 23)
 
 
@@ -53,6 +56,13 @@ def checkpoint_bytes(objects: Mapping[str, Any], kind: Kind, *, all_train: bool)
         frozen = (each for each in average._model.parameters() if not each.requires_grad)
         total += sum(_bytes("", each.numel(), max(each.itemsize, 4)) for each in frozen)
     return total
+
+
+def exported_bytes(export: Export) -> int:
+    with tempfile.TemporaryDirectory() as folder, rng.shielded():
+        export(Path(folder), TrainState())
+        files = filter(Path.is_file, Path(folder).rglob("*"))
+        return sum(_bytes(each.name, each.stat().st_size, 1) for each in files)
 
 
 def _bytes(key: str, numel: int, itemsize: int) -> int:

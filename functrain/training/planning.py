@@ -7,6 +7,7 @@ from typing import Any
 
 from attrs import frozen
 
+from functrain.checkpoint.checkpointer import Export
 from functrain.checkpoint.retention import Disk
 from functrain.core import checks
 from functrain.core.anatomy import parts
@@ -23,7 +24,7 @@ from functrain.errors import ConfigError
 from functrain.policies import evaluate
 from functrain.serialization.objects import check_objects
 from functrain.testing.world import MemoryRun, asks_for_evaluations
-from functrain.training.footprint import checkpoint_bytes
+from functrain.training.footprint import checkpoint_bytes, exported_bytes
 
 _MOST_STEPS_WITHOUT_A_LIMIT = 1_000_000
 _MOST_RATES = 1000
@@ -85,10 +86,12 @@ def plan(
     steps_per_epoch: int | None = None,
     seconds_per_step: float = 1.0,
     counts: Mapping[str, int] | None = None,
+    export: Export | None = None,
 ) -> Plan:
     """Work out the saves, evaluations, disk space, work at risk and rates of a run of `policy`.
 
-    Nothing is trained, changed or written. Scores are taken to keep improving.
+    Nothing is trained or changed. Scores are taken to keep improving. What a stream will have
+    buffered in its state cannot be foreseen, and comes on top.
 
     Args:
         policy: The run's, which must have a limit.
@@ -96,6 +99,7 @@ def plan(
         steps_per_epoch: How many steps an epoch has. By default it never ends.
         seconds_per_step: How long a step takes.
         counts: What each step counts, as in `{"tokens": 4096}`.
+        export: The runner's, which is called once on a temporary folder to see its files' size.
 
     >>> from functrain import policies
     >>> policy = chain(policies.keep_latest(every(steps=300)), policies.stop_after(epochs=2))
@@ -122,9 +126,12 @@ def plan(
     if units == {"epochs"} and epoch == math.inf:
         raise ConfigError("the policy stops by epochs, so plan needs steps_per_epoch=")
 
+    exported = exported_bytes(export) if export else 0
+
     @cache
     def bytes_of(kind: Kind, is_later_stage: bool) -> int:
-        return checkpoint_bytes(checked, kind, all_train=is_later_stage) if checked else 0
+        saved = checkpoint_bytes(checked, kind, all_train=is_later_stage) if checked else 0
+        return saved + exported
 
     run = _Rehearsal(policy, bytes_of)
     run.train(
