@@ -40,3 +40,10 @@ def test_recovery_converges_where_the_unguarded_run_does_not(tmp_path):
         131,
         211,
     ]
+
+
+def test_the_poisoned_row_is_found_and_passed_over(tmp_path):
+    found, spoiled, mended = run(EXAMPLES / "poisoned_row.py", cwd=tmp_path).splitlines()[:3]
+    assert re.fullmatch(r"The loss leapt at step \d+, on row 2718\.", found)
+    assert float(spoiled.split()[-1]) > 1 and "first leap at None" not in spoiled
+    assert float(mended.split()[-1]) < 0.1 and "first leap at None" in mended
