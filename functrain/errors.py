@@ -87,8 +87,8 @@ class HistoryError(FunctrainError, ValueError):
 
 
 class InexactResume(FunctrainError, AssertionError):
-    """`check_resume` found that a job that is stopped and resumed differs from an unbroken one."""
+    """A resumed run differs from an unbroken one, after a crash or in `check_resume`."""
 
 
 class ResumeWarning(UserWarning):
-    """A resumed run is not the one that was saved: its config or its steps differ."""
+    """A resumed run differs from the one that was saved, and `on_change="warn"` lets it go on."""

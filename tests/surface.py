@@ -10,12 +10,32 @@ from functrain.trackers import Tracker
 
 PAGE = Path(__file__).parent.parent / "docs/api.md"
 HOSTS = ["lightning", "transformers", "ignite", "accelerate", "fitlog"]
-MODULES = [
-    "functrain",
-    *(f"functrain.{name}" for name in ["policies", "schedules", "core", "testing", "trackers"]),
-    *(f"functrain.{name}" for name in ["functional", "history", "errors", "integrations"]),
-    *(f"functrain.integrations.{host}" for host in HOSTS),
-]
+#: The names of `functrain` itself that only the author of a policy needs.
+FOR_POLICIES = {
+    *("Policy", "Transition", "Slot", "Declaration", "declare", "declaration_of", "reduce"),
+    *("RunStarted", "StepEnded", "Measured", "Evaluated", "EpochEnded", "RunEnded"),
+    *("Interrupted", "Failed", "Told", "to_json", "from_json"),
+    *("Evaluate", "Log", "Restore", "Save", "SetRate"),
+}
+#: Each group's introduction and modules.
+GROUPS = {
+    "Everyday use": (
+        "For a training script.",
+        [
+            *("", ".policies", ".schedules", ".trackers", ".history", ".functional"),
+            *(f".integrations.{host}" for host in HOSTS),
+            ".errors",
+        ],
+    ),
+    "Writing policies": (
+        "Events, effects, the toolkit and tests, for [a policy of your own](policies.md).",
+        ["", ".core", ".testing"],
+    ),
+    "Writing hosts": (
+        "For running policies inside [another framework's loop](frameworks.md).",
+        [".integrations"],
+    ),
+}
 ALIASES = {
     "Policy": "The type of a policy: a callable `(state, event) -> (state, effects)`.",
     "Transition": "The type of what a policy returns.",
@@ -26,7 +46,8 @@ INTRODUCTION = """\
 
 Every public name. These keep working in later releases, and anything not listed here is private.
 `help()` on a name gives its details and an example. A record's arguments are also its attributes.
-A subclass has the methods of its base.
+A subclass has the methods of its base. The groups are [everyday use](#everyday-use),
+[writing policies](#writing-policies) and [writing hosts](#writing-hosts).
 """
 
 
@@ -76,23 +97,30 @@ def members(kind):
                 yield f"  - `.{name}{signature(method)}` {summary(method)}".rstrip()
 
 
+def entries(module, names):
+    for name in sorted(names):
+        value = getattr(module, name)
+        if name in ALIASES:
+            yield f"- `{name}` {ALIASES[name]}"
+            continue
+        # Schedules come from the functions beside it, so its constructor is not for users.
+        arguments = "" if name in ("Schedule", "Simulation", "Recording") else signature(value)
+        yield f"- `{name}{arguments}` {summary(value)}".rstrip()
+        # An adapter's methods are hooks that its host defines.
+        if inspect.isclass(value) and module.__name__.rpartition(".")[2] not in HOSTS:
+            yield from members(value)
+
+
 def render():
     lines = [INTRODUCTION]
-    for path in MODULES:
-        module = importlib.import_module(path)
-        lines += [f"## {path}", ""]
-        for name in sorted(module.__all__):
-            value = getattr(module, name)
-            if name in ALIASES:
-                lines.append(f"- `{name}` {ALIASES[name]}")
-                continue
-            # Schedules come from the functions beside it, so its constructor is not for users.
-            arguments = "" if name in ("Schedule", "Simulation", "Recording") else signature(value)
-            lines.append(f"- `{name}{arguments}` {summary(value)}".rstrip())
-            # An adapter's methods are hooks that its host defines.
-            if inspect.isclass(value) and path.rpartition(".")[2] not in HOSTS:
-                lines += members(value)
-        lines.append("")
+    for group, (introduction, paths) in GROUPS.items():
+        lines += [f"## {group}", "", introduction, ""]
+        for path in paths:
+            module = importlib.import_module(f"functrain{path}")
+            names = set(module.__all__)
+            if not path:
+                names = FOR_POLICIES if group == "Writing policies" else names - FOR_POLICIES
+            lines += [f"### {module.__name__}", "", *entries(module, names), ""]
     return "\n".join(lines)
 
 

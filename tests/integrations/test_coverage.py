@@ -1,4 +1,4 @@
-"""Rows of docs/recipes.md that no other test covers, written as that page writes them."""
+"""Equivalents of other libraries' callbacks, from docs/recipes.md, that no other test covers."""
 
 import math
 import runpy
