@@ -88,7 +88,33 @@ def lstm():
     return Tagger(), loss_fn, padded
 
 
-BUILDERS = [gpt2, llama_with_lora, checkpointed_llama, bert, resnet, lstm]
+class Translator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(50, 8), nn.Linear(8, 50)
+        self.body = nn.Transformer(8, 2, 1, 1, 16, dropout=0.0, batch_first=True)
+
+    def forward(self, source, padding, target):
+        hidden = self.body(
+            self.embed(source),
+            self.embed(target),
+            tgt_mask=self.body.generate_square_subsequent_mask(target.shape[1]),
+            src_key_padding_mask=padding,
+            memory_key_padding_mask=padding,
+        )
+        return self.head(hidden)
+
+
+def encoder_decoder():
+    def loss_fn(model, batch):
+        ids = batch["input_ids"]
+        logits = model(ids, batch["attention_mask"] == 0, ids[:, :-1])
+        return F.cross_entropy(logits.flatten(0, 1), batch["labels"][:, 1:].flatten())
+
+    return Translator(), loss_fn, padded
+
+
+BUILDERS = [gpt2, llama_with_lora, checkpointed_llama, bert, resnet, lstm, encoder_decoder]
 
 
 def assert_trains_as_under_torch(build, lengths=LENGTHS, **options):
@@ -116,8 +142,9 @@ def test_eager_steps_match_torch(build):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_a_traced_llama_with_lora_matches_torch(traced):
-    assert_trains_as_under_torch(llama_with_lora, [9, 9], compile=True)
+@pytest.mark.parametrize("build", [llama_with_lora, encoder_decoder])
+def test_traced_steps_match_torch(build, traced):
+    assert_trains_as_under_torch(build, [9, 9], compile=True)
     assert len(traced) == 1
 
 

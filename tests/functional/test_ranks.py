@@ -108,6 +108,35 @@ def collectives(rank, sizes=(3, 3, 3)):
     return [run(*start(model, contrastive, compile=c), batches, 0.1) for c in (False, True)]
 
 
+def with_every_collective(model, x):
+    own = model(x).mean(0)
+    mine, is_first = own.detach(), dist.get_rank() == 0
+    summed, sent, joined, half, swapped, dealt = (
+        each.clone() for each in (mine, mine, mine.repeat(2), mine[:2], mine, mine)
+    )
+    gathered = [torch.zeros_like(mine) for _ in range(2)]
+    dist.all_reduce(summed)
+    dist.broadcast(sent, 1)
+    dist.all_gather_into_tensor(joined, mine)
+    dist.reduce_scatter_tensor(half, mine)
+    dist.all_to_all_single(swapped, mine)
+    dist.gather(mine, gathered if is_first else None, 0)
+    dist.scatter(dealt, [mine * 2, mine * 3] if is_first else None, 0)
+    dist.barrier()
+    dist.monitored_barrier()
+    results = torch.cat([summed, sent, joined, half, swapped, dealt, *gathered])
+    return own.square().sum() * results.cumsum(0).sin().mean()
+
+
+def tracing_alone(rank):
+    """Only the second rank's batch changes its shape."""
+    torch.manual_seed(0)
+    model, rows = nn.Linear(4, 4).double(), torch.randn(2, 9, 4).double()[rank]
+    batches = rows.split((2, 3, 4) if rank else 3)
+    steps = (start(model, with_every_collective, compile=c) for c in (False, True))
+    return [run(*step, batches, 0.1) for step in steps]
+
+
 @pytest.mark.long
 def test_collectives_in_a_loss_are_the_same_under_inductor():
     for eager, compiled in run_ranks(collectives_here, 2, timeout=600):
@@ -127,6 +156,7 @@ def every_scenario():
     inductor._compile = lambda module, *_: module.forward  # Traced, without the slow part.
     results["compiled"] = uneven_halves(rank, compile=True)
     results["collectives"] = collectives(rank)
+    results["tracing_alone"] = tracing_alone(rank)
     return results
 
 
@@ -167,8 +197,9 @@ def test_a_branch_is_updated_if_any_rank_used_it(results):
         assert [param.item() for param in carry.params.values()] == [-0.5, -0.5, 1]
 
 
-def test_a_traced_loss_may_make_collectives(results):
-    for eager, compiled in results["collectives"]:
+@pytest.mark.parametrize("name", ["collectives", "tracing_alone"])
+def test_a_traced_loss_may_make_collectives(results, name):
+    for eager, compiled in results[name]:
         assert_close(compiled, eager)
 
 

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import optree
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from functrain.errors import ConfigError
+from functrain.functional.compiler.compiler_private import finished_work, schema_of
 
 Call: TypeAlias = Callable[[list[Tensor]], None]
 
@@ -56,8 +56,18 @@ class Collectives:
         self.calls.append(partial(_call, operation, structure, others))
         for tensor, result in zip(tensors, results, strict=False):
             tensor.copy_(result)
-        with disable_proxy_modes_tracing():
-            return operation(*args, **kwargs)  # for a handle that has nothing to wait for
+        return _result_without_running(operation, args)
+
+
+def _result_without_running(operation: Any, args: Any) -> Any:
+    """A rank may trace alone, so a real collective would meet the wrong one on the others."""
+    match len(schema_of(operation).returns):
+        case 0:
+            return None
+        case 1:
+            return finished_work()
+        case _:
+            return args[0], finished_work()
 
 
 def _without_tensors(leaf: Any) -> Any:

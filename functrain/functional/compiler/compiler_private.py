@@ -49,6 +49,11 @@ def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def finished_work() -> Any:
+    """A collective's handle, which has nothing to wait for."""
+    return torch._C._distributed_c10d.FakeWork().boxed()
+
+
 def with_autograd() -> AbstractContextManager[Any]:
     """For an operation's own code, which runs below autograd."""
     return torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False)
@@ -66,8 +71,14 @@ def as_a_compiler() -> Iterator[None]:
         _set(torch.distributions.Distribution, "_validate_args", False),  # as torch.compile does
         # torch.compile cannot take these collectives, and our trace can.
         _set(differentiable_collectives, "_not_supported_under_compile", lambda *_, **__: None),
+        # Stock transformers compare their mask with a causal one, only to pick a kernel.
+        _set(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_hinted_causal),
     ):
         yield
+
+
+def _is_hinted_causal(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
+    return is_causal is True
 
 
 @contextmanager

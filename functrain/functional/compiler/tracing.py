@@ -42,7 +42,8 @@ from functrain.tensors.rng import shielded
 
 _NOT_ONE_GRAPH = (
     "compile=True needs one graph, and this step branches on a tensor's value, reads it with "
-    ".item(), or indexes with a boolean mask{}. Use torch.where instead, or compile=False."
+    ".item(), or makes a shape depend on it, as a boolean index, nonzero or bincount does{}. "
+    "Compute every case and choose with torch.where(condition, a, b), or use compile=False."
 )
 _PACKED = (
     "compile=True needs shapes that do not depend on a tensor's values, and a packed sequence's "
