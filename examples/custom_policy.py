@@ -92,7 +92,7 @@ def main():
         evaluate=lambda: {"val": ft.mean_metrics(model, batches[16:], losses)},
         handlers={Unfreeze: handle},
     ) as runner:
-        ft.fit(runner, ft.Feed(batches[:16]), step)
+        ft.fit(runner, batches[:16], step)
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ def main():
         export=lambda folder, state: model.save_pretrained(folder, save_embedding_layers=False),
         config=args,
     ) as runner:
-        state = ft.fit(runner, ft.Feed(DataLoader(train, args.batch_size, shuffle=True)), step)
+        state = ft.fit(runner, DataLoader(train, args.batch_size, shuffle=True), step)
 
     base = AutoModelForCausalLM.from_pretrained(args.model)
     before = ft.mean_metrics(base, validation, per_sample)["loss"]
