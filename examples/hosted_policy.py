@@ -19,17 +19,3 @@ def build_policy(metric, *, steps, peak, period):
         policies.restore_best(monitor),
         policies.log_metrics(ft.every(steps=10)),
     )
-
-
-class Resumable:
-    """A loader for Lightning or Ignite, which would otherwise resume at its first batch."""
-
-    def __init__(self, loader, host):
-        self.feed, self.host = ft.Feed(loader, seed=0), host
-
-    def __len__(self):
-        return self.feed.steps_per_epoch
-
-    def __iter__(self):
-        while (batch := self.feed.at(self.host.state)) is not None:
-            yield batch

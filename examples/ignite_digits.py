@@ -4,7 +4,7 @@ import argparse
 
 import torch
 from digits import build_model, loaders, normalise
-from hosted_policy import Resumable, build_policy
+from hosted_policy import build_policy
 from ignite.engine import create_supervised_evaluator, create_supervised_trainer
 from ignite.handlers import Checkpoint
 from ignite.metrics import Accuracy, Loss
@@ -41,7 +41,7 @@ def main():
     handler.attach(trainer)
     if checkpoint := handler.latest_checkpoint():
         Checkpoint.load_objects(handler.to_save, checkpoint)
-    trainer.run(Resumable(train_loader, handler), max_epochs=1000)
+    trainer.run(train_loader, max_epochs=1000)
 
     accuracy = evaluator.run(val_loader).metrics["val_accuracy"]
     print(f"Validation accuracy of the best checkpoint: {accuracy:.2%}")

@@ -5,7 +5,7 @@ import argparse
 import lightning
 import torch
 from digits import build_model, loaders, loss_fn, per_sample_metrics
-from hosted_policy import Resumable, build_policy
+from hosted_policy import build_policy
 
 import functrain as ft
 from functrain.integrations.lightning import PolicyCallback
@@ -40,8 +40,7 @@ def main():
     trainer = lightning.Trainer(
         callbacks=[callback], max_epochs=-1, enable_checkpointing=False, logger=False
     )
-    batches = Resumable(train_loader, callback)
-    trainer.fit(Classifier(), batches, val_loader, ckpt_path=callback.latest_checkpoint())
+    trainer.fit(Classifier(), train_loader, val_loader, ckpt_path=callback.latest_checkpoint())
 
     best = Classifier.load_from_checkpoint(callback.best_checkpoint())
     (scores,) = trainer.validate(best, val_loader, verbose=False)

@@ -92,6 +92,11 @@ class Adapter(Embedding):
         return self._notes
 
     @property
+    def saved_objects(self) -> list[Any]:
+        """Those that functrain saves, besides what the host does."""
+        return list(self._options.objects.values())
+
+    @property
     def scheduler_name(self) -> str:
         """What the host's scheduler is called. A user may have given that name to an object."""
         return unused("scheduler", self._options.objects)

@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 
 import functrain as ft
 from functrain import errors, policies
+from tests.integrations.hosts import CrashError
 from tests.integrations.programs import HOSTS, LoadsFirst, Module, Program, files_in
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:functrain")
@@ -335,3 +336,19 @@ def test_a_monitor_in_a_host_that_never_evaluates_is_refused_before_training(hos
     with pytest.raises(errors.ConfigError, match="nothing asks for an evaluation"):
         program.run(host, tmp_path)
     assert program.seen == []
+
+
+@each_host
+def test_a_requeued_program_is_not_refused_and_ends_as_an_unbroken_one(host, tmp_path):
+    usual = Program(steps=10, scheduler=decay(0.5), frozen=("body",))
+    whole = replace(usual).run(host, tmp_path / "whole")
+    for step in (3, 5):  # with checkpoints in mid-epoch, and at an epoch's last step
+        with pytest.raises(CrashError):
+            replace(usual, crash_after=step).run(host, tmp_path / "parts")
+    replace(usual, signal_at=7).run(host, tmp_path / "parts")
+    last = replace(usual).run(host, tmp_path / "parts")
+    assert (last.seen, last.rates, last.weights()) == (
+        whole.seen[7:],
+        whole.rates[7:],
+        whole.weights(),
+    )

@@ -179,6 +179,7 @@ def unbroken():
 
 ACCIDENTS = {
     "a crash in the next epoch": {"crash_after": 5},
+    "a crash in mid-epoch": {"crash_after": 7},
     "a signal in the last batch": {"signal_at": 8},
     "a failed evaluation": {"fails_in": "evaluation 8"},
     "a failed hook": {"fails_in": "epoch 1 8"},
@@ -244,6 +245,19 @@ def test_what_lightnings_hooks_set_as_an_epoch_starts_holds_after_a_resume_in_it
     replace(usual, steps=1).run("lightning", tmp_path)
     resumed = replace(usual, steps=2).run("lightning", tmp_path)
     assert (len(resumed.seen), resumed.model.dropout.training) == (2, False)
+
+
+def test_a_score_from_a_later_handler_of_the_iteration_is_not_lost_in_ignite(tmp_path):
+    def attach(program, engine):
+        report = program.embedding.evaluated
+        engine.add_event_handler(
+            Events.ITERATION_COMPLETED(once=2), lambda: report({SCORE.name: 1.0})
+        )
+
+    usual = Program(policy=(BY_STEPS, policies.early_stop(SCORE, patience=9)), customise=attach)
+    with pytest.raises(CrashError):
+        replace(usual, crash_after=3).run("ignite", tmp_path)
+    assert replace(usual).run("ignite", tmp_path).embedding.state.best[SCORE.name].step == 2
 
 
 def test_an_update_that_ignite_makes_across_an_epochs_end_keeps_its_first_half(tmp_path):

@@ -51,7 +51,8 @@ def in_keras(backend, root):
         model = keras.Sequential([keras.Input((2,)), *layers])
         model.compile(optimizer or keras.optimizers.Adam(), "mse")
         policy = ft.chain(RATE, LATEST, policies.stop_after(steps=steps), *others)
-        host = Host(policy, root / folder, config=model.optimizer.get_config(), trackers=[])
+        config = model.optimizer.get_config() | {"name": None}
+        host = Host(policy, root / folder, config=config, trackers=[])
         feed = ft.Feed(DataLoader(TensorDataset(x, x.sum(1)), 2, shuffle=True), seed=0)
         host.fit(model, feed, (x.numpy(), x.sum(1).numpy()), verbose=0)
         return [each.tolist() for each in model.get_weights()], host.state

@@ -12,10 +12,12 @@ import torch
 
 from functrain.core import checks
 from functrain.core.reducer import Policy
+from functrain.core.state import TrainState
 from functrain.distributed.dtensor import is_sharded
 from functrain.errors import ConfigError, EffectError, MetricError
 from functrain.integrations._adapter import Adapter
 from functrain.integrations._hosts import instead_once, numbers_in, requires
+from functrain.integrations._loaders import Resumable
 from functrain.integrations._notes import Notes
 from functrain.integrations.ignite import _private as private
 from functrain.runtime.evaluation import Evaluator
@@ -27,7 +29,7 @@ from functrain.tensors.param_groups import Optimizers
 
 with requires("ignite", "ignite"):
     from ignite import distributed
-    from ignite.engine import Engine, Events
+    from ignite.engine import DeterministicEngine, Engine, Events
     from ignite.handlers import Checkpoint
 
 __all__ = ["PolicyHandler"]
@@ -88,6 +90,7 @@ class PolicyHandler(Adapter):
         self._engine: Engine | None = None
         self._loaded_iteration = 0
         self._changes = ExitStack()
+        self._loader: Resumable | None = None
 
     def attach(self, engine: Engine) -> None:
         """Drive `engine`, the one that trains, whenever it runs."""
@@ -105,7 +108,11 @@ class PolicyHandler(Adapter):
         def guarded_run(*args: Any, **kwargs: Any) -> Any:
             self._loaded_iteration = engine.state.iteration
             self._loaded_length = engine.state.epoch_length
-            with self.closing_on_error(), private.firing(engine, self._fire):
+            with (
+                self.closing_on_error(),
+                private.firing(engine, self._fire),
+                private.reading(engine, self._stand_in),
+            ):
                 return run(*args, **kwargs)
 
         engine.run = guarded_run  # type: ignore[method-assign]
@@ -151,15 +158,37 @@ class PolicyHandler(Adapter):
             _refuse_shards(name, each)
         length = self._loaded_length or state.epoch_length
         self._done = state.iteration % length if length else state.iteration
-        self._is_in_last_hooks = False
+        self._is_in_last_hooks, self._loader = False, None
         # create_supervised_trainer(scaler=True) keeps its own in the engine's state.
         known = (*self._objects.values(), getattr(state, "scaler", None))
         scaler = next((each for each in known if isinstance(each, torch.amp.GradScaler)), None)
         self.start(self._objects, resumed=state.iteration > 0, scaler=scaler)
 
+    def _stand_in(self, data: Any, saved: Any = None) -> Any:
+        if data is None or isinstance(self._trainer, DeterministicEngine):  # which finds its place
+            return data
+        if self._loader is None or self._loader.loader is not data:
+            self._loader = Resumable(data, list(self._objects.values()), saved)
+        return self._loader
+
     def notes(self) -> Notes:
-        state = self._trainer.state
-        return {"done": self._done, "metrics": optree.tree_map(float, numbers_in(state.metrics))}
+        place = self.saved_notes.get("loader") if self._loader is None else self._loader.place()
+        metrics = optree.tree_map(float, numbers_in(self._trainer.state.metrics))
+        return {"done": self._done, "loader": place, "metrics": metrics}
+
+    def seek(self, state: TrainState, is_own: bool) -> list[str]:
+        engine, done = self._trainer, self.saved_notes.get("done", self._done)
+        self._stand_in(engine.state.dataloader, self.saved_notes.get("loader"))
+        problems = (
+            []
+            if self._loader is None
+            else self._loader.go_on(done, is_own=is_own, knows_epoch=False)
+        )
+        then, now = self._loaded_length, engine.state.epoch_length
+        return problems or [f"epoch_length: {then} -> {now}"] * bool(done and now and now <= done)
+
+    def is_repeatable(self, state: TrainState) -> bool:
+        return self._loader is None or self._loader.is_repeatable
 
     def make_up(self) -> None:
         """The engine's counters now, and the handlers once those of `STARTED` have been called."""
@@ -171,6 +200,8 @@ class PolicyHandler(Adapter):
         state.epoch = self.state.epoch + self.epoch_is_over
         if state.epoch_length and (self._begins_anew or state.epoch_length != self._loaded_length):
             state.iteration = state.epoch * state.epoch_length + self._done
+        if self._begins_anew and self._loader is not None:
+            self._loader.begin_anew()
         private.go_on_from(engine, self._done)
 
     @property

@@ -1,7 +1,7 @@
 """All that the adapter uses of an Engine's private names. A test checks that they exist."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +13,29 @@ from functrain.integrations._hosts import instead
 def firing(engine: Any, wrapper: Callable[..., None]) -> AbstractContextManager[None]:
     """Within the block each event goes to `wrapper`, with the engine's own way to fire it first."""
     return instead(engine, "_fire_event", wrapper)
+
+
+@contextmanager
+def reading(engine: Any, stand_in: Callable[[Any], Any]) -> Iterator[None]:
+    """Within the block the engine iterates over a stand-in. A user still sees their own data."""
+
+    def begin_a_pass(original: Callable[[], None]) -> None:
+        data = engine.state.dataloader
+        engine.state.dataloader = stand_in(data)
+        try:
+            original()
+        finally:
+            engine.state.dataloader = data
+
+    def set_data(original: Callable[[Any], None], data: Any) -> None:
+        original(stand_in(data))
+        engine.state.dataloader = data
+
+    with (
+        instead(engine, "_setup_dataloader_iter", begin_a_pass),
+        instead(engine, "set_data", set_data),
+    ):
+        yield
 
 
 def handlers(engine: Any, event: Any) -> list[tuple[Any, Callable[[], None]]]:

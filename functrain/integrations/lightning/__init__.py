@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from functrain.core.counts import Count
+from functrain.core.state import TrainState
 from functrain.distributed import progress
 from functrain.distributed.ranks import Ranks
 from functrain.errors import ConfigError, EffectError
@@ -22,6 +23,7 @@ from functrain.integrations._hosts import (
     is_users,
     requires,
 )
+from functrain.integrations._loaders import Resumable, Stateful, is_sized
 from functrain.integrations._notes import Notes, notes_in
 from functrain.integrations.lightning import _hooks as hooks
 from functrain.integrations.lightning import _private as private
@@ -97,6 +99,8 @@ class PolicyCallback(Adapter, Callback):
         self._resumed: Notes = {}
         self._until_fit_start, self._until_close = ExitStack(), ExitStack()
         self._until_epoch_end = ExitStack()
+        self._loaders: list[Resumable] = []
+        self._change(private.standing_in_for_loaders(trainer, self._stand_ins))
         if trainer.strategy.restore_checkpoint_after_setup:
             first_load = instead_once(trainer.strategy, "load_checkpoint", self._load_sharded)
             self._until_epoch_end.enter_context(first_load)
@@ -156,6 +160,36 @@ class PolicyCallback(Adapter, Callback):
             self._put_off.pop(0)()
         self._built_switches = hooks.switches(trainer)
 
+    def _stand_ins(self, loaders: Sequence[Any]) -> list[Resumable]:
+        """Lightning begins a pass at once. For a resume that must wait until the run has started."""
+        is_resumed = self.will_resume and not self._has_started
+        places = self._resumed.get("loaders", ()) if is_resumed else ()
+        reads_ahead = not all(map(is_sized, loaders))
+        self._loaders = [
+            Stateful(loader, reads_ahead=reads_ahead)
+            if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+            else Resumable(loader, self.saved_objects, places[n] if n < len(places) else None)
+            for n, loader in enumerate(loaders)
+        ]
+        for each in self._loaders:
+            each.is_asleep = is_resumed
+        return self._loaders
+
+    def seek(self, state: TrainState, is_own: bool) -> list[str]:
+        trainer, done = self._trainer, self._batches["current"]
+        if done and len(self._resumed.get("loaders", self._loaders)) != len(self._loaders):
+            return [f"loaders: {len(self._resumed['loaders'])} -> {len(self._loaders)}"]
+        private.set_epoch(trainer, self._loaders)
+        reloads = bool(trainer.reload_dataloaders_every_n_epochs)
+        return [
+            problem
+            for each in self._loaders
+            for problem in each.go_on(done, is_own=is_own, knows_epoch=True, may_differ=reloads)
+        ]
+
+    def is_repeatable(self, state: TrainState) -> bool:
+        return all(each.is_repeatable for each in self._loaders)
+
     def _objects(self) -> dict[str, Any]:
         trainer = self._trainer
         schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
@@ -194,11 +228,18 @@ class PolicyCallback(Adapter, Callback):
         for callback in hooks.finetuners(trainer):
             self._change(instead(callback, "finetune_function", self._finetune))
         if self.will_resume:
-            self._change(private.going_on_as_unbroken(trainer, self._is_epoch_anew))
+            self._change(private.going_on_as_unbroken(trainer, self._wake_loaders))
+            private.recall_reload(trainer, self._resumed.get("reloaded"))
         self.start(self._objects(), resumed=trainer.global_step > 0, scaler=trainer.scaler)
 
-    def _is_epoch_anew(self) -> bool:
-        return self.has_accepted("data")
+    def _wake_loaders(self) -> bool:
+        """Whether they go on from their places. If not, the epoch begins again."""
+        goes_on = not self.has_accepted("data")
+        for each in self._loaders:
+            each.is_asleep = False
+            if not goes_on:
+                each.begin_anew()
+        return goes_on
 
     def _finetune(self, function: Callable[..., None], *arguments: Any) -> None:
         with self.editing_groups():
@@ -419,8 +460,15 @@ class PolicyCallback(Adapter, Callback):
             private.reduce_the_epochs_metrics(self._trainer)
 
     def notes(self) -> Notes:
-        metrics = private.metrics_for_hooks(self._trainer)
-        return {"batches": self._batches, "switches": self._switches, "metrics": metrics}
+        trainer, batches = self._trainer, self._batches
+        is_closed, ahead = batches["last"] > batches["current"], private.batches_ahead(trainer)
+        return {
+            "batches": batches,
+            "loaders": [each.place(is_closed=is_closed, ahead=ahead) for each in self._loaders],
+            "reloaded": private.last_reload(trainer),
+            "switches": self._switches,
+            "metrics": private.metrics_for_hooks(trainer),
+        }
 
     def save(self, folder: Path, weights_only: bool) -> None:
         # As trainer.save_checkpoint, without a barrier that a failed write would never reach.

@@ -1,7 +1,7 @@
 """All that the adapter uses of Lightning's private names. A test checks that they exist."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from inspect import signature
 from numbers import Real
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from functrain.integrations._hosts import instead_once, overridden
+from functrain.integrations._hosts import instead, instead_once, overridden
 
 # `trainer.callback_metrics` would be simpler than the next two, but it has stale values too.
 
@@ -132,22 +132,77 @@ def before_the_epochs_end(trainer: Any, batches: int) -> Iterator[None]:
         yield
 
 
-def going_on_as_unbroken(trainer: Any, begins_anew: Callable[[], bool]) -> ExitStack:
+@contextmanager
+def standing_in_for_loaders(
+    trainer: Any, stand_ins: Callable[[Sequence[Any]], list[Any]]
+) -> Iterator[None]:
+    """Lightning iterates over these, whenever it makes its loaders. A user still sees their own."""
+    loop, swapped = trainer.fit_loop, ExitStack()
+
+    def swap(original: Callable[[], None]) -> None:
+        swapped.close()
+        combined = loop._combined_loader
+        swapped.enter_context(changed(combined, "_flattened", stand_ins(combined.flattened)))
+        original()
+
+    def make(original: Callable[[], None]) -> None:
+        if loop._should_reload_train_dl:
+            swapped.close()  # since a user's CombinedLoader is made ready again
+        original()
+
+    with (
+        swapped,
+        instead(loop, "_load_combined_loader_states", swap),
+        instead(loop, "setup_data", make),
+    ):
+        yield
+
+
+def set_epoch(trainer: Any, loaders: Sequence[Any]) -> None:
+    """As Lightning does when an epoch starts."""
+    for each in loaders:
+        samplers = getattr(each, "sampler", None), getattr(each, "batch_sampler", None)
+        for sampler in (samplers[0], getattr(samplers[1], "sampler", None)):
+            if callable(getattr(sampler, "set_epoch", None)):
+                sampler.set_epoch(trainer.current_epoch)  # type: ignore[union-attr]
+
+
+def batches_ahead(trainer: Any) -> int:
+    """It reads one ahead in data with no length, to know which batch is the last."""
+    return len(getattr(trainer.fit_loop._data_fetcher, "batches", ()))
+
+
+def last_reload(trainer: Any) -> float:
+    return float(trainer.fit_loop._last_train_dl_reload_epoch)
+
+
+def recall_reload(trainer: Any, epoch: float | None) -> None:
+    if epoch is not None:
+        trainer.fit_loop._last_train_dl_reload_epoch = epoch
+
+
+def going_on_as_unbroken(trainer: Any, wake_loaders: Callable[[], bool]) -> ExitStack:
     """Lightning treats the first epoch of a resume apart, and leaves out its plateau schedulers."""
-    fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    fit_loop, loop, changes = trainer.fit_loop, trainer.fit_loop.epoch_loop, ExitStack()
 
     def reset(original: Callable[[], None]) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
             original()
-        if begins_anew():
+        if not wake_loaders():
             loop.batch_progress.reset_on_run()
         for each in (fit_loop, loop, loop.val_loop):
             each._restarting = each._resuming_from_checkpoint = False
-        if not trainer.current_epoch:  # in which Lightning keeps the iterator that it made earlier
-            iter(fit_loop._data_fetcher)
 
-    return instead_once(loop, "reset", reset)
+    def begin(original: Callable[[Any], None], fetcher: Any) -> None:
+        if not trainer.current_epoch:  # in which Lightning keeps the iterator that it made earlier
+            iter(fetcher)
+        original(fetcher)
+        fit_loop._combined_loader._iterator._idx += loop.batch_progress.current.ready
+
+    changes.enter_context(instead_once(loop, "reset", reset))
+    changes.enter_context(instead_once(loop, "on_run_start", begin))
+    return changes
 
 
 def whole_checkpoint(trainer: Any) -> Any:

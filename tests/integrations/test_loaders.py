@@ -1,0 +1,339 @@
+"""A host's own loader goes on in mid-epoch, and gives what it would have given in an unbroken run."""
+
+import random
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from ignite.engine import Events
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, random_split
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import functrain as ft
+from functrain import errors, policies
+from tests.integrations.hosts import CrashError, join_as_a_launcher_would
+from tests.integrations.programs import SAMPLES, Module, Program
+from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:(functrain|lightning.pytorch.loops)")
+each_host = pytest.mark.parametrize("host", ["lightning", "ignite"])
+FORK = {"num_workers": 2, "multiprocessing_context": "fork"}
+
+
+class Noisy(Dataset):
+    """Sample n comes as n plus a multiple of 8."""
+
+    def __init__(self, draw=lambda: int(torch.randint(8, ()))):
+        self.draw = draw
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return {"x": torch.tensor(index + 8 * self.draw())}
+
+
+class Buffered(IterableDataset):
+    def __iter__(self):
+        waiting = []
+        for sample in SAMPLES:
+            waiting.append(sample)
+            if len(waiting) == 4:
+                yield waiting.pop(int(torch.randint(4, ())))
+        yield from waiting
+
+
+class Counting:
+    """A sampler that counts its own epochs."""
+
+    def __init__(self):
+        self.epoch = 0
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(random.Random(self.epoch).sample(range(8), 8))
+
+
+class Hesitant:
+    """A batch sampler that draws for each batch."""
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        left = list(range(8))
+        while left:
+            yield [left.pop(int(torch.randint(len(left), ()))) for _ in range(2)]
+
+
+def with_own_noise():
+    generator = np.random.default_rng(0)
+    return DataLoader(Noisy(lambda: int(generator.integers(8))), 2, shuffle=True)
+
+
+LOADERS = {
+    "shuffled": lambda: DataLoader(Noisy(), 2, shuffle=True),
+    "a generator": lambda: DataLoader(SAMPLES, 2, True, generator=torch.Generator().manual_seed(1)),
+    "a dataset's generator": with_own_noise,
+    "a sampler with a counter": lambda: DataLoader(SAMPLES, 2, sampler=Counting()),
+    "a sampler that draws late": lambda: DataLoader(Noisy(), batch_sampler=Hesitant()),
+    "a stream with a buffer": lambda: DataLoader(Buffered(), 2),
+    "a list": lambda: Batches({"x": each} for each in torch.arange(8).split(2)),
+    "torchdata's": lambda: StatefulDataLoader(SAMPLES, 2),
+    "torchdata's on a stream": lambda: StatefulDataLoader(Stream(), 2),
+    "workers": lambda: DataLoader(Noisy(), 2, shuffle=True, **FORK),
+    "persistent workers": lambda: DataLoader(SAMPLES, 2, True, persistent_workers=True, **FORK),
+}
+
+
+class Batches(list):
+    """Lightning would take a plain list for one of loaders."""
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(SAMPLES)
+
+
+def cases():
+    for name in LOADERS:
+        yield pytest.param(name, marks=[pytest.mark.long] * ("workers" in name))
+
+
+def samples_of(batches):
+    return sorted(each % 8 for batch in batches for each in batch)
+
+
+@each_host
+@pytest.mark.parametrize("loader", cases())
+def test_a_broken_run_has_the_batches_and_the_weights_of_an_unbroken_one(host, loader, tmp_path):
+    every_other = policies.keep_latest(ft.every(steps=2) | ft.every(epochs=1))
+    usual = Program(steps=10, loader=LOADERS[loader], policy=(every_other,))
+    whole = replace(usual).run(host, tmp_path / "whole")
+    assert samples_of(whole.seen[:4]) == samples_of(whole.seen[4:8]) == list(range(8))
+    seen = []
+    for step in (3, 5):  # which go back to mid-epoch, and to the start of an epoch
+        with pytest.raises(CrashError):
+            (crashed := replace(usual, crash_after=step)).run(host, tmp_path / "parts")
+        seen += crashed.seen[:-1]
+    seen += replace(usual, signal_at=7).run(host, tmp_path / "parts").seen
+    last = replace(usual).run(host, tmp_path / "parts")
+    assert (seen + last.seen, last.weights()) == (whole.seen, whole.weights())
+
+
+def test_an_ordinary_loader_gives_the_order_that_lightning_alone_would(tmp_path):
+    def take_it_out(program, trainer):
+        trainer.callbacks.remove(program.embedding)
+
+    options = {"loader": LOADERS["shuffled"], "host_options": {"max_epochs": 2}, "steps": 99}
+    alone = Program(customise=take_it_out, **options).run("lightning", tmp_path / "alone")
+    assert Program(**options).run("lightning", tmp_path).seen == alone.seen
+
+
+@each_host
+def test_the_batches_that_were_done_are_not_loaded_again(host, tmp_path):
+    loads = []
+
+    def loader():
+        return DataLoader(Noisy(lambda: loads.append(1) or 0), 2, shuffle=True)
+
+    for steps in (3, 4):
+        Program(steps=steps, loader=loader).run(host, tmp_path)
+    assert len(loads) == 8
+
+
+def unseeded(seed):
+    return DataLoader(SAMPLES, 2, sampler=random.Random(seed).sample(range(8), 8))
+
+
+def split(seed):
+    return DataLoader(random_split(SAMPLES * 2, [8, 8], torch.Generator().manual_seed(seed))[0], 2)
+
+
+def stream(seed):
+    return ({"x": torch.tensor([n + seed])} for n in range(4))
+
+
+@each_host
+@pytest.mark.parametrize(
+    ("loader", "reason"),
+    [
+        (unseeded, "does not give the batches up to number 2 as it did"),
+        (split, "another split"),
+        (lambda number: DataLoader(SAMPLES, 2 + 2 * number), "batches: 4 -> 2, batch size: 2 -> 4"),
+    ],
+    ids=["order", "split", "batch size"],
+)
+def test_data_that_cannot_go_on_is_refused_and_then_its_epoch_begins_again(
+    host, loader, reason, tmp_path
+):
+    Program(steps=2, loader=partial(loader, 0)).run(host, tmp_path)
+    changed = Program(steps=6, loader=partial(loader, 1))
+    with pytest.raises(errors.ProgramChanged, match=f"data .*{reason}"):
+        changed.run(host, tmp_path)
+    assert changed.seen == []
+    accepted = replace(changed, steps=3, options={"accept": ["data"]}).run(host, tmp_path)
+    whole = [batch["x"].tolist() for batch in loader(1)]
+    assert (accepted.seen + replace(changed).run(host, tmp_path).seen)[: len(whole)] == whole
+
+
+@each_host
+def test_a_stream_with_other_content_is_refused(host, tmp_path):
+    Program(steps=2, loader=partial(stream, 0)).run(host, tmp_path)
+    with pytest.raises(errors.ProgramChanged, match="does not give the batches"):
+        Program(steps=4, loader=partial(stream, 1)).run(host, tmp_path)
+    assert Program(steps=4, loader=partial(stream, 0)).run(host, tmp_path).seen == [[2], [3]]
+
+
+@each_host
+def test_the_batch_size_may_change_between_epochs_and_the_split_may_not(host, tmp_path):
+    Program(steps=4, loader=partial(split, 0)).run(host, tmp_path)
+    with pytest.raises(errors.ProgramChanged, match="another split"):
+        Program(loader=partial(split, 1)).run(host, tmp_path)
+    larger = Program(steps=7, loader=lambda: DataLoader(split(0).dataset, 4)).run(host, tmp_path)
+    assert samples_of(larger.seen[:2]) == samples_of(e["x"].tolist() for e in split(0))
+    assert (larger.embedding.state.epoch, larger.embedding.state.batch) == (2, 1)
+
+
+@each_host
+def test_a_loader_that_reads_a_feed_at_the_hosts_state_is_left_alone(host, tmp_path):
+    class Positioned:
+        def __init__(self, program):
+            self.program, self.feed = program, ft.Feed(DataLoader(SAMPLES, 2, True), seed=0)
+
+        def __len__(self):
+            return 4
+
+        def __iter__(self):
+            while (batch := self.feed.at(self.program.embedding.state)) is not None:
+                yield batch
+
+    def start(steps):
+        program = Program(steps=steps)
+        program.loader = partial(Positioned, program)
+        return program.run(host, tmp_path).seen
+
+    assert samples_of(start(1) + start(4)) == list(range(8))
+
+
+def test_an_epoch_that_ignites_handler_gives_to_the_sampler_is_remembered(tmp_path):
+    def tell(program, engine):
+        sampler = lambda: engine.state.dataloader.sampler  # noqa: E731
+        engine.add_event_handler(
+            Events.EPOCH_STARTED, lambda: sampler().set_epoch(engine.state.epoch)
+        )
+
+    def loader():
+        return DataLoader(SAMPLES, 2, sampler=DistributedSampler(SAMPLES, 1, 0))
+
+    usual = Program(steps=8, loader=loader, customise=tell)
+    parts = [replace(usual, steps=steps).run("ignite", tmp_path / "parts").seen for steps in (5, 8)]
+    assert parts[0] + parts[1] == usual.run("ignite", tmp_path / "whole").seen
+
+
+def test_ignites_epochs_may_be_shorter_than_a_pass(tmp_path):
+    usual = Program(steps=8, host_options={"epoch_length": 3})
+    parts = [
+        replace(usual, steps=steps).run("ignite", tmp_path / "parts").seen for steps in (3, 5, 8)
+    ]
+    assert sum(parts, []) == usual.run("ignite", tmp_path / "whole").seen  # noqa: RUF017
+
+
+def test_lightnings_combined_loaders_each_go_on(tmp_path):
+    class Joining(Module):
+        def training_step(self, batch):
+            return super().training_step({"x": torch.cat([each["x"] for each in batch])})
+
+    def loaders():
+        return [DataLoader(SAMPLES, 2, True), DataLoader(SAMPLES[:4], 2, True)]
+
+    usual = Program(steps=8, loader=loaders, host_options={"module": Joining})
+    parts = [
+        replace(usual, steps=steps).run("lightning", tmp_path / "parts").seen for steps in (3, 6, 8)
+    ]
+    assert sum(parts, []) == usual.run("lightning", tmp_path / "whole").seen  # noqa: RUF017
+
+
+def test_a_checkpoint_between_the_batches_of_one_update_loses_none_of_them(tmp_path):
+    class Validating(Module):
+        def validation_step(self, batch):
+            self.log("loss", -float(self.trainer.fit_loop.total_batch_idx), batch_size=1)
+
+    options = {"module": Validating, "validation": DataLoader(SAMPLES[:1]), "val_check_interval": 3}
+    best = policies.keep_top_k(ft.Monitor("loss", mode="min"))
+    usual = Program(steps=2, policy=(best,), host_options=options | {"accumulate_grad_batches": 2})
+    whole = replace(usual).run("lightning", tmp_path / "whole")
+
+    def crash(program, trainer):
+        program.model.register_forward_pre_hook(
+            lambda *_: 1 / (len(program.seen) < 3 or not program.model.training) and None
+        )
+
+    with pytest.raises(ZeroDivisionError):
+        replace(usual, customise=crash).run("lightning", tmp_path / "parts")
+    resumed = replace(usual).run("lightning", tmp_path / "parts")
+    assert (resumed.seen, resumed.weights()) == (whole.seen[3:], whole.weights())
+
+
+def test_a_checkpoint_of_lightnings_own_goes_on_exactly_too(tmp_path):
+    def program(**changes):
+        saver = ModelCheckpoint(tmp_path / "theirs", every_n_train_steps=2, save_last=True)
+        options = {"callbacks": [saver], "enable_checkpointing": True, **changes.pop("options", {})}
+        return Program(steps=8, policy=(), host_options=options, **changes)
+
+    whole = Program(steps=8).run("lightning", tmp_path / "whole")
+    with pytest.raises(CrashError):
+        program(crash_after=7).run("lightning", tmp_path / "parts")
+    resumed = program(options={"checkpoint": "last"}).run("lightning", tmp_path / "parts")
+    assert (resumed.seen, resumed.weights()) == (whole.seen[6:], whole.weights())
+
+
+def on_two_ranks(folder):
+    join_as_a_launcher_would()
+    usual = Program(steps=4, loader=lambda: DataLoader(Noisy(), shuffle=True))
+    return [replace(usual, steps=steps).run("lightning", folder).seen for steps in (1, 3, 4)]
+
+
+@pytest.mark.long
+def test_two_ranks_of_lightning_see_each_sample_once(tmp_path):
+    ranks = run_ranks(on_two_ranks, 2, tmp_path, timeout=240)
+    assert samples_of(batch for starts in ranks for seen in starts for batch in seen) == [*range(8)]
+
+
+# The Trainer and Accelerate skip by themselves.
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        ({"per_device_train_batch_size": 1}, "samples in an update: 2 -> 1"),
+        ({"data_seed": 7}, "seed of the order: 0 -> 7"),
+        ({"ignore_data_skip": True}, "would repeat the start of the epoch"),
+    ],
+)
+def test_a_trainer_that_would_miss_its_place_is_refused(edit, reason, tmp_path):
+    Program(steps=2).run("transformers", tmp_path)
+    with pytest.raises(errors.ProgramChanged, match=f"data .*{reason}"):
+        Program(host_options=edit).run("transformers", tmp_path)
+
+
+def test_a_trainer_goes_on_in_a_later_pass_over_data_with_no_length(tmp_path):
+    usual = Program(host_options={"data": Stream()})
+    parts = [replace(usual, steps=steps).run("transformers", tmp_path).seen for steps in (5, 9)]
+    assert parts[1] == [[2, 3], [4, 5], [6, 7], [0, 1]]
+
+
+def test_a_trainer_whose_collator_draws_is_requeued_without_a_refusal(tmp_path):
+    def masking(samples):
+        return {"x": torch.stack([each["x"] + 8 * torch.randint(8, ()) for each in samples])}
+
+    usual = Program(steps=4, host_options={"collator": masking})
+    with pytest.raises(CrashError):
+        (crashed := replace(usual, crash_after=3)).run("transformers", tmp_path)
+    assert samples_of(crashed.seen[:2] + usual.run("transformers", tmp_path).seen) == [*range(8)]
