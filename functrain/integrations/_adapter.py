@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from functrain.checkpoint.catalog import Catalog, read_state
 from functrain.checkpoint.manifest import Manifest
 from functrain.checkpoint.record import Record
 from functrain.core.checks import unused
@@ -115,6 +116,10 @@ class Adapter(Embedding):
     def owes_evaluation(self) -> bool:
         is_unscored = self._position.evaluation_was_due(self.state) and self._wants_hosts_score
         return self.state.healthy and (is_unscored or EVALUATION in self.owed)
+
+    def saved_state(self) -> TrainState:
+        has_run = not self._options.fresh and Catalog(self.folder).names()
+        return read_state(self.folder) if has_run else TrainState()
 
     def has_accepted(self, name: str) -> bool:
         return self._running().world.has_accepted(name)

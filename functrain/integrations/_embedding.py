@@ -170,6 +170,11 @@ class Embedding(ABC):
 
     def best_checkpoint(self, monitor: Monitor | str | None = None) -> str:
         """What the host should load for the best weights, by `monitor` if there are several."""
+        if self._options.fresh and self.folder == self._given_folder:
+            raise CheckpointError(
+                f"with fresh=True the run is not in {self.folder}, and it has not started in this "
+                "process. Give its own folder, with no fresh=True."
+            )
         catalog = Catalog(self.folder)
 
         def verified(facts: Facts) -> Manifest:

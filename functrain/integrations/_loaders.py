@@ -5,7 +5,7 @@ those that were done are compared. Of anything else, the first and the last batc
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sized
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from copy import deepcopy
 from itertools import islice
 from typing import Any
@@ -66,10 +66,10 @@ class Resumable:
         is_ready, self._is_ready, self._saved = self._is_ready, False, None
         if not self._finds_its_place:
             return self._pass if is_ready and self._pass else self._begin()
-        if not is_ready:
-            return iter(self.loader)
-        with rng.shielded():  # this pass has drawn its seed once already
-            return iter(self.loader)
+        # A pass that goes on has drawn its seed already.
+        with rng.shielded() if is_ready else nullcontext():
+            batches: Iterator[Any] = iter(self.loader)
+        return batches
 
     def _begin(self, draws: Mapping[str, Any] | None = None, skipped: int = 0) -> Pass:
         if self._pass and self._pass.is_over:
@@ -81,7 +81,7 @@ class Resumable:
         return self._pass
 
     def place(self, *, is_closed: bool = False, ahead: int = 0) -> Place | None:
-        """`is_closed` if the host will begin a new pass. It has not trained on those read `ahead`."""
+        """`is_closed` if the host will begin a new pass. Those read `ahead` do not count."""
         if self._saved is not None or self._finds_its_place or not (open_pass := self._pass):
             return self._saved
         place = {"layout": self._layout, "passes": self._passes, "length": self._length}

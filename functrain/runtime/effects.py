@@ -28,6 +28,7 @@ from functrain.runtime.built import Built
 from functrain.runtime.handlers import Handler, hand_over
 from functrain.runtime.logs import Logs
 from functrain.tensors.param_groups import Optimizers
+from functrain.tensors.schedulers import set_rates_again
 from functrain.trackers.statistics import statistics
 
 
@@ -60,9 +61,7 @@ class Effects:
             case SetRate():
                 self._optimizers.apply(effect)
             case EnterStage():
-                if self.built and effect.name not in self.built.entered:
-                    self._optimizers.to_bases()
-                    self.built.enter(effect, state)
+                self._enter(effect, state)
             case Log():
                 self._logs.log_with_throughput(effect, state)
             case LogStatistics():
@@ -80,6 +79,15 @@ class Effects:
                     f"a policy asks for {shown(effect):.200}, and nothing here can do that. "
                     f"Pass handlers={{{type(effect).__name__}: a function (effect, state)}}."
                 )
+
+    def _enter(self, effect: EnterStage, state: TrainState) -> None:
+        if self.built is None or effect.name in self.built.entered:
+            return
+        was_scheduled = bool(self._optimizers.scheduled_rates())
+        self._optimizers.to_bases()
+        self.built.enter(effect, state)
+        for each in self._objects.values() if was_scheduled else ():
+            set_rates_again(each)  # a scheduler that was overruled, in case the stage leaves it
 
     def _object(self, effect: LogStatistics | StepObject) -> Any:
         if effect.name not in self._objects:

@@ -87,9 +87,15 @@ def test_renamed_stages_are_refused_before_any_handler_is_called(name, tmp_path)
 
 def test_a_stage_with_no_schedule_leaves_the_rate_to_the_trainers_scheduler(tmp_path):
     stages = {"head": ft.chain(RATE, policies.stop_after(steps=2)), "full": ft.chain()}
-    job = Unfreezing(host_options={"lr_scheduler_type": "constant"})
+    job = Unfreezing(host_options={"lr_scheduler_type": "linear", "max_steps": 4})
     train("transformers", tmp_path, 4, job, policies.stages(stages))
-    assert job.rates[-1] == [round(0.1 * 128), round(0.05 * 128)]
+    assert job.rates[2:] == [[round(each * 128 * left) for each in (0.1, 0.05)] for left in (1 / 2, 1 / 4)]
+
+
+def test_a_stage_with_no_schedule_is_refused_where_the_host_has_no_scheduler(tmp_path):
+    stages = {"head": ft.chain(RATE, policies.stop_after(steps=2)), "full": ft.chain()}
+    with pytest.raises(errors.ConfigError, match="the stage 'full' has no schedule for lr"):
+        train("lightning", tmp_path, 4, Unfreezing(), policies.stages(stages))
 
 
 def test_a_trainer_that_trains_again_in_one_process_adds_no_group_twice(tmp_path):

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -15,16 +16,11 @@ import functrain as ft
 from functrain import errors, policies
 from functrain.integrations import Embedding
 from tests.integrations.hosts import ACCUMULATE, BATCHES, SCORE, CrashError, Job, on_disk
+from tests.integrations.programs import PAGE, class_on_page
 from tests.integrations.test_one_policy import POLICY, RATES, SCORES, check_outcome
 
-PAGE = (Path(__file__).parents[2] / "docs/frameworks.md").read_text()
-SOURCE = re.search(r"^class FabricPolicy.*?(?=^```)", PAGE, re.S | re.M)[0]
-
-
 def in_fabric(policy, folder, job):
-    namespace = {"Embedding": Embedding}
-    exec(SOURCE, namespace)
-    callback = namespace["FabricPolicy"](policy, folder, **job.options)
+    callback = class_on_page("FabricPolicy")(policy, folder, **job.options)
     fabric = Fabric(accelerator="cpu", callbacks=[callback])
     model, optimizer = fabric.setup(job.model, job.optimizer())
     objects = {"model": model, "optimizer": optimizer}
@@ -50,7 +46,7 @@ def in_fabric(policy, folder, job):
 
 
 def test_a_fifth_host_takes_under_thirty_lines_and_agrees_with_the_rest(tmp_path):
-    assert len(SOURCE.splitlines()) <= 30
+    assert len(re.search(r"^class FabricPolicy.*?(?=^```)", PAGE, re.S | re.M)[0].splitlines()) <= 30
     job = Job(SCORES)
     check_outcome(in_fabric(POLICY, tmp_path, job), job, tmp_path)
     assert job.rates == RATES
@@ -127,6 +123,68 @@ def test_a_record_that_cannot_be_read_is_refused(record, error, tmp_path):
     embedding.load_state_dict(record)
     with pytest.raises(error, match="functrain's part"):
         embedding.start({})
+
+
+class Writing(Idle):
+    def save(self, folder, weights_only):
+        torch.save([self.model.state_dict(), self.state_dict()], folder / "host.pt")
+
+    def restore(self, folder, weights_only):
+        self.model.load_state_dict(torch.load(folder / "host.pt")[0])
+
+
+def test_a_host_with_no_optimizer_of_torchs_is_given_each_rate_and_it_is_logged(tmp_path):
+    class Foreign(Idle):
+        def set_rate(self, effect):
+            applied.append((effect.setting, effect.value))
+
+    applied, job = [], Job()
+    policy = ft.chain(
+        policies.follow_schedule(lambda step: step + 1.0),
+        policies.follow_schedule(lambda step: 0.5, setting="momentum"),
+        policies.log_metrics(ft.every(steps=1)),
+    )
+    host = Foreign(policy, tmp_path, **job.options)
+    host.start({})
+    host.step({"loss": 1.0})
+    host.finish()
+    assert {("lr", 1.0), ("lr", 2.0), ("momentum", 0.5)} == set(applied)
+    assert job.recorder.curve("train/lr") == [(1, 1.0)]
+
+
+def test_a_schedule_that_nothing_can_apply_is_an_error(tmp_path):
+    with pytest.raises(errors.EffectError, match=r"give Idle a set_rate\(effect\)"):
+        Idle(policies.follow_schedule(lambda step: 1.0), tmp_path, trackers=[]).start({})
+
+
+@pytest.mark.parametrize("overrules", [True, False])
+def test_a_rate_that_the_host_sets_just_before_an_update_is_never_used(overrules, tmp_path):
+    weight = torch.zeros((), requires_grad=True)
+    optimizer = torch.optim.SGD([weight])
+    host = Idle(policies.follow_schedule(lambda step: 1.0), tmp_path, trackers=[])
+    host.overrules_scheduler = overrules
+    host.start({"optimizer": optimizer})
+    weight.grad, optimizer.param_groups[0]["lr"] = torch.ones(()), 0.001
+    with nullcontext() if overrules else pytest.raises(errors.EffectError, match="something else"):
+        optimizer.step()
+    host.finish()
+    assert weight.item() == -overrules
+
+
+def test_a_batch_that_a_host_takes_before_it_sees_that_the_run_is_over_is_undone(tmp_path):
+    policy = ft.chain(policies.keep_latest(ft.every(steps=9)), policies.stop_after(steps=1))
+    for _ in range(2):
+        host = Writing(policy, tmp_path, trackers=[])
+        host.model = torch.nn.ParameterList([torch.zeros(())])
+        if path := host.latest_checkpoint():
+            host.restore(Path(path), weights_only=False)
+            host.load_state_dict(torch.load(Path(path, "host.pt"))[1])
+        host.start({"model": host.model})
+        host.model[0].data += 1
+        host.step()
+        host.finish()
+        assert (host.state.step, host.model[0].item()) == (1, 1)
+    assert ft.history.compare(tmp_path).runs[0].status == "finished"
 
 
 def test_wrong_arguments_and_calls_are_named():

@@ -159,6 +159,14 @@ def test_beside_weight_averaging_a_rollback_takes_the_live_weights(tmp_path):
     assert before_each[-1] == -2.5  # as after update 2, when the average was -1.75
 
 
+@has_averaging
+def test_a_rollback_takes_a_ruined_weight_out_of_lightnings_average(tmp_path):
+    job = Job(nan_gradient_at=3, host_options={"callbacks": [WeightAveraging(use_buffers=False)]})
+    policy = ft.chain(policies.recover(ft.every(steps=2)), policies.stop_after(steps=6))
+    assert in_lightning(policy, tmp_path, job).stopped.normal
+    assert job.model.weight.isfinite()  # Lightning has put the average there
+
+
 def test_a_checkpoint_is_lightnings_own_and_has_the_state_inside(tmp_path):
     job = Job({3: 0.5}, epochs=2)
     in_lightning(ft.chain(*RANKING), tmp_path, job)
@@ -345,6 +353,13 @@ def test_validating_after_the_fit_changes_nothing(tmp_path):
 def test_it_pickles_as_a_spawning_strategy_needs(tmp_path):
     callback = PolicyCallback(ft.chain(*RANKING), tmp_path)
     assert pickle.loads(pickle.dumps(callback)).folder == tmp_path
+
+
+def test_the_callback_that_such_a_strategy_leaves_behind_does_not_answer_wrongly(tmp_path):
+    in_lightning(ft.chain(*RANKING), tmp_path, Job(epochs=1))
+    assert PolicyCallback(ft.chain(), tmp_path).state.step == 3
+    with pytest.raises(errors.CheckpointError, match="has not started in this process"):
+        PolicyCallback(ft.chain(), tmp_path, fresh=True).best_checkpoint()
 
 
 @pytest.mark.parametrize(

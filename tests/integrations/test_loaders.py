@@ -1,4 +1,4 @@
-"""A host's own loader goes on in mid-epoch, and gives what it would have given in an unbroken run."""
+"""A host's own loader goes on in mid-epoch, and gives what an unbroken run would have had."""
 
 import random
 from dataclasses import replace

@@ -79,6 +79,15 @@ class PolicyCallback(Adapter, Callback):
         # Not the class's name, so that a subclass resumes the same checkpoints.
         return "functrain"
 
+    @property
+    def state(self) -> TrainState:
+        """Until a fit it is the folder's: a strategy that spawns trains with copies."""
+        return super().state if "_trainer" in vars(self) else self.saved_state()
+
+    @state.setter
+    def state(self, state: TrainState) -> None:
+        Adapter.state.fset(self, state)  # type: ignore[attr-defined]
+
     # Before the first batch.
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -161,7 +170,7 @@ class PolicyCallback(Adapter, Callback):
         self._built_switches = hooks.switches(trainer)
 
     def _stand_ins(self, loaders: Sequence[Any]) -> list[Resumable]:
-        """Lightning begins a pass at once. For a resume that must wait until the run has started."""
+        """Lightning begins a pass at once. In a resume, that must wait for the run's start."""
         is_resumed = self.will_resume and not self._has_started
         places = self._resumed.get("loaders", ()) if is_resumed else ()
         reads_ahead = not all(map(is_sized, loaders))
@@ -180,7 +189,7 @@ class PolicyCallback(Adapter, Callback):
         if done and len(self._resumed.get("loaders", self._loaders)) != len(self._loaders):
             return [f"loaders: {len(self._resumed['loaders'])} -> {len(self._loaders)}"]
         private.set_epoch(trainer, self._loaders)
-        reloads = bool(trainer.reload_dataloaders_every_n_epochs)
+        reloads = bool(trainer.reload_dataloaders_every_n_epochs)  # type: ignore[attr-defined]
         return [
             problem
             for each in self._loaders
@@ -488,6 +497,8 @@ class PolicyCallback(Adapter, Callback):
     def restore(self, folder: Path, weights_only: bool) -> None:
         strategy, module = self._trainer.strategy, self._trainer.lightning_module
         checkpoint = private.load(self._trainer, folder / self.checkpoint_file, weights_only)
+        if not weights_only:
+            hooks.roll_back_averages(self._trainer, checkpoint)
         if not weights_only and _LIVE_WEIGHTS in checkpoint:
             checkpoint["state_dict"] = checkpoint[_LIVE_WEIGHTS]
         module.on_load_checkpoint(checkpoint)

@@ -6,6 +6,7 @@ from copy import deepcopy
 from typing import Any
 
 from functrain.core.checks import unused
+from functrain.serialization.tree import tensors_in
 from functrain.tensors.param_groups import Optimizers
 from functrain.trackers.lightning_packages import classes
 
@@ -67,6 +68,17 @@ def set_switches(trainer: Any, values: Mapping[str, Any]) -> None:
         path, _, name = key.rpartition(":")
         if (owner := trainer if key == _ACCUMULATION else layers.get(path)) is not None:
             setattr(owner, name, value)
+
+
+def roll_back_averages(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    """A callback that keeps weights would still have those that a rollback undoes."""
+    savers = classes("pytorch.callbacks.Checkpoint")
+    for callback in (each for each in trainer.callbacks if not isinstance(each, savers)):
+        saved = checkpoint.get("callbacks", {}).get(callback.state_key, {})
+        if any(each.ndim and each.is_floating_point() for _, each in tensors_in(saved)):
+            callback.load_state_dict(saved)
+        if any(each.__name__ == "WeightAveraging" for each in type(callback).__mro__):  # from 2.6
+            callback.on_load_checkpoint(trainer, trainer.lightning_module, checkpoint)
 
 
 class Snapshot:
