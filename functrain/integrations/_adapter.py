@@ -82,6 +82,10 @@ class Adapter(Embedding):
         """Whether the host, or a hook of the user's, could evaluate without being asked."""
         return True
 
+    def finds_its_place(self) -> bool:
+        """Whether it can go on in mid-epoch with no feed."""
+        return True
+
     def before_save(self) -> None:
         """On every rank, before `notes`."""
         return
@@ -123,6 +127,11 @@ class Adapter(Embedding):
 
     def has_accepted(self, name: str) -> bool:
         return self._running().world.has_accepted(name)
+
+    def refuse_data(self, problems: Sequence[str]) -> None:
+        """For what shows only once the loop runs. It raises, unless "data" is accepted."""
+        if problems:
+            self._running().world.feeds.object_to(problems)
 
     def paid(self, name: str) -> None:
         """This hook has been called. If the next one fails, the run is saved as it is now."""
@@ -248,6 +257,7 @@ class Adapter(Embedding):
             ._replace(
                 others=self.also_saved,
                 may_evaluate=self.may_evaluate(),
+                finds_its_place=self.finds_its_place(),
                 catch_up=self._catch_up,
                 before_save=self._gather_notes,
             )

@@ -524,6 +524,7 @@ class Embedding(ABC):
             others=lambda: None,
             overruled=schedulers if self.overrules_scheduler else (),
             may_evaluate=True,
+            finds_its_place=True,
             set_rate=self.set_rate,
         )
 

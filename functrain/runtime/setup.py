@@ -87,7 +87,9 @@ class Setup:
                 text = f"nothing asks for an evaluation that has {name!r}{where}. Add {needs}."
                 problems.append(Change("monitors", text))
         may_have_a_scheduler = self._others() is None or any(map(is_scheduler, self._saved()))
-        for stage, setting in () if is_hosted and may_have_a_scheduler else dropped_schedules(self._policy):
+        for stage, setting in (
+            () if is_hosted and may_have_a_scheduler else dropped_schedules(self._policy)
+        ):
             text = f"the stage {stage!r} has no schedule for {setting}, which would go back to the "
             problems.append(
                 Change("stage_schedule", f"{text}optimizer's. Give it a follow_schedule.")

@@ -100,6 +100,7 @@ class Hosting(NamedTuple):
         others: Gives all else that the payload has, or None if that cannot be known.
         overruled: The names of its schedulers, if a schedule replaces them.
         may_evaluate: False if it is known never to evaluate by itself.
+        finds_its_place: Whether it goes on in mid-epoch by itself, with no feed.
         set_rate: Applies a schedule, where the objects have no optimizer.
         catch_up: Calls its hooks for the step in hand, before the objects are used or changed.
         before_save: It is called on every rank.
@@ -111,6 +112,7 @@ class Hosting(NamedTuple):
     others: Callable[[], Sequence[Any] | None] = tuple
     overruled: Collection[str] = ()
     may_evaluate: bool = False
+    finds_its_place: bool = False
     set_rate: Callable[[SetRate], object] | None = None
     catch_up: Callable[[], object] = tuple
     before_save: Callable[[], object] = tuple
@@ -148,7 +150,7 @@ class RealWorld:
         )
         self.scored = Scored(self.objects)
         self.observer = OBSERVER.get()
-        self.feeds = Feeds(self.own, policy, self.ranks, is_hosted=host.payload is not None)
+        self.feeds = Feeds(self.own, policy, self.ranks, is_hosted=host.finds_its_place)
         self.timesheet = Timesheet(lambda: self.feeds.waited)
         self._end = unix_time(options.deadline)
         self._deadline: Deadline | None = None
@@ -256,9 +258,10 @@ class RealWorld:
         place, saved = Place(folder, self._host.call, self._storage_apart()), plan.load
         lost = lost_differences(saved.objects, saved.ranks, self.own, self.ranks) if saved else {}
         check = partial(self._provenance.check, plan, consent, place, own_to_ranks=lost)
-        check(data=self.feeds.objections(plan, self.checkpointer.read_cursors(plan)))
+        hosts = self._built.data
+        check(data=[*hosts, *self.feeds.objections(plan, self.checkpointer.read_cursors(plan))])
         if problems := self.feeds.seek():  # which may take long, so it waits for the rest
-            check(data=problems)
+            check(data=[*hosts, *problems])
 
     def _check_folder_is_shared(self, state: TrainState) -> None:
         ranks, ownership = self.ranks, self._ownership

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import accelerate
 import lightning
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
@@ -35,6 +36,11 @@ from functrain.trackers import Tracker
 BATCHES, ACCUMULATE = 5, 2
 PRIORITIES = itertools.count(100)
 SCORE = ft.Monitor("eval_score", mode="max")
+
+
+def long_unless(is_usual, *values):
+    """A case that `make test` leaves to `make long`, unless it is one of the usual ones."""
+    return pytest.param(*values, marks=[] if is_usual else [pytest.mark.long])
 
 
 class CrashError(Exception):

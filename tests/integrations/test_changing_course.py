@@ -89,7 +89,9 @@ def test_a_stage_with_no_schedule_leaves_the_rate_to_the_trainers_scheduler(tmp_
     stages = {"head": ft.chain(RATE, policies.stop_after(steps=2)), "full": ft.chain()}
     job = Unfreezing(host_options={"lr_scheduler_type": "linear", "max_steps": 4})
     train("transformers", tmp_path, 4, job, policies.stages(stages))
-    assert job.rates[2:] == [[round(each * 128 * left) for each in (0.1, 0.05)] for left in (1 / 2, 1 / 4)]
+    assert job.rates[2:] == [
+        [round(each * 128 * left) for each in (0.1, 0.05)] for left in (1 / 2, 1 / 4)
+    ]
 
 
 def test_a_stage_with_no_schedule_is_refused_where_the_host_has_no_scheduler(tmp_path):

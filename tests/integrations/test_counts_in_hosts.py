@@ -36,5 +36,6 @@ def in_every_host(folder):
     return [train_and_resume(name, folder) for name in HOSTS]
 
 
+@pytest.mark.long
 def test_a_hosts_ranks_are_summed_once(tmp_path):
     assert run_ranks(in_every_host, 2, tmp_path) == [[(RATES, {"tokens": 200})] * 4] * 2

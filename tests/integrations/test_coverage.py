@@ -141,6 +141,7 @@ def accuracy_and_loss():
     ]
 
 
+@pytest.mark.long
 def test_accuracy_and_loss_are_exact_under_ddp_fsdp_accelerate_and_half_precision():
     expected = {"accuracy": 3 / 5, "loss": math.log(1 + math.exp(-2)) + 2 * 2 / 5}
     for results in run_ranks(accuracy_and_loss, 2):

@@ -19,6 +19,7 @@ from tests.integrations.hosts import ACCUMULATE, BATCHES, SCORE, CrashError, Job
 from tests.integrations.programs import PAGE, class_on_page
 from tests.integrations.test_one_policy import POLICY, RATES, SCORES, check_outcome
 
+
 def in_fabric(policy, folder, job):
     callback = class_on_page("FabricPolicy")(policy, folder, **job.options)
     fabric = Fabric(accelerator="cpu", callbacks=[callback])
@@ -46,7 +47,9 @@ def in_fabric(policy, folder, job):
 
 
 def test_a_fifth_host_takes_under_thirty_lines_and_agrees_with_the_rest(tmp_path):
-    assert len(re.search(r"^class FabricPolicy.*?(?=^```)", PAGE, re.S | re.M)[0].splitlines()) <= 30
+    assert (
+        len(re.search(r"^class FabricPolicy.*?(?=^```)", PAGE, re.S | re.M)[0].splitlines()) <= 30
+    )
     job = Job(SCORES)
     check_outcome(in_fabric(POLICY, tmp_path, job), job, tmp_path)
     assert job.rates == RATES

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from accelerate import Accelerator, DataLoaderConfiguration
 from ignite.engine import Events
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, random_split
@@ -14,7 +15,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import functrain as ft
 from functrain import errors, policies
-from tests.integrations.hosts import CrashError, join_as_a_launcher_would
+from functrain.integrations.accelerate import Runner
+from tests.integrations.hosts import CrashError, join_as_a_launcher_would, long_unless
 from tests.integrations.programs import SAMPLES, Module, Program
 from tests.ranks import run_ranks
 
@@ -101,17 +103,12 @@ class Stream(IterableDataset):
         return iter(SAMPLES)
 
 
-def cases():
-    for name in LOADERS:
-        yield pytest.param(name, marks=[pytest.mark.long] * ("workers" in name))
-
-
 def samples_of(batches):
     return sorted(each % 8 for batch in batches for each in batch)
 
 
 @each_host
-@pytest.mark.parametrize("loader", cases())
+@pytest.mark.parametrize("loader", [long_unless("workers" not in each, each) for each in LOADERS])
 def test_a_broken_run_has_the_batches_and_the_weights_of_an_unbroken_one(host, loader, tmp_path):
     every_other = policies.keep_latest(ft.every(steps=2) | ft.every(epochs=1))
     usual = Program(steps=10, loader=LOADERS[loader], policy=(every_other,))
@@ -337,3 +334,44 @@ def test_a_trainer_whose_collator_draws_is_requeued_without_a_refusal(tmp_path):
     with pytest.raises(CrashError):
         (crashed := replace(usual, crash_after=3)).run("transformers", tmp_path)
     assert samples_of(crashed.seen[:2] + usual.run("transformers", tmp_path).seen) == [*range(8)]
+
+
+def with_a_prepared_loader(folder, steps, *, skips=True, is_seedable=True, is_prepared=True):
+    torch.manual_seed(0)
+    configuration = DataLoaderConfiguration(use_seedable_sampler=is_seedable)
+    accelerator, seen = Accelerator(cpu=True, dataloader_config=configuration), []
+    model, loader = accelerator.prepare(torch.nn.Linear(1, 1)), DataLoader(range(8), 2, True)
+    loader = accelerator.prepare(loader) if is_prepared else loader
+    policy = ft.chain(policies.keep_latest(ft.every(steps=1)), policies.stop_after(steps=steps))
+    with Runner(accelerator, policy, folder, objects={"model": model}, trackers=[]) as runner:
+        state = runner.start()
+        while not state.stopped:
+            is_prepared and loader.set_epoch(state.epoch)
+            for batch in accelerator.skip_first_batches(loader, state.batch) if skips else loader:
+                seen.append(batch.tolist())
+                if (state := runner.step(state)).stopped:
+                    break
+            else:
+                state = runner.dispatch(state, ft.EpochEnded())
+        runner.finish(state)
+    return seen
+
+
+def test_accelerates_loop_that_skips_in_a_seedable_order_sees_each_sample_once(tmp_path):
+    seen = with_a_prepared_loader(tmp_path, 6) + with_a_prepared_loader(tmp_path, 8)
+    assert samples_of(seen[4:]) == [*range(8)] and seen[4:] != seen[:4]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "reason"),
+    [
+        ({"skips": False}, "reads its loader from the start"),
+        ({"is_seedable": False}, "has another order now"),
+        ({"is_prepared": False, "skips": False}, "no feed goes on from there"),
+    ],
+)
+def test_accelerates_loop_that_misses_its_place_is_refused(mistake, reason, tmp_path):
+    with_a_prepared_loader(tmp_path, 6, **mistake)
+    with pytest.raises(errors.FunctrainError, match=f'(?s){reason}.*accept=\\["data"\\]'):
+        with_a_prepared_loader(tmp_path, 8, **mistake)
+    assert ft.read_state(tmp_path).step == 6

@@ -14,6 +14,7 @@ from tests.integrations.hosts import (
     CrashError,
     Job,
     join_as_a_launcher_would,
+    long_unless,
     on_disk,
 )
 from tests.ranks import run_ranks
@@ -74,7 +75,7 @@ def test_all_five_loops_give_the_same_rates_table_and_stop(tmp_path):
 
 
 @pytest.mark.parametrize("name", LOOPS)
-@pytest.mark.parametrize("step", range(1, 10))
+@pytest.mark.parametrize("step", [long_unless(n in (3, 5, 8), n) for n in range(1, 10)])
 def test_they_agree_after_a_signal_at_any_step(name, step, tmp_path):
     first, second = Job(SCORES, signal_at=step), Job(SCORES)
     assert LOOPS[name](POLICY, tmp_path, first).stopped.reason == "interrupted"
@@ -84,7 +85,9 @@ def test_they_agree_after_a_signal_at_any_step(name, step, tmp_path):
 
 
 @pytest.mark.parametrize("name", LOOPS)
-@pytest.mark.parametrize(("step", "saved"), [(2, 2), (3, 3), (5, 5), (7, 6), (8, 8), (9, 9)])
+@pytest.mark.parametrize(
+    ("step", "saved"), [(3, 3), (7, 6), *(long_unless(False, n, n) for n in (2, 5, 8, 9))]
+)
 def test_they_agree_after_a_crash(name, step, saved, tmp_path):
     with pytest.raises(CrashError):
         LOOPS[name](POLICY, tmp_path, Job(SCORES, crash_after=step))
@@ -98,6 +101,7 @@ def test_they_agree_after_a_crash(name, step, saved, tmp_path):
     ("name", "limits"),
     [*((name, {}) for name in HOSTS), ("lightning", {"max_epochs": -1, "max_steps": 50})],
 )
+@pytest.mark.long
 def test_they_agree_when_restarted_after_every_single_step(name, limits, tmp_path):
     rates = []
     for _ in RATES:

@@ -329,6 +329,7 @@ def log_on_each_rank(folder):
     return sorted(path.name for path in mine.iterdir())
 
 
+@pytest.mark.long
 def test_only_the_main_rank_writes(tmp_path):
     written = run_ranks(log_on_each_rank, 2, str(tmp_path), timeout=240)
     assert written == [["accelerate", "direct", "fitlog", "lightning"], []]

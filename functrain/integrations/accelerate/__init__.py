@@ -28,6 +28,7 @@ with requires("accelerate", "accelerate"):
     from accelerate.scheduler import AcceleratedScheduler
 
 from functrain.integrations.accelerate._fsdp import check_fsdp
+from functrain.integrations.accelerate._place import objections
 from functrain.trackers.accelerate_trackers import TensorBoardTracker, as_tracker
 
 __all__ = ["Runner", "TensorBoardTracker", "as_tracker"]
@@ -126,6 +127,7 @@ class Runner(runner.Runner):
     def step(self, state: TrainState, metrics: Mapping[str, Any] | None = None) -> TrainState:
         """Report a batch with its `metrics`, going on from `state`. An update has their means."""
         accelerator, self._host.state = self._accelerator, state
+        self._host.check_place()
         self._host.step(metrics, updated=accelerator.sync_gradients)
         return self._host.state
 
@@ -165,7 +167,7 @@ class Runner(runner.Runner):
 
 class _Host(Adapter):
     how_to_resume = how_to_prepare = "To resume, leave the loading to start()."
-    has_feed = False
+    has_feed = _is_in_mid_epoch = False
 
     _may_load_streams = True
 
@@ -206,7 +208,21 @@ class _Host(Adapter):
 
     def is_repeatable(self, state: TrainState) -> bool:
         """A prepared loader reads ahead, and draws a seed when it skips to its place."""
-        return self.has_feed or not state.batch
+        return self.has_feed or not (state.batch and private.loaders(self._accelerator))
+
+    def finds_its_place(self) -> bool:
+        return bool(private.loaders(self._accelerator) or private.registered(self._accelerator))
+
+    def seek(self, state: TrainState, is_own: bool) -> list[str]:
+        self._is_in_mid_epoch = bool(state.batch) and not self.has_feed
+        return []
+
+    def check_place(self) -> None:
+        """At each batch. Only the first shows which loader the loop reads, and how."""
+        if self._is_in_mid_epoch and self.state.batch:
+            loader = self._accelerator.gradient_state.active_dataloader
+            self.refuse_data(objections(loader, self.state))
+        self._is_in_mid_epoch = False
 
     def set_rate(self, effect: SetRate) -> None:
         """With no optimizer at all, the loop reads `state.lr`."""

@@ -60,6 +60,10 @@ def prepared(accelerator: Any) -> dict[str, list[Any]]:
     }
 
 
+def loaders(accelerator: Any) -> list[Any]:
+    return list(accelerator._dataloaders)
+
+
 def registered(accelerator: Any) -> list[Any]:
     return list(accelerator._custom_objects)
 
