@@ -92,6 +92,12 @@ class Resumable:
             place["mark"] = open_pass.mark(ahead)
         return place
 
+    def length_in_place_of(self, batches: int | None) -> int | None:
+        """If a pass had so many `batches` at the save, how many it has now. None is unknown."""
+        place = self._saved
+        has_changed = place and place["length"] == batches and place["layout"] != self._layout
+        return self._layout["batches"] if has_changed else batches
+
     def begin_anew(self) -> None:
         self._is_ready, self._saved = False, None
 

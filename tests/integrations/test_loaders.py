@@ -199,6 +199,14 @@ def test_the_batch_size_may_change_between_epochs_and_the_split_may_not(host, tm
 
 
 @each_host
+def test_an_epoch_of_a_stream_is_still_one_pass_at_another_batch_size(host, tmp_path):
+    Program(steps=8, loader=lambda: DataLoader(Stream(), 2)).run(host, tmp_path)
+    larger = Program(steps=11, loader=lambda: DataLoader(Stream(), 4)).run(host, tmp_path)
+    assert larger.seen == [[0, 1, 2, 3], [4, 5, 6, 7], [0, 1, 2, 3]]
+    assert (larger.embedding.state.epoch, larger.embedding.state.batch) == (3, 1)
+
+
+@each_host
 def test_a_loader_that_reads_a_feed_at_the_hosts_state_is_left_alone(host, tmp_path):
     class Positioned:
         def __init__(self, program):

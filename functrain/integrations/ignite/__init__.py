@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +109,8 @@ class PolicyHandler(Adapter):
         def guarded_run(*args: Any, **kwargs: Any) -> Any:
             self._loaded_iteration = engine.state.iteration
             self._loaded_length = engine.state.epoch_length
+            given = signature(run).bind(*args, **kwargs).arguments
+            self._is_length_given = given.get("epoch_length") is not None
             with (
                 self.closing_on_error(),
                 private.firing(engine, self._fire),
@@ -179,12 +182,12 @@ class PolicyHandler(Adapter):
     def seek(self, state: TrainState, is_own: bool) -> list[str]:
         engine, done = self._trainer, self.saved_notes.get("done", self._done)
         self._stand_in(engine.state.dataloader, self.saved_notes.get("loader"))
-        problems = (
-            []
-            if self._loader is None
-            else self._loader.go_on(done, is_own=is_own, knows_epoch=False)
-        )
-        then, now = self._loaded_length, engine.state.epoch_length
+        problems, then = [], self._loaded_length
+        if (loader := self._loader) is not None:
+            if not self._is_length_given:  # Ignite would keep that of the checkpoint
+                engine.state.epoch_length = loader.length_in_place_of(engine.state.epoch_length)
+            problems = loader.go_on(done, is_own=is_own, knows_epoch=False)
+        now = engine.state.epoch_length
         return problems or [f"epoch_length: {then} -> {now}"] * bool(done and now and now <= done)
 
     def is_repeatable(self, state: TrainState) -> bool:
