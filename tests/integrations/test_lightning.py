@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import lightning
@@ -353,6 +354,18 @@ def test_validating_after_the_fit_changes_nothing(tmp_path):
 def test_it_pickles_as_a_spawning_strategy_needs(tmp_path):
     callback = PolicyCallback(ft.chain(*RANKING), tmp_path)
     assert pickle.loads(pickle.dumps(callback)).folder == tmp_path
+
+
+def test_a_copy_of_the_callback_is_another_one_except_during_a_fit(tmp_path):
+    class Copying(Module):
+        def on_train_epoch_end(self):
+            copies.append(copy.deepcopy(self.job.embedding))
+
+    copies, job = [], Job(epochs=1)
+    in_lightning(ft.chain(), tmp_path, job, Copying)
+    assert copies == [job.embedding]
+    other = copy.deepcopy(unused := PolicyCallback(ft.chain(), tmp_path))
+    assert other is not unused and other.folder == tmp_path
 
 
 def test_the_callback_that_such_a_strategy_leaves_behind_does_not_answer_wrongly(tmp_path):

@@ -12,7 +12,7 @@ import functrain.integrations
 
 FOLDER = Path(functrain.integrations.__file__).parent
 HOSTS = {
-    "lightning": ("lightning.pytorch", ["trainer", "loops", "strategies"]),
+    "lightning": ("lightning.pytorch", ["trainer", "loops", "strategies", "utilities"]),
     "transformers": ("transformers", ["trainer.py"]),
     "accelerate": ("accelerate", ["accelerator.py"]),
     "ignite": ("ignite", ["engine"]),

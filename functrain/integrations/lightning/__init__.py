@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
+from copy import copy, deepcopy
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -87,6 +88,14 @@ class PolicyCallback(Adapter, Callback):
     @state.setter
     def state(self, state: TrainState) -> None:
         Adapter.state.fset(self, state)  # type: ignore[attr-defined]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> PolicyCallback:
+        """In a fit, a copy of a module that refers to this, as for an average, shares the run."""
+        if "_trainer" in vars(self) and self._trainer.state.status == "running":
+            return self
+        other = memo[id(self)] = copy(self)
+        vars(other).update(deepcopy(vars(self), memo))
+        return other
 
     # Before the first batch.
 
