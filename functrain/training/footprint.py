@@ -22,7 +22,7 @@ from functrain.tensors import rng
 from functrain.tensors.param_groups import bare
 
 # What a file's header and the manifest say of a tensor besides its name, and of a whole checkpoint.
-_TENSOR_BYTES, _MANIFEST_BYTES, _STREAMS_BYTES = 150, 6000, 10500
+_TENSOR_BYTES, _MANIFEST_BYTES, _STREAMS_BYTES = 150, 6000, 11000
 _PRIMES = (3, 5, 7, 11, 13, 17, 19, 23)
 
 
