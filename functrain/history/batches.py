@@ -82,10 +82,16 @@ def batch_at(run: str | os.PathLike[str], feed: Any, step: int, *, rank: int = 0
 def _notes_before(recording: JournalRecording, step: int) -> list[Place]:
     """For each feed of the start that took this step, all that its notes say up to there."""
     began = [s for s in recording.segments if s.note["state"]["step"] < step]
+    for note in began[-1].places:
+        if "unknown" in note and note["step"] < step:
+            raise HistoryError(
+                f"the batch of step {step} is not known, since {note['unknown']}. To see it, "
+                "rewind to an earlier step, and look at the batches as that fork trains on."
+            )
     latest: dict[int, Place] = {}
     orders: dict[tuple[int, int], Any] = {}
     for note in (decode(dict(each)) for segment in began for each in segment.places):
-        if note["order"] and note["step"] < step:
+        if note.get("order") and note["step"] < step:
             orders[note["layout"]["seed"], note["epoch"]] = note["order"]
     for note in (decode(dict(each)) for each in began[-1].places if each["step"] < step):
         latest[note["number"]] = {**latest.get(note["number"], {}), **note, "orders": orders}

@@ -41,6 +41,8 @@ class Adapter(Embedding):
 
     _may_load_streams = False
 
+    #: The host's name, if it reads the data, and so may read ahead, regroup and accumulate.
+    reader: str | None = None
     #: The names of the host's hooks that are still to come for the last step.
     owed: list[str]
     #: Those hooks of the step in hand that come after ours. Each may give what undoes its call.
@@ -304,6 +306,8 @@ class Adapter(Embedding):
             )
 
     def _after_start(self) -> None:
+        if self.reader:
+            self._note_unknown_batches(f"{self.reader} read the data by itself")
         self._report_waiting()
         self.make_up()
 

@@ -383,6 +383,7 @@ class Embedding(ABC):
         run, self._ledger = self._running(), record.ledger if record else Ledger()
         self._position = Position(record.state if record else at or TrainState(), self._ledger)
         self._micro_batches, self._has_stepped = Pending(), False
+        self._are_batches_known = True
         self._notes, is_own = notes_in(record.bookmarks if record else {}, run.ranks)
         self._origin_folder = self._folder_of(record)
         built = self._as_built(objects, record)
@@ -431,6 +432,8 @@ class Embedding(ABC):
             return
         rates.keep_the_policys()
         if self._micro_batches:
+            if self._are_batches_known and run.world.feeds.is_read_beyond(state):
+                self._note_unknown_batches("the loop made one update of several of a feed's steps")
             metrics, self._micro_batches = self._micro_batches.result(), Pending()
         if (skipped := rates.skips.take()) is not None:
             metrics = {SKIPPED: skipped, **(metrics or {})}
@@ -514,6 +517,11 @@ class Embedding(ABC):
         return self.state.healthy and not (
             self.policy_evaluates or self._position.is_scored(self.state)
         )
+
+    def _note_unknown_batches(self, reason: str) -> None:
+        """For `batch_at`, which would otherwise take a feed's place for that of the step."""
+        self._are_batches_known = False
+        self._running().world.logs.note("feed", step=self.state.step, unknown=reason)
 
     def _hosting(self, objects: Mapping[str, Any]) -> Hosting:
         schedulers = [name for name, each in objects.items() if is_scheduler(each)]

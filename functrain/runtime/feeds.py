@@ -293,6 +293,11 @@ class Feeds(Cursor):
             number = self._numbers.setdefault(feed, next(self._new_numbers))
             self._hooks.note_place(encode({"number": number, **place}))
 
+    def is_read_beyond(self, state: TrainState) -> bool:
+        """Whether the loop has asked a feed for a later batch than this state's."""
+        reads = (each._read_at for each in self._all() if each._read_at and not state.skipping)
+        return any((each.epoch, each.batch) > (state.epoch, state.batch) for each in reads)
+
     def skipped(self, state: TrainState) -> int:
         """How many steps' data the feed has passed over, since it was read for this state."""
         for feed in self._all():

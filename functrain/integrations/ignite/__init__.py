@@ -61,6 +61,7 @@ class PolicyHandler(Adapter):
     """
 
     checkpoint_file = "ignite.pt"
+    reader = "Ignite"
     how_to_resume = (
         "To resume, call Checkpoint.load_objects(handler.to_save, handler.latest_checkpoint())."
     )

@@ -66,6 +66,7 @@ class PolicyCallback(Adapter, Callback):
     """
 
     checkpoint_file = "lightning.ckpt"
+    reader = "Lightning"
     how_to_resume = "To resume, call trainer.fit(..., ckpt_path=callback.latest_checkpoint())."
 
     _trainer: Trainer

@@ -74,6 +74,7 @@ class PolicyCallback(Adapter, TrainerCallback):
     )
     how_to_prepare = "Pass this callback in Trainer(callbacks=[...]), and not to add_callback."
     overrules_scheduler = True  # a Trainer always has one
+    reader = "the Trainer"
 
     _may_load_streams = True
     _trainer: Any = None
