@@ -44,6 +44,7 @@ from functrain.serialization import loading, safetensors, tree
 from functrain.serialization import objects as stateful
 from functrain.serialization import snapshot as snapshots
 from functrain.serialization.buffers import Buffers
+from functrain.serialization.devices import Devices
 from functrain.serialization.handlers import handler_for
 from functrain.serialization.layout import layout_for
 from functrain.serialization.reshard import Seat, keys_elsewhere
@@ -182,9 +183,11 @@ class Checkpointer:
         loading.load_objects(self._files(manifest), manifest.objects, objects, seat)
 
     def _files(self, manifest: Manifest) -> CheckpointFiles:
-        return CheckpointFiles(
+        files = CheckpointFiles(
             self.catalog.describe(manifest.name), self.catalog.local_copies(manifest.name)
         )
+        files.devices = Devices.of(manifest.objects, stateful.devices_of_weights(self._objects))
+        return files
 
     def restore_streams(self, *, finally_: bool = False) -> None:
         if self._streams is not None:

@@ -18,6 +18,7 @@ from functrain.core.monitor import Monitor
 from functrain.core.state import TrainState
 from functrain.errors import CheckpointError, ConfigError
 from functrain.serialization import safetensors
+from functrain.serialization.devices import Devices
 from functrain.serialization.layout import (
     BASE,
     ObjectLayout,
@@ -29,7 +30,7 @@ from functrain.serialization.layout import (
     variants,
 )
 from functrain.serialization.loading import load_objects
-from functrain.serialization.objects import check_objects
+from functrain.serialization.objects import check_objects, devices_of_weights
 from functrain.serialization.reshard import (
     Seat,
     has_rivals,
@@ -77,7 +78,9 @@ def load_weights(
     name = (
         "model" if layout["weights"] or not name else name
     )  # a companion need not have the saved shapes
-    load_objects(_mean_of(catalog, sources), {name: layout}, {name: model}, Seat())
+    files = _mean_of(catalog, sources)
+    files.devices = Devices.of({"model": layout}, devices_of_weights({"model": model}))
+    load_objects(files, {name: layout}, {name: model}, Seat())
     return manifest.state
 
 

@@ -16,6 +16,7 @@ from torch.utils.data import (
 from functrain.data import memory, parts
 from functrain.data.workers import ExitNotice, obey_only_the_parent
 from functrain.errors import DataError
+from functrain.tensors.device_streams import seed_in_worker
 from functrain.tensors.devices import can_pin_for, send
 from functrain.tensors.rng import Seeded, seed_host
 from functrain.tensors.torch_private import pin_memory
@@ -60,6 +61,7 @@ class _Batches:
         if self._generators is None:
             self._generators = parts.generators(self.dataset, self.collate)
         seed_host(job[0])
+        seed_in_worker(job[0])
         memory.reseed(self._generators, job[0])
         return self.fetch(job[1])
 

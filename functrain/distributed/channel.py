@@ -11,6 +11,7 @@ a run of consecutive ranks, so values are merged in the order of the ranks. Seve
 
 import pickle
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -26,6 +27,7 @@ _SIZE_BYTES = 8
 # A receiver must know a message's size. What does not fit into the first follows in a second.
 _FIRST_MESSAGE = 4096
 _TAG = 0x66756E63  # apart from the user's own sends on the group, such as a pipeline's
+_NCCL_DEFAULT = timedelta(minutes=10)
 _side_groups: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
@@ -99,8 +101,13 @@ def control_group(group: Any) -> Any:
     return group if "gloo" in dist.get_backend_config(group) else side_group(group, "control")
 
 
+def side_timeout(of_group: timedelta) -> timedelta:
+    """NCCL's default is meant for a step's sums. Here ranks also wait for each other's saves."""
+    return dist.default_pg_timeout if of_group == _NCCL_DEFAULT else of_group
+
+
 def side_group(group: Any, purpose: str) -> Any:
-    """A gloo group of the same ranks and timeout, made once.
+    """A gloo group of the same ranks, made once.
 
     It meets in the group's own store. `new_group` would need every process to take part, or else
     every member to be in equally many groups.
@@ -110,7 +117,7 @@ def side_group(group: Any, purpose: str) -> Any:
         store = dist.PrefixStore(f"functrain/{purpose}", group.get_group_store())  # type: ignore[attr-defined]
         try:
             groups[purpose] = dist.ProcessGroupGloo(
-                store, group.rank(), group.size(), timeout_of(group)
+                store, group.rank(), group.size(), side_timeout(timeout_of(group))
             )
         except RuntimeError as error:
             raise RankError(

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import optree
@@ -31,7 +31,9 @@ from functrain.functional.reports import without_aux
 from functrain.functional.settings import MEMBERS, Settings
 from functrain.functional.step import Step
 from functrain.functional.tensors import Tensors, widened
+from functrain.serialization.devices import Copier
 from functrain.serialization.objects import Average, Stack
+from functrain.tensors.devices import send
 from functrain.tensors.modules import load_plain_state_dict, plain_state_dict
 from functrain.tensors.updates import note_update
 
@@ -173,6 +175,7 @@ class _Objects(dict[str, Any]):
 
 def _of_stack(metrics: Mapping[str, Any]) -> dict[str, Any]:
     means, counts = split_counts(metrics)
+    means = {name: send(each, means["param_norm"].device) for name, each in means.items()}
     alive = means["param_norm"].isfinite() & means.get("loss", means["param_norm"]).isfinite()
     counted = alive | ~alive.any()
     reported = {name: each.where(counted, 0).sum() / counted.sum() for name, each in means.items()}
@@ -192,10 +195,13 @@ def _of_stack(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @define(eq=False)
-class _Weights(Stack):
+class _Weights(Stack, Copier):
     """Goes through the module, so keys, ties and hooks are those of its own `state_dict`."""
 
     holder: Holder
+
+    def _copied_keys(self) -> Collection[str]:
+        return self.holder.carry.params.keys()
 
     def _params(self, carry: Carry) -> Tensors:
         return carry.params
@@ -275,7 +281,7 @@ class _Average(_Weights, Average):
 
 
 @define(eq=False)
-class _OptimizerState:
+class _OptimizerState(Copier):
     """With the key, the members' hyperparameters, and the shapes that choose among graphs."""
 
     called: ClassVar[str] = "Holder"
@@ -285,6 +291,9 @@ class _OptimizerState:
     @property
     def trains(self) -> nn.Module:
         return self.holder._binding.model
+
+    def _copied_keys(self) -> Collection[str]:
+        return _stored(self.holder.carry).keys()
 
     def state_dict(self) -> dict[str, Any]:
         if members_of(self.holder.carry) and not self.holder._is_mixed:

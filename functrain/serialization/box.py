@@ -57,7 +57,7 @@ def _packed(value: Any) -> Any:
             _KIND: "generator",
             "class": class_name(type(value)),
             "state": generator_state(value),
-        }
+        } | ({"device": value.device.type} if isinstance(value, torch.Generator) else {})
     if jax and isinstance(value, jax.Array):
         if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
             data, method = np.array(jax.random.key_data(value)), str(jax.random.key_impl(value))
@@ -184,6 +184,8 @@ def _blank(saved: Mapping[str, Any]) -> Any:
     with suppress(AttributeError, TypeError):
         if issubclass(kind, Enum):
             return kind[saved["name"]]
+        if kind is torch.Generator:
+            return kind(saved.get("device", "cpu"))
         if kind is np.random.Generator:
             methods: Any = {each.__name__: each for each in np.random.BitGenerator.__subclasses__()}
             return kind(methods[saved["state"]["bit_generator"]]())

@@ -81,7 +81,7 @@ def _follow_replacements(objects: Mapping[str, Any], named: dict[str, torch.Tens
 
 
 def read_state_dict(files: CheckpointFiles, layout: ObjectLayout) -> Any:
-    """One object's state dict, on the CPU."""
+    """One object's state dict, with its tensors where `files` make them."""
     with files:
         return resolve(files.outline(layout))
 

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,10 +10,14 @@ from torch import nn
 
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
+from functrain.serialization import tree
+from functrain.serialization.devices import Weights
 from functrain.serialization.layout import FROZEN
 from functrain.serialization.plain_values import adapted
 from functrain.serialization.trainable import Trainable
+from functrain.tensors.devices import compute_device
 from functrain.tensors.modules import (
+    plain_buffers,
     plain_parameters,
 )
 from functrain.tensors.param_groups import is_optimizer as is_optimizer
@@ -65,6 +69,23 @@ def named_parameters(objects: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         for name, value in objects.items()
         if (module := module_of(value)) is not None
         for key, parameter in plain_parameters(module).items()
+    }
+
+
+def devices_of_weights(objects: Mapping[str, Any]) -> Weights:
+    """On a build of torch that has no accelerator, there is nothing to tell."""
+
+    def weights(name: str, value: Any) -> Iterable[tuple[str, torch.Tensor]]:
+        if (module := model_behind(value)) is not None:
+            return (plain_parameters(module) | plain_buffers(module)).items()
+        return tree.tensors_in(value.state_dict()) if holds_weights(name, value) else ()
+
+    if torch.accelerator.current_accelerator() is None:
+        return {}
+    return {
+        (name, key): compute_device(tensor)
+        for name, value in objects.items()
+        for key, tensor in weights(name, value)
     }
 
 

@@ -9,7 +9,7 @@ import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +19,9 @@ from functrain.distributed.dtensor import corner_of, is_sharded, local, mesh_mar
 from functrain.distributed.ranks import Ranks
 from functrain.errors import CheckpointError
 from functrain.serialization import safetensors
+from functrain.serialization.devices import describe_device
 from functrain.serialization.layout import ObjectLayout
-from functrain.tensors.digests import weight_digest
+from functrain.tensors.digests import replica_digest
 from functrain.tensors.memory import memory_of
 
 _FILE = "{}.safetensors"
@@ -59,13 +60,18 @@ class _Report(NamedTuple):
     buffers: list[str] | None
 
 
-def place(parts: Mapping[str, Part], ranks: Ranks) -> tuple[dict[str, ObjectLayout], TensorsByFile]:
-    """The layouts, which only the main rank gets, and the tensors that this rank writes."""
+def place(
+    parts: Mapping[str, Part], ranks: Ranks, home: torch.device | None = None
+) -> tuple[dict[str, ObjectLayout], TensorsByFile]:
+    """The layouts, which only the main rank gets, and the tensors that this rank writes.
+
+    `home` is the accelerator that has the weights.
+    """
     layouts: dict[str, ObjectLayout] = {}
     files: TensorsByFile = {_FILE.format(name): {} for name in parts if ranks.is_main}
 
     def report() -> dict[str, _Report]:
-        return {name: _report(part, ranks) for name, part in parts.items()}
+        return {name: _report(part, ranks, home) for name, part in parts.items()}
 
     is_whole = not any(any(map(is_sharded, part.tensors.values())) for part in parts.values())
     reports = {} if is_whole and ranks.size == 1 else ranks.all_do(report)
@@ -73,7 +79,7 @@ def place(parts: Mapping[str, Part], ranks: Ranks) -> tuple[dict[str, ObjectLayo
     if ranks.same(mark) and is_whole:
         # One process, or copies as under DDP: the main rank has it all, and needs no plan.
         for name, part in parts.items() if ranks.is_main else ():
-            layouts[name] = _layout(name, _outline(part), _describe_all(part.tensors))
+            layouts[name] = _layout(name, _outline(part), _describe_all(part.tensors, home))
             files[_FILE.format(name)] = part.tensors
         return layouts, files
     everyone = ranks.gather_on_main(reports)
@@ -106,34 +112,36 @@ def _address(name: str, key: str, piece: _Piece, writer: int) -> tuple[str, str]
     return _OWN_FILE.format(name, writer) if writer else _FILE.format(name), key
 
 
-def _report(part: Part, ranks: Ranks) -> _Report:
+def _report(part: Part, ranks: Ranks, home: torch.device | None) -> _Report:
     marks: dict[Any, str] = {}
     texts: dict[int, str] = {}
     pieces = {}
-    for key, described in _describe_all(part.tensors).items():
+    for key, described in _describe_all(part.tensors, home).items():
         tensor: Any = part.tensors[key]
         text = texts[id(described)] = texts.get(id(described)) or json.dumps(described)
         if not is_sharded(tensor):
-            pieces[key] = _Piece(text, weight_digest(tensor) if ranks.size > 1 else "")
+            pieces[key] = _Piece(text, replica_digest(tensor) if ranks.size > 1 else "")
             continue
         mesh, mine = tensor.device_mesh, local(tensor)
         marks[mesh] = marks.get(mesh) or mesh_mark(tensor)
         is_cut = not any(each.is_replicate() for each in tensor.placements)
-        content = "" if is_cut and mesh.size() == ranks.size else weight_digest(mine)
+        content = "" if is_cut and mesh.size() == ranks.size else replica_digest(mine)
         pieces[key] = _Piece(text, content, marks[mesh], corner_of(tensor), tuple(mine.shape))
     return _Report(_outline(part), pieces, part.buffers)
 
 
-def _describe_all(tensors: Mapping[str, torch.Tensor]) -> dict[str, dict[str, Any]]:
+def _describe_all(
+    tensors: Mapping[str, torch.Tensor], home: torch.device | None
+) -> dict[str, dict[str, Any]]:
     """A file has each tensor contiguous and on its own, so the rest of how it was is noted here.
 
     Models repeat a few forms many times, and tensors of one form share its description.
     """
-    describe, found = cache(_describe), {}
+    describe, found = cache(partial(_describe, home)), {}
     by_address: dict[int, list[str]] = defaultdict(list)
     for key, tensor in tensors.items():
         if is_sharded(tensor) or not tensor.numel():
-            found[key] = describe(tensor.dtype, tensor.shape)
+            found[key] = describe(tensor.dtype, tensor.shape, (), tensor.device)
         else:
             found[key] = describe(tensor.dtype, tensor.shape, tensor.stride(), tensor.device)
             by_address[tensor.data_ptr()].append(key)
@@ -145,18 +153,17 @@ def _describe_all(tensors: Mapping[str, torch.Tensor]) -> dict[str, dict[str, An
 
 
 def _describe(
+    home: torch.device | None,
     dtype: torch.dtype,
     shape: Sequence[int],
-    strides: Sequence[int] = (),
-    device: torch.device | None = None,
+    strides: Sequence[int],
+    device: torch.device,
 ) -> dict[str, Any]:
     described: dict[str, Any] = {"dtype": safetensors.DTYPE_CODES[dtype], "shape": [*shape]}
     order = sorted(range(len(strides)), key=lambda dim: (-strides[dim], -shape[dim]))
     if order != sorted(order) and 0 not in strides:
         described["order"] = order
-    if device is not None and device.type != "cpu":
-        described["device"] = device.type
-    return described
+    return described | describe_device(device, home)
 
 
 class _Plan:

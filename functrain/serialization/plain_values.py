@@ -1,13 +1,14 @@
 """Gives `state_dict` and `load_state_dict` to tensors and random generators, which lack them."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from functrain.serialization.devices import Copier
 from functrain.tensors.torch_private import parameters_of
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -24,9 +25,12 @@ def adapted(value: Any) -> Any:
     return _Generator(value) if isinstance(value, GENERATORS) else value
 
 
-class _Tensor:
+class _Tensor(Copier):
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
+
+    def _copied_keys(self) -> Collection[str]:
+        return ("value",)
 
     def state_dict(self) -> dict[str, Any]:
         return {"value": self._tensor}

@@ -26,6 +26,8 @@ DTYPE_CODES = {
     torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
     torch.float8_e5m2: "F8_E5M2",
     torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    torch.float4_e2m1fn_x2: "F4",
     torch.complex64: "C64",
     torch.int64: "I64",
     torch.int32: "I32",
@@ -38,6 +40,8 @@ DTYPE_CODES = {
     torch.bool: "BOOL",
 }
 DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+# torch counts these in pairs, and a file one by one.
+PAIRS = torch.float4_e2m1fn_x2
 RESERVED_KEY = "__metadata__"
 
 # Small enough to be still in the cache when it is written, after being hashed.
@@ -79,6 +83,8 @@ def _header(tensors: Mapping[str, torch.Tensor], keys: Sequence[str]) -> bytes:
         tensor = tensors[key]
         start, end = end, end + tensor.nbytes
         code, shape = DTYPE_CODES[tensor.dtype], tensor.shape
+        if tensor.dtype == PAIRS:
+            shape = torch.Size([*shape[:-1], shape[-1] * 2])
         header[key] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(header, separators=(",", ":"), check_circular=False).encode()
     text += b" " * (-len(text) % 8)
@@ -104,6 +110,7 @@ class Reader:
             entry = self._header[key]
             shape, dtype = entry["shape"], DTYPES[entry["dtype"]]
             start = self._start + entry["data_offsets"][0]
+            shape = [*shape[:-1], shape[-1] // 2] if dtype == PAIRS else shape
         except (KeyError, TypeError, IndexError):
             raise CheckpointError(f"{self._where} has no tensor {key!r}") from None
         if corner is None and shape != list(target.shape):

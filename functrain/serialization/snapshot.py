@@ -11,8 +11,10 @@ from functrain.distributed.dtensor import local
 from functrain.distributed.ranks import Ranks
 from functrain.serialization import tree
 from functrain.serialization.companions import may_be_companion
+from functrain.serialization.devices import home_of
 from functrain.serialization.handlers import handlers_for
 from functrain.serialization.layout import ObjectLayout, has_numbers
+from functrain.serialization.objects import devices_of_weights
 from functrain.serialization.placement import Part, TensorsByFile, place
 from functrain.tensors import rng, schedule_free
 
@@ -32,7 +34,7 @@ class Snapshot:
 def take(objects: Mapping[str, Any], kind: Kind, ranks: Ranks) -> Snapshot:
     """Collect the objects' states. The tensors are the live ones, not copies."""
     parts = parts_of(objects, kind, ranks)
-    layouts, files = place(dict(sorted(parts.items())), ranks)
+    layouts, files = place(dict(sorted(parts.items())), ranks, home_of(devices_of_weights(objects)))
     random = None
     if kind != "weights" and (streams := ranks.gather_on_main(rng.capture())):
         layout, file = place(

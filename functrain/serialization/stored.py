@@ -11,11 +11,14 @@ from torch import Tensor
 from functrain.distributed.dtensor import corner_of, is_sharded, local, why_not_a_block
 from functrain.errors import CheckpointError
 from functrain.serialization import tree
+from functrain.serialization.devices import HOST, Devices
 from functrain.serialization.layout import ObjectLayout
-from functrain.serialization.safetensors import DTYPES, Reader
+from functrain.serialization.safetensors import DTYPES, PAIRS, Reader
 from functrain.storage.base import cannot_read
 from functrain.tensors import subclasses
+from functrain.tensors.memory import bytes_of
 
+_PACKED = (torch.int8, torch.uint8, torch.float8_e8m0fnu, PAIRS)
 _READ_AHEAD = 1 << 15  # One read serves many small tensors. Large ones bypass the buffer.
 
 
@@ -27,6 +30,7 @@ class CheckpointFiles(ExitStack):
     ) -> None:
         super().__init__()
         self.where, self.local_copy = where, local_copy
+        self.devices = Devices()
         self._readers: dict[str, Reader] = {}
 
     def reader(self, file: str) -> Reader:
@@ -108,14 +112,18 @@ class StoredTensor:
     def new(self, like: Any = None, device: torch.device | None = None) -> Tensor:
         """A tensor with the strides that it had, or else sharded as `like` is.
 
-        It is on the CPU, unless it came from an accelerator and `device` says where to go.
+        `device` is where it goes if it came from an accelerator. By default the files decide.
         """
         if is_sharded(like) and like.shape == self.shape:
             return self.into(torch.empty_like(like, dtype=self.dtype, requires_grad=False))
         identity = self._described["file"], self._described.get("same", self._key)
         if identity not in self._made:
             order = self._described.get("order", range(len(self.shape)))
-            place = device if device and "device" in self._described else "cpu"
+            if device is None:
+                live = like.device if isinstance(like, Tensor) else None
+                place = self._files.devices.for_tensor(self._described, live)
+            else:
+                place = device if "device" in self._described else HOST
             empty = torch.empty_permuted(self.shape, list(order), dtype=self.dtype, device=place)
             self._made[identity] = self.into(empty)
         return self._made[identity]
@@ -155,7 +163,7 @@ class _Mean(StoredTensor):
         self._refuse_if_changed()  # now, while nothing has been loaded
 
     def into(self, target: Tensor) -> Tensor:
-        if not (self.dtype.is_floating_point or self.dtype.is_complex):
+        if self.dtype in _PACKED or not (self.dtype.is_floating_point or self.dtype.is_complex):
             return self._last.into(target)
         part = torch.empty_like(target.detach(), dtype=self.dtype)
         wide = torch.complex128 if self.dtype.is_complex else torch.float64
@@ -171,10 +179,10 @@ class _Mean(StoredTensor):
 
     def _refuse_if_changed(self) -> None:
         """A counter, such as BatchNorm's, is the last one's. Packed weights have no mean."""
-        if self.shape.numel() > 1 and self.dtype in (torch.int8, torch.uint8):
-            ours, theirs = torch.empty((2, *self.shape), dtype=self.dtype)
+        if self.dtype in _PACKED and (self.shape.numel() > 1 or self.dtype.is_floating_point):
+            ours, theirs = torch.empty((2, *self.shape), dtype=self.dtype, device=HOST)
             self._last.into(ours)
-            if not all(each.into(theirs).equal(ours) for each in self._earlier):
+            if not all(bytes_of(each.into(theirs)) == bytes_of(ours) for each in self._earlier):
                 raise CheckpointError(
                     f"{self._key!r} is quantized and differs between the checkpoints, so they "
                     "have no mean. Average the weights before you quantize them."
@@ -235,6 +243,11 @@ def resolve(
         items = (resolve(item, peers.get(i), read) for i, item in enumerate(outline))
         return tree.like(live if is_alike else outline, items)
     return outline
+
+
+def on_the_host(stored: Stored, live: Any) -> Tensor:
+    """A way to `resolve`."""
+    return stored.new(live, HOST)
 
 
 def is_tensor(value: object) -> bool:

@@ -17,7 +17,7 @@ import torch
 from functrain.core.events import class_name, loaded_classes
 from functrain.distributed.dtensor import is_sharded, local, why_not_a_block
 from functrain.errors import CheckpointError
-from functrain.serialization.safetensors import DTYPE_CODES, RESERVED_KEY
+from functrain.serialization.safetensors import DTYPE_CODES, PAIRS, RESERVED_KEY
 from functrain.tensors import subclasses
 from functrain.tensors.torch_private import sparse_indices, sparse_values
 
@@ -110,7 +110,8 @@ class _Splitter:
             return {"sparse": self.encode(parts | details, path)}
         if tensor.dtype == torch.complex128:
             return {"complex": self._tensor(torch.view_as_real(tensor.resolve_conj()), path)}
-        if tensor.dtype not in DTYPE_CODES or tensor.layout != torch.strided or tensor.is_meta:
+        has_code = tensor.dtype in DTYPE_CODES and (tensor.dtype != PAIRS or tensor.ndim)
+        if not has_code or tensor.layout != torch.strided or tensor.is_meta:
             found = f"a {tensor.dtype} tensor with layout {tensor.layout} on {tensor.device}"
             raise self._refusal(path, found)
         key = path

@@ -17,6 +17,7 @@ from functrain.serialization import tree
 from functrain.serialization.handlers import handler_for, handlers_for
 from functrain.serialization.layout import LARGEST_MANIFEST
 from functrain.serialization.objects import Cursor
+from functrain.serialization.safetensors import PAIRS
 from functrain.tensors.memory import memory_of
 from functrain.tensors.subclasses import plain_parts
 from functrain.tensors.torch_private import sparse_values
@@ -139,6 +140,8 @@ def _check_limits(name: str, skeleton: Any) -> None:
 
 
 def _has_floats(tensor: Tensor) -> bool:
+    if tensor.dtype == PAIRS:  # It has neither NaN nor infinity, and no arithmetic.
+        return False
     is_dense = tensor.layout == torch.strided and not tensor.is_meta
     return is_dense and (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() > 0
 

@@ -13,7 +13,7 @@ import torch
 
 from functrain.core import checks
 from functrain.errors import DataError
-from functrain.tensors.devices import send
+from functrain.tensors.devices import send, takes_queued_copies
 
 Device = torch.device | str | int
 
@@ -98,7 +98,7 @@ def to_device(batch: Any, device: Device) -> Any:
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return send(leaf, target)
-        if target.type in ("cuda", "xpu") and _takes_non_blocking(leaf.to):
+        if takes_queued_copies(target) and _takes_non_blocking(leaf.to):
             moved = leaf.to(device, non_blocking=True)
         else:
             moved = leaf.to(device)

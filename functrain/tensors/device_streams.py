@@ -1,9 +1,15 @@
 """The random streams of a process's accelerators, which a resumed job may number differently."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
+
+from functrain.tensors.devices import LIKE_CUDA
+from functrain.tensors.torch_private import is_lost_in_fork, mps_generator_of
+
+Loan = tuple[Callable[[Any], object], Any]  # how to put a stream back, and with what
 
 
 def capture() -> dict[str, Any]:
@@ -34,6 +40,39 @@ def restore(streams: Mapping[str, Any], *, same_process: bool) -> None:
             module.set_rng_state(state.clone(), index)
 
 
+def lend(seed: int) -> list[Loan]:
+    """Give each device a stream from this seed, until `take_back`.
+
+    Setting CUDA's state would make cuDNN's RNNs seed their dropout anew, and wait. A swap does not.
+    """
+    module = _backend()
+    if module is None or not _has_begun(module):
+        return []
+    kind = module.__name__.removeprefix("torch.")
+    own = [mps_generator_of(module)] if kind == "mps" else getattr(module, "default_generators", ())
+    loans: list[Loan] = []
+    for generator in own:
+        if kind in LIKE_CUDA:
+            loans.append((generator.graphsafe_set_state, generator.graphsafe_get_state()))
+            generator.graphsafe_set_state(generator.clone_state().manual_seed(seed))
+        else:
+            loans.append((generator.set_state, generator.get_state()))
+            generator.manual_seed(seed)
+    return loans
+
+
+def take_back(loans: list[Loan]) -> None:
+    for put_back, state in loans:
+        put_back(state)
+
+
+def seed_in_worker(seed: int) -> None:
+    """It starts no backend: one that has not begun keeps the seed for later."""
+    module = _backend()
+    if hasattr(module, "manual_seed_all") and not is_lost_in_fork(module):
+        module.manual_seed_all(seed)
+
+
 def _is_same_place(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """A job that has not come to use all its devices yet has not moved."""
     old, new = set(then["used"]), set(now["used"])
@@ -58,7 +97,8 @@ def _use(module: Any) -> dict[str, Any]:
     if len(indices) == 1:  # MPS has no more, and none of the functions below
         return {"current": 0, "used": [0], "order": [0]}
     # A model may live on another GPU than the current one, or on several.
-    current, reserved = module.current_device(), getattr(module, "memory_reserved", None)
-    used = [index for index in indices if reserved and reserved(index)]
+    current, used = module.current_device(), []
+    with suppress(AttributeError, RuntimeError):  # A pluggable allocator keeps no statistics.
+        used = [index for index in indices if module.memory_reserved(index)]
     order = sorted(indices, key=lambda index: (index not in used, index != current))
     return {"current": current, "used": used, "order": order}

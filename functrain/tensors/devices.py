@@ -4,6 +4,10 @@ import torch
 
 from functrain.distributed.dtensor import is_sharded
 
+# Kinds whose generators can swap states. Like XPU, they have read the host's memory by the time
+# that a copy which does not block returns.
+LIKE_CUDA = {"cuda"}
+
 
 def widest_float(device: torch.device) -> torch.dtype:
     """float64, except on MPS and on the XPUs that lack it."""
@@ -17,7 +21,7 @@ def compute_device(parameter: torch.Tensor) -> torch.device:
     if is_sharded(parameter):
         kind = parameter.device_mesh.device_type  # type: ignore[attr-defined]
         if kind != parameter.device.type:
-            return torch.device(kind)
+            return torch.device(kind, torch.get_device_module(kind).current_device())
     return parameter.device
 
 
@@ -29,6 +33,11 @@ def can_pin_for(device: torch.device | None) -> bool:
     return device.type == accelerator.type and device.type != "mps"
 
 
+def takes_queued_copies(device: torch.device) -> bool:
+    """Whether a copy to it may be `non_blocking`, even from memory that is about to be freed."""
+    return device.type in LIKE_CUDA or device.type == "xpu"
+
+
 def send(
     tensor: torch.Tensor, device: torch.device, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
@@ -38,4 +47,4 @@ def send(
     """
     # The dtype first, as the device may lack the one that it has now.
     tensor = tensor if dtype is None else tensor.to(dtype)
-    return tensor.to(device, non_blocking=device.type in ("cuda", "xpu"))
+    return tensor.to(device, non_blocking=takes_queued_copies(device))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,12 @@ import torch
 import xxhash
 
 from functrain.distributed.dtensor import local
+from functrain.tensors.devices import send
 from functrain.tensors.memory import bytes_of
 from functrain.tensors.subclasses import plain_parts
+
+_ROW, _ROWS_AT_ONCE = 4096, 1024
+_WORDS = {1: torch.uint8, 2: torch.int16}
 
 
 def digest(value: Any) -> str:
@@ -21,6 +26,31 @@ def digest(value: Any) -> str:
 def weight_digest(tensor: torch.Tensor) -> str:
     """Of this rank's part of a tensor, and of its dtype too. Checkpoints store these."""
     return _hash(_tensor_contents(tensor, lambda part: f"{part.dtype}{list(part.shape)}"))
+
+
+def replica_digest(tensor: torch.Tensor) -> str:
+    """For comparing ranks, and never stored. Of a device's tensor, only sums come to the host."""
+    if tensor.is_cpu or not tensor.numel():
+        return weight_digest(tensor)
+    return digest([str(tensor.dtype), list(tensor.shape), _row_sums(tensor)])
+
+
+def _row_sums(tensor: torch.Tensor) -> torch.Tensor:
+    """Each word is multiplied by a random number for its place in a row, and sums wrap around.
+
+    A word has at most 32 bits of the 64, so unequal rows have equal sums once in 2**32 at worst.
+    """
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    words = dense.as_strided([dense.numel()], [1]).view(_WORDS.get(dense.itemsize, torch.int32))
+    factors, rest = _factors(tensor.device), len(words) % _ROW
+    # A few rows at a time, as the products are up to eight times their size.
+    rows = words[rest:].view(-1, _ROW).split(_ROWS_AT_ONCE)
+    return torch.cat([(e * factors[: e.shape[1]]).sum(1) for e in (words[None, :rest], *rows)])
+
+
+@cache
+def _factors(device: torch.device) -> torch.Tensor:
+    return send(torch.from_numpy(np.random.PCG64(0).random_raw(_ROW).view(np.int64) | 1), device)
 
 
 def _hash(parts: Iterator[Any]) -> str:

@@ -1,6 +1,5 @@
 """`Optimizer.load_state_dict`, without its changes to the dtype and the identity of tensors."""
 
-import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -8,12 +7,22 @@ import optree
 import torch
 from torch import Tensor
 
+from functrain.errors import ConfigError
+from functrain.tensors.optimizer_wrappers import bare
 from functrain.tensors.subclasses import is_wrapper
 
-# Their state before the first step is all zeros. AdamW is an Adam.
-_START_FROM_ZEROS = tuple(
-    getattr(torch.optim, name) for name in ("Adam", "Adamax", "RAdam", "Adadelta", "RMSprop")
-)
+_ADAM = {"step": 0, "exp_avg": 0, "exp_avg_sq": 0}
+# The state with which an optimizer makes just the step that it makes with none. AdamW is an Adam.
+_BEFORE_THE_FIRST_STEP: dict[type, dict[str, int]] = {
+    torch.optim.Adam: _ADAM | {"max_exp_avg_sq": 0},
+    torch.optim.RAdam: _ADAM,
+    torch.optim.NAdam: _ADAM | {"mu_product": 1},
+    torch.optim.Adamax: {"step": 0, "exp_avg": 0, "exp_inf": 0},
+    torch.optim.Adadelta: {"step": 0, "square_avg": 0, "acc_delta": 0},
+    torch.optim.RMSprop: {"step": 0, "square_avg": 0, "momentum_buffer": 0, "grad_avg": 0},
+    torch.optim.SGD: {"momentum_buffer": 0},
+    torch.optim.Muon: {"momentum_buffer": 0},
+}
 
 
 def parameters_of(optimizer: Any) -> list[list[Tensor]]:
@@ -28,6 +37,7 @@ def load_exactly(optimizer: Any, saved: Any, retyped: Collection[int] = ()) -> N
     groups = [dict(group) for group in optimizer.param_groups]
     before = {key: dict(each) for key, each in _state(optimizer).items() if isinstance(each, dict)}
     given = _by_parameter(optimizer, saved)
+    held = held_by_graphs(optimizer, [key for key, each in given.items() if not each])
     optimizer.load_state_dict(saved)
     for group, old in zip(optimizer.param_groups, groups, strict=False):
         for key in old.keys() - {"params"}:
@@ -41,8 +51,10 @@ def load_exactly(optimizer: Any, saved: Any, retyped: Collection[int] = ()) -> N
     keeper = _Keeper(optree.tree_leaves(loaded))
     for parameter, state in states.items():
         _merge(state, before.get(parameter), keeper)
-    captured = [each for group in groups if group.get("capturable") for each in group["params"]]
-    _start_anew(optimizer, {p: before[p] for p in captured if before.get(p) and not states.get(p)})
+    for parameter in held:
+        optimizer.state[parameter] = before[parameter]
+        for key, tensor in before[parameter].items():
+            tensor.fill_(_first_state(optimizer)[key])
     if isinstance(optimizer, torch.optim.Optimizer):
         # torch drops keys that it does not know, such as a loss scaler's that is not yet built.
         extras = {key: item for key, item in saved.items() if key not in ("state", "param_groups")}
@@ -64,21 +76,47 @@ def setting_in_place(new: Any, old: Any) -> Any:
     return _merge(new, old, keep)
 
 
-def _start_anew(optimizer: Any, dropped: Mapping[Any, dict[str, Any]]) -> None:
-    """The checkpoint is from before these parameters' first step, but a graph has their state."""
-    if not dropped:
-        return
-    if not isinstance(optimizer, _START_FROM_ZEROS):
-        warnings.warn(
-            f"this checkpoint is from before {type(optimizer).__name__} had made its state, so the "
-            "state has been dropped. If a CUDA graph has captured the optimizer, capture it again.",
-            stacklevel=2,
-        )
-        return
-    for parameter, state in dropped.items():
-        optimizer.state[parameter] = state
-        for tensor in filter(torch.is_tensor, state.values()):
-            tensor.zero_()
+def held_by_graphs(optimizer: Any, dropped: Collection[int]) -> list[Tensor]:
+    """Of the parameters with these ids, those whose state must be reset in place, and not dropped.
+
+    A CUDA graph would go on with the old tensors. Nothing tells whether there is one, so this
+    raises if the optimizer was built for one and its first state is not known.
+    """
+    known, states, held, dropped = _first_state(optimizer), _state(optimizer), [], set(dropped)
+    is_always_capturable = type(bare(optimizer)) in (torch.optim.SGD, torch.optim.Muon)
+    for group in optimizer.param_groups:
+        for parameter in (each for each in group.get("params", ()) if id(each) in dropped):
+            if not (group.get("capturable") or (is_always_capturable and not parameter.is_cpu)):
+                continue
+            state = states.get(parameter) or {}
+            is_known = all(key in known and torch.is_tensor(each) for key, each in state.items())
+            if state and is_known and not group.get("dampening"):
+                held.append(parameter)
+            elif state and group.get("capturable"):
+                raise _cannot_start_anew(optimizer)
+    return held
+
+
+def check_can_start_anew(optimizer: Any) -> None:
+    """Before steps that are to be taken back."""
+    is_capturable = any(group.get("capturable") for group in optimizer.param_groups)
+    if is_capturable and not (_first_state(optimizer) or any(_state(optimizer).values())):
+        raise _cannot_start_anew(optimizer)
+
+
+def _first_state(optimizer: Any) -> dict[str, int]:
+    found = (
+        each for kind, each in _BEFORE_THE_FIRST_STEP.items() if isinstance(bare(optimizer), kind)
+    )
+    return next(found, {})
+
+
+def _cannot_start_anew(optimizer: Any) -> ConfigError:
+    return ConfigError(
+        f"{type(bare(optimizer)).__name__} has capturable=True, and cannot be taken back to before "
+        "its first step: a CUDA graph would go on with the later state. Resume before you warm up "
+        "and capture, make a step before you save or call find_lr, or leave out capturable=True"
+    )
 
 
 def _state(optimizer: Any) -> Mapping[Any, Any]:

@@ -12,23 +12,14 @@ from functrain.core.rates import Group, Target, driver_of, group_values
 from functrain.errors import EffectError
 from functrain.tensors import schedule_free
 from functrain.tensors.optimizer_loading import setting_in_place
+from functrain.tensors.optimizer_wrappers import bare as bare
+from functrain.tensors.optimizer_wrappers import is_optimizer as is_optimizer
 
 _BETAS = {"beta1": 0, "beta2": 1}
 #: A group keeps the base of each scheduled setting under this prefix, as torch's schedulers do.
 INITIAL = "initial_"
 _INITIAL_RATE = INITIAL + "lr"
 _FAR_ABOVE = 5
-
-
-def is_optimizer(value: object) -> bool:
-    return hasattr(value, "param_groups")
-
-
-def bare(optimizer: Any) -> Any:
-    """Without the wrappers that a host puts around it."""
-    while is_optimizer(optimizer) and is_optimizer(inner := getattr(optimizer, "optimizer", None)):
-        optimizer = inner
-    return optimizer
 
 
 class Optimizers:

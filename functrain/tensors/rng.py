@@ -84,13 +84,13 @@ def forget_spare_gaussian() -> None:
 
 
 class Seeded:
-    """`with Seeded(n):` gives the block CPU streams of its own. It is cheap enough for each batch.
+    """`with Seeded(n):` gives the block streams of its own. It is cheap enough for each batch.
 
     NumPy's state is slow to copy, so its generator is swapped instead, with the side effect of
     `forget_spare_gaussian`.
     """
 
-    __slots__ = ("_numpy", "_outer", "_seed")
+    __slots__ = ("_loans", "_numpy", "_outer", "_seed")
     _idle: ClassVar[list[np.random.MT19937]] = []  # they are slow to make
 
     def __init__(self, seed: int) -> None:
@@ -102,8 +102,10 @@ class Seeded:
         self._numpy = self._idle.pop() if self._idle else np.random.MT19937(0)
         mtrand.set_bit_generator(self._numpy)
         seed_host(self._seed)
+        self._loans = device_streams.lend(self._seed)
 
     def __exit__(self, *exception: object) -> None:
+        device_streams.take_back(self._loans)
         torch_state, numpy_generator, python_state = self._outer
         torch.default_generator.set_state(torch_state)
         mtrand.set_bit_generator(numpy_generator)

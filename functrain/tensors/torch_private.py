@@ -43,6 +43,7 @@ version_of = attrgetter("_version")  # It rises with each change in place.
 # `indices()` and `values()` refuse a sparse tensor that is not coalesced.
 sparse_indices, sparse_values = methodcaller("_indices"), methodcaller("_values")
 mps_generator_of = methodcaller("_get_default_mps_generator")
+is_lost_in_fork = methodcaller("_is_in_bad_fork")  # Of a backend, such as `torch.cuda`.
 file_writer_of = methodcaller("_get_file_writer")  # A `SummaryWriter`'s, reopened if it was closed.
 
 fused_adam = torch._fused_adam_

@@ -12,7 +12,7 @@ from torch import nn
 from functrain.distributed.dtensor import is_sharded
 from functrain.errors import MetricError
 from functrain.tensors.autograd import graph_nodes
-from functrain.tensors.devices import widest_float
+from functrain.tensors.devices import send, widest_float
 from functrain.tensors.weighing import Weight
 
 _MOST_METRICS = 256
@@ -58,7 +58,7 @@ def backward_unless_empty(loss: torch.Tensor, count: Weight, model: nn.Module) -
         if gradient is None:  # a compiled graph has it as an input, but the loss does not use it
             return None
         if isinstance(count, torch.Tensor) and not gradient.is_sparse:
-            return torch.where(count > 0, gradient, 0)
+            return torch.where(send(count > 0, gradient.device), gradient, 0)
         return gradient if count else torch.zeros_like(gradient)
 
     # FSDP's gathered weights are only in the graph, and those of a reentrant checkpoint never are.

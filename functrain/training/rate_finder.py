@@ -24,6 +24,7 @@ from functrain.serialization.handlers import handlers_for
 from functrain.serialization.handlers.base import ObjectHandler
 from functrain.tensors import rng
 from functrain.tensors.modules import modes_restored
+from functrain.tensors.optimizer_loading import check_can_start_anew
 from functrain.tensors.param_groups import Optimizers
 from functrain.training.sweep import RateSweep
 
@@ -107,7 +108,16 @@ def _batches(feed: Feed) -> Iterator[Any]:
 def _put_back(handler: ObjectHandler) -> Iterator[None]:
     if handler.is_lazy():
         raise ConfigError("the model has lazy parameters. Run one batch through it first.")
-    saved = optree.tree_map(_copy, handler.read())
+    if stateful.is_optimizer(handler.value):
+        check_can_start_anew(handler.value)
+    state = handler.read()
+    saved = optree.tree_map(_copy, state)
+    devices: Any = optree.tree_map(
+        lambda each: isinstance(each, torch.Tensor) and each.device, state
+    )
+    for key in (key for key in handler.copied_keys() if key in state):
+        devices[key] = False
+    del state  # whose tensors the sweep may replace
     if (module := handler.module) is None:
         module = nn.Module()
     gradients = [(each, copy.deepcopy(each.grad)) for each in module.parameters()]
@@ -117,7 +127,7 @@ def _put_back(handler: ObjectHandler) -> Iterator[None]:
         with modes_restored(module):
             yield
     finally:
-        handler.write(saved)
+        handler.write(optree.tree_map(lambda to, each: each.to(to) if to else each, devices, saved))
         for parameter, gradient in gradients:
             parameter.grad = gradient
         for name, before in buffers.items():

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import functrain as ft
 from functrain.distributed.c10d_private import flattened, timeout_of
-from functrain.distributed.channel import neighbours
+from functrain.distributed.channel import neighbours, side_timeout
 from functrain.distributed.ranks import Ranks
 from functrain.distributed.reductions import mean_over_ranks
 from functrain.errors import RankError
@@ -25,6 +25,11 @@ def test_the_tree_has_all_ranks_in_order_and_is_shallow(size):
         return [rank, *(each for child in children for each in below(child, rank, depth + 1))]
 
     assert below(0, None, 0) == list(range(size))
+
+
+@pytest.mark.parametrize(("given", "minutes"), [(10, 30), (1, 1), (30, 30), (120, 120)])
+def test_side_groups_wait_as_long_as_gloo_unless_a_timeout_was_chosen(given, minutes):
+    assert side_timeout(timedelta(minutes=given)) == timedelta(minutes=minutes)
 
 
 def agree_on_things(folder):

@@ -9,7 +9,9 @@ from torch import nn
 
 import functrain as ft
 from functrain import policies
+from functrain.errors import ConfigError
 from functrain.serialization import buffers
+from functrain.serialization.devices import Devices, describe_device
 from functrain.serialization.snapshot import Snapshot
 from functrain.tensors import device_streams, devices, rng
 from functrain.tensors.optimizer_loading import load_exactly
@@ -72,6 +74,39 @@ def test_a_shield_starts_no_gpu_and_covers_one_that_its_block_is_first_to_use(mo
     assert gpus.streams == [1, 2]
 
 
+def test_streams_resume_under_an_allocator_that_keeps_no_statistics(monkeypatch):
+    def as_rmm_does(index):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats")
+
+    Gpus(monkeypatch, [1, 2, 3], used=[2], current=2).memory_reserved = as_rmm_does
+    streams = rng.capture()
+    gpus = Gpus(monkeypatch, [0, 0, 0], used=[1], current=1)
+    gpus.memory_reserved = as_rmm_does
+    rng.restore(streams)
+    assert gpus.streams == [1, 3, 2]
+
+
+@pytest.mark.parametrize(
+    ("then", "weights_then", "weights_now", "live", "expected"),
+    [
+        ("cuda:0", "cuda:0", "cuda:3", None, "cuda:3"),
+        ("cuda:1", "cuda:0", "cuda:2", None, "cuda:3"),
+        ("cuda:0", "cuda:1", "cuda:1", None, "cuda:0"),
+        ("cuda:1", "cuda:0", "cuda:3", None, "cuda:3"),
+        ("cuda:1", "cuda:0", "cuda:0", "cuda:2", "cuda:2"),
+        ("cuda:0", "cuda:0", "cuda:0", "cpu", "cuda:0"),
+        ("cuda:0", "cuda:0", "xpu:0", "meta", "xpu:0"),
+        ("cpu", "cuda:0", "cuda:0", "cuda:0", "cpu"),
+    ],
+)
+def test_a_tensor_keeps_its_place_beside_the_weights_on_four_gpus(
+    then, weights_then, weights_now, live, expected
+):
+    described = describe_device(torch.device(then), torch.device(weights_then))
+    found = Devices(torch.device(weights_now), 4).for_tensor(described, live and torch.device(live))
+    assert found == torch.device(expected)
+
+
 @pytest.mark.parametrize(("kind", "pins"), [("cuda", True), ("xpu", True), ("mps", False)])
 def test_memory_is_pinned_for_any_accelerator_but_mps(monkeypatch, kind, pins):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device(kind))
@@ -125,7 +160,7 @@ def test_a_rollback_leaves_a_captured_step_the_tensors_that_it_holds(tmp_path):
     assert (held.state["step"], held.state["exp_avg"], held.betas[0]) == (2, 0.75, 0.25)
 
 
-def test_loading_from_before_the_first_step_clears_captured_state_in_place_or_warns():
+def test_loading_from_before_the_first_step_clears_captured_state_in_place_or_refuses():
     def loaded(kind):
         weight = nn.Parameter(torch.ones(1))
         optimizer, weight.grad = kind([weight]), torch.ones(1)
@@ -136,8 +171,9 @@ def test_loading_from_before_the_first_step_clears_captured_state_in_place_or_wa
         return [(each is held[key], each) for key, each in optimizer.state[weight].items()]
 
     assert loaded(torch.optim.AdamW) == [(True, 0)] * 3
-    with pytest.warns(UserWarning, match="NAdam.*capture it again"):
-        assert loaded(torch.optim.NAdam) == []
+    assert loaded(torch.optim.NAdam) == [(True, 0), (True, 1), (True, 0), (True, 0)]
+    with pytest.raises(ConfigError, match="ASGD has capturable=True"):
+        loaded(torch.optim.ASGD)
 
 
 def test_a_fused_optimizers_moments_take_the_strides_that_their_parameter_has_now(tmp_path):

@@ -85,6 +85,10 @@ def mps_generator():
     assert not inspect.signature(torch.mps._get_default_mps_generator).parameters
 
 
+def bad_fork():
+    assert private.is_lost_in_fork(torch.cuda) is False
+
+
 def file_writer():
     from torch.utils.tensorboard import SummaryWriter
 
@@ -167,6 +171,7 @@ CHECKS = {
     "Tensor._version": version,
     "Tensor._indices or _values": sparse_parts,
     "mps._get_default_mps_generator": mps_generator,
+    "cuda._is_in_bad_fork": bad_fork,
     "SummaryWriter._get_file_writer": file_writer,
     "utils.data._utils.pin_memory": pinning,
     "_foreach_*": foreach,

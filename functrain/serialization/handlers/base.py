@@ -8,11 +8,12 @@ from torch import Tensor
 
 from functrain.errors import CheckpointError
 from functrain.serialization import tree
+from functrain.serialization.devices import Copier
 from functrain.serialization.layout import ObjectLayout, layout_for
 from functrain.serialization.objects import holds_weights, module_of
 from functrain.serialization.placement import Part
 from functrain.serialization.reshard import Seat
-from functrain.serialization.stored import CheckpointFiles, resolve
+from functrain.serialization.stored import CheckpointFiles, on_the_host, resolve
 
 
 class Source(NamedTuple):
@@ -48,6 +49,10 @@ class ObjectHandler:
         """Load a state dict that is in memory."""
         self.value.load_state_dict(state)
 
+    def copied_keys(self) -> Collection[str]:
+        """Where `write` only copies from a tensor, which can then stay on the host."""
+        return self.value._copied_keys() if isinstance(self.value, Copier) else ()
+
     def is_lazy(self) -> bool:
         """Whether it creates tensors when it sees its first batch, and cannot be read till then."""
         return False
@@ -77,7 +82,16 @@ class ObjectHandler:
         return []
 
     def load(self) -> None:
-        self.write(resolve(self._saved, self.read()))
+        self.write(self._built(self._saved))
+
+    def _built(self, saved: Any) -> Any:
+        live = self.read()
+        if copied := set(self.copied_keys()):
+            saved = {
+                key: resolve(each, live.get(key), on_the_host) if key in copied else each
+                for key, each in saved.items()
+            }
+        return resolve(saved, live)
 
     def finish(self) -> None:
         """All objects have been loaded."""

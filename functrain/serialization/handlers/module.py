@@ -24,6 +24,9 @@ class ModuleHandler(WeightsHandler):
     def write(self, state: Any) -> None:
         modules.load_plain_state_dict(self.module, state)
 
+    def copied_keys(self) -> Collection[str]:
+        return modules.plain_parameters(self.module).keys()
+
     def is_lazy(self) -> bool:
         return modules.has_lazy_tensors(self.module)
 

@@ -14,7 +14,7 @@ from functrain.serialization.placement import Part
 from functrain.serialization.reshard import has_torchs_form, optimizer_state_for
 from functrain.serialization.stored import Stored, StoredTensor, resolve
 from functrain.tensors import schedule_free
-from functrain.tensors.optimizer_loading import load_exactly, parameters_of
+from functrain.tensors.optimizer_loading import held_by_graphs, load_exactly, parameters_of
 from functrain.tensors.param_groups import bare
 
 # A schedule-free optimizer's weights as it trains them. The model's file has those it evaluates.
@@ -59,7 +59,11 @@ class OptimizerHandler(ObjectHandler):
         self._pairs: list[tuple[int, list[Tensor]]] = []
         self._added: list[int] = []
         self._was_training = schedule_free.is_training(self.value)
-        return self._kind_problems() or self._pair(named) or self._shape_problems()
+        problems = self._kind_problems() or self._pair(named) or self._shape_problems()
+        if self._is_usual and not problems:
+            with self.blamed(files.where):  # now, while nothing has been loaded
+                held_by_graphs(self.value, self._without_state())
+        return problems
 
     def _kind_problems(self) -> list[str]:
         if "shapes" not in self._layout:
@@ -119,6 +123,12 @@ class OptimizerHandler(ObjectHandler):
             if list(ours.shape) != found
         ]
 
+    def _without_state(self) -> list[int]:
+        """The ids of the parameters that had made no step."""
+        groups = zip(self._in_saved_order(), self._saved["param_groups"], strict=True)
+        pairs = (pair for ours, group in groups for pair in zip(ours, group["params"], strict=True))
+        return [id(parameter) for parameter, key in pairs if not self._saved["state"].get(key)]
+
     def load(self) -> None:
         optimizer, saved = self.value, self._saved
         if "training" in self._layout:
@@ -127,7 +137,7 @@ class OptimizerHandler(ObjectHandler):
             self._adjust_groups()
             load_exactly(optimizer, self._rearranged(saved), self._retyped())
         else:
-            load_exactly(optimizer, resolve(saved, optimizer.state_dict()))
+            load_exactly(optimizer, self._built(saved))
         if "training" in self._layout and self._was_training is not None:
             # The mode need not be in the state dict. This moves the weights, which come next.
             optimizer.train() if self._layout["training"] else optimizer.eval()

@@ -47,6 +47,9 @@ class StackHandler(WeightsHandler):
 class OverlayHandler(WeightsHandler):
     loads_in_place = True
 
+    def copied_keys(self) -> Collection[str]:
+        return plain_parameters(self.value._model).keys()
+
     def part(self, objects: Mapping[str, Any], changed: Collection[str]) -> Part:
         state = self.read()
         if FROZEN in state and (rest := _name_of(self.value._model, objects)):
