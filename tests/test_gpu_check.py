@@ -20,10 +20,15 @@ def hangs(device, folder):
     time.sleep(600)
 
 
-def test_a_fault_and_a_hang_fail_alone_and_nothing_passes_for_a_gpu(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("word", ["side groups", pytest.param("", marks=pytest.mark.long)])
+def test_a_fault_and_a_hang_fail_alone_and_nothing_passes_for_a_gpu(
+    word, tmp_path, monkeypatch, capsys
+):
+    """tests/accelerator runs the real checks, so here a few of them are enough."""
     planted = [Check("fault", forgets_the_random_streams), Check("hang", hangs, seconds=0.5)]
     # A crowded machine must not make the real ones time out.
     real = [check._replace(seconds=300) for check in checks.CHECKS]
+    real = [check for check in real if word in check.name or check.name == "rollback"]
     monkeypatch.setattr(program, "CHECKS", [*planted, *real])
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     assert program.main(["--cpu"]) == 1

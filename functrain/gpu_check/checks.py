@@ -12,9 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from functrain.distributed.ranks import Ranks
 from functrain.gpu_check import timing, trials
 from functrain.gpu_check.harness import Check
 from functrain.gpu_check.jobs import Job, Step, require
+from functrain.tensors.digests import replica_digest
+from functrain.training import accumulation
 
 _COMPILING_SECONDS = 150.0
 _WARM_UP_STEPS = 3
@@ -22,8 +25,8 @@ _WARM_UP_STEPS = 3
 
 def machine(device: torch.device, folder: Path) -> str:
     require(torch.ones(2, device=device).sum().item() == 2, "the device cannot add")
-    if device.type == "cpu":
-        return "the CPU"
+    if device.type != "cuda":
+        return "the CPU" if device.type == "cpu" else str(device)
     found = torch.cuda.get_device_properties(device)
     platform = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
     return f"{found.name}, {found.total_memory / 2**30:.0f} GiB, {platform}"
@@ -52,6 +55,19 @@ def killed(device: torch.device, folder: Path) -> None:
     trials.resumes_exactly(Job(device, workers=1), folder, trials.kill)
 
 
+def recurrent(device: torch.device, folder: Path) -> None:
+    job = Job(device, recurrent=True, noisy=True)
+    trials.resumes_exactly(job, folder)
+    trials.ignores_trackers(job, folder)
+
+
+def own_state(device: torch.device, folder: Path) -> None:
+    job = Job(device, normalized=True, optimizer="fused")
+    trials.resumes_exactly(job, folder)
+    trials.rolls_back(job, folder)
+    trials.survives_find_lr(job, folder)
+
+
 def no_waiting(device: torch.device, folder: Path, *forms: Mapping[str, Any]) -> None:
     for number, options in enumerate(forms):
         trials.never_waits(Job(device, **options), folder / str(number))
@@ -67,6 +83,7 @@ def steps_do_not_wait(device: torch.device, folder: Path) -> None:
         {},
         {"precision": "bf16", "optimizer": "fused", "accumulate": 2, "count": count},
         {"optimizer": "capturable", "accumulate": 2},
+        {"recurrent": True, "noisy": True},
     )
 
 
@@ -76,7 +93,7 @@ def pure_steps_do_not_wait(device: torch.device, folder: Path) -> None:
 
 def _compiler(device: torch.device, mode: str) -> Callable[[Any], Any]:
     """On the CPU it only traces, as generating code would take most of the time."""
-    if device.type == "cpu":
+    if device.type != "cuda":
         return partial(torch.compile, backend="aot_eager", dynamic=False)
     return partial(torch.compile, mode=mode, dynamic=False)
 
@@ -106,7 +123,7 @@ def _replaying(device: torch.device) -> Iterator[None]:
 
     with mock.patch.object(graph, "replay", counted):
         yield
-    require(replays or device.type == "cpu", "torch did not replay any CUDA graph")
+    require(replays or device.type != "cuda", "torch did not replay any CUDA graph")
 
 
 def cuda_graphs(device: torch.device, folder: Path) -> None:
@@ -163,9 +180,10 @@ def _join_group(device: torch.device, folder: Path) -> None:
     if dist.is_initialized():
         return
     backend = "gloo"
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        backend = "cpu:gloo,cuda:nccl"  # Offloaded gradients are on the CPU.
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(device)
+        # Offloaded gradients are on the CPU.
+        backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
     dist.init_process_group(backend, f"file://{folder / 'store'}", rank=0, world_size=1)
 
 
@@ -175,6 +193,25 @@ def nccl(device: torch.device, folder: Path) -> None:
     dist.all_reduce(ones)
     require(ones.tolist() == [1, 1], f"the sum of ones over one rank is {ones.tolist()}")
     resume_and_compare(device, folder, accumulate=2, wrap=nn.parallel.DistributedDataParallel)
+
+
+def side_groups(device: torch.device, folder: Path) -> None:
+    """A run on one rank does without all this, so the parts are called directly."""
+    _join_group(device, folder)
+    group = dist.new_group(backend=dist.get_default_backend_for_device(device))
+    ranks = Ranks(group)
+    require(ranks.gather("a") == ["a"], "a message beside the GPU's group got lost")
+    require(ranks.for_thread().sum([2]) == [2], "a message of the saving thread's got lost")
+    require(ranks.all_arrive("check", 10), "the group's store does not count the ranks")
+    three = torch.full((), 3.0, device=device)
+    _, shares, total = accumulation.shares([three, 1.0], group, device)
+    sums = accumulation.sum_over_ranks({"a": three, "b": 0.5}, ["tokens"], group, device)
+    found = [float(each) for each in (*shares, total, *sums.values())]
+    require(found == [0.75, 0.25, 4, 3, 0.5], f"the shares and sums over one rank are {found}")
+    # As replicas are compared before a save: with every word in a row, and some left over.
+    replica = torch.arange(10_000.0, device=device)
+    marks = [replica_digest(each) for each in (replica, replica.clone(), replica.flip(0))]
+    require(marks[0] == marks[1] != marks[2], f"replicas are not told apart: {marks}")
 
 
 def fsdp(device: torch.device, folder: Path, *, offload: bool) -> None:
@@ -210,6 +247,8 @@ CHECKS = [
     Check("rollback", rollback),
     Check("background saves", background),
     Check("exact resume after SIGKILL, with loader workers", killed, seconds=120.0),
+    Check("LSTM with dropout: resume, trackers", recurrent),
+    Check("an object's own state: resume, rollback, find_lr", own_state),
     Check("pure step", partial(resume_and_compare, pure={}, accumulate=2)),
     Check("pure step, bf16", partial(resume, pure={}, precision="bf16")),
     Check("pure step, stacked", partial(resume, pure={"stacked": True})),
@@ -222,6 +261,7 @@ CHECKS = [
     _compiling("CUDA graphs with accumulation: resume, rollback", cuda_graphs),
     _compiling("compiled pure step: resume, no waiting", compiled_pure),
     _on_gpu("NCCL with one rank, DDP", nccl),
+    _on_gpu("NCCL with one rank, side groups and sums", side_groups),
     _on_gpu("FSDP2 with one rank", partial(fsdp, offload=False)),
     _on_gpu("FSDP2 with CPU offload", partial(fsdp, offload=True)),
 ]

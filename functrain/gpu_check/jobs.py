@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import functrain as ft
 from functrain import functional, policies, schedules
 from functrain.distributed.dtensor import local
+from functrain.tensors.devices import send
 
 STEPS, BATCH, FEATURES = 12, 16, 32
 RATE = schedules.warmup_cosine(peak=0.01, warmup_steps=2, total_steps=30, start=0.002)
@@ -37,6 +38,36 @@ def loss_of(model: Any, batch: Any) -> Tensor:
     return nn.functional.mse_loss(model(batch[0]).float(), batch[1])
 
 
+class _Recurrent(nn.Module):
+    """Reads its features as a short sequence. On a GPU its dropout is cuDNN's."""
+
+    def __init__(self, width: int, dropout: float) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(width // 4, width // 4, 2, batch_first=True, dropout=dropout)
+
+    def forward(self, features: Tensor) -> Tensor:
+        outputs: Tensor = self.lstm(features.unflatten(1, (4, -1)))[0]
+        return outputs.flatten(1)
+
+
+class _Normalizer:
+    """Takes its state as it is given, as loaders do that were written for `torch.load`."""
+
+    def __init__(self) -> None:
+        self.mean: Tensor | None = None
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        mean = inputs.mean(0)
+        self.mean = mean if self.mean is None else self.mean.lerp(mean, 0.1)
+        return inputs - self.mean
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"mean": self.mean}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.mean = state["mean"]
+
+
 class Parts(NamedTuple):
     objects: dict[str, Any]
     step: Step
@@ -51,6 +82,9 @@ class Job:
         wrap: Takes the model to its compiled or distributed form.
         capture: Takes the step and an example batch to another step.
         pure: The options of a pure step, which then takes the place of `train_step`.
+        recurrent: Whether an LSTM takes the place of the dropout layer.
+        normalized: Whether an object with state on the device centres the inputs.
+        noisy: Whether the feed adds noise that it draws on the device.
         spoiled: The step, counted from 0, whose data is NaN.
     """
 
@@ -65,6 +99,9 @@ class Job:
     wrap: Callable[[Any], Any] = lambda model: model
     capture: Callable[[Step, Any], Step] | None = None
     pure: Mapping[str, Any] | None = None
+    recurrent: bool = False
+    normalized: bool = False
+    noisy: bool = False
     spoiled: int | None = None
 
     def model(self, seed: int) -> nn.Module:
@@ -74,7 +111,7 @@ class Job:
             nn.Linear(FEATURES, self.width, bias=False),
             nn.BatchNorm1d(self.width),
             nn.GELU(),
-            nn.Dropout(self.dropout),
+            _Recurrent(self.width, self.dropout) if self.recurrent else nn.Dropout(self.dropout),
             nn.Linear(self.width, self.width),
             nn.GELU(),
             nn.Linear(self.width, 8),
@@ -98,19 +135,29 @@ class Job:
             self.data(),
             BATCH,
             num_workers=self.workers,
-            pin_memory=self.device.type == "cuda",
+            pin_memory=self.device.type != "cpu",
             multiprocessing_context="fork" if self.workers else None,
         )
-        return ft.Feed(loader, accumulate=self.accumulate, device=self.device)
+        return ft.Feed(
+            loader,
+            accumulate=self.accumulate,
+            device=self.device,
+            transform=self._with_noise if self.noisy else None,
+        )
+
+    def _with_noise(self, batch: Any, state: ft.TrainState) -> list[Tensor]:
+        inputs = send(batch[0], self.device)
+        return [inputs + 0.1 * torch.randn_like(inputs), batch[1]]
 
     def build(self, seed: int = 0) -> Parts:
         if self.pure is not None:
             return self._build_pure(seed, self.pure)
         model = self.wrap(self.model(seed))
         optimizers = self._optimizers(list(model.parameters()))
+        loss, others = self._loss()
         step: Step = ft.train_step(
             model,
-            loss_of,
+            loss,
             list(optimizers.values()),
             count=self.count,
             clip_norm=CLIP,
@@ -119,7 +166,16 @@ class Job:
         if self.capture is not None:
             step = self.capture(step, self.batch(0))
         average = ft.WeightAverage(model, decay=0.9)
-        return Parts({"model": model, **optimizers, "average": average}, step)
+        return Parts({"model": model, **optimizers, "average": average, **others}, step)
+
+    def _loss(self) -> tuple[Callable[[Any, Any], Tensor], dict[str, Any]]:
+        """With the objects that it needs."""
+        if not self.normalized:
+            return loss_of, {}
+        centred = _Normalizer()
+        return lambda model, batch: loss_of(model, [centred(batch[0]), batch[1]]), {
+            "normalizer": centred
+        }
 
     def _optimizers(self, parameters: list[Any]) -> dict[str, Any]:
         options: dict[str, Any] = {"lr": RATE(0), "eps": EPSILON}
@@ -130,7 +186,7 @@ class Job:
             }
         if self.optimizer == "capturable":
             options["lr"] = torch.tensor(RATE(0), device=self.device)
-            options["capturable"] = self.device.type == "cuda"
+            options["capturable"] = self.device.type != "cpu"
         elif self.optimizer == "fused":
             options["fused"] = True
         return {"optimizer": torch.optim.AdamW(parameters, **options)}
@@ -164,9 +220,8 @@ class Job:
         """One start of the job, with `more` policies and the runner's `options`."""
         parts, feed, losses = self.build(seed), self.feed(), {}
         objects = parts.objects | {"feed": feed}
-        with ft.Runner(
-            self.policy(*more), folder, objects=objects, trackers=[], **options
-        ) as runner:
+        options.setdefault("trackers", [])
+        with ft.Runner(self.policy(*more), folder, objects=objects, **options) as runner:
             state = runner.start()
             while not state.stopped:
                 metrics = parts.step(feed.at(state))
@@ -183,14 +238,14 @@ class Job:
 
     def train_in_plain_torch(self, steps: Iterable[int]) -> "Outcome":
         """Only these steps, each with its own data and rate."""
-        model, losses = self.model(0), {}
+        model, losses, loss_fn = self.model(0), {}, self._loss()[0]
         optimizer = torch.optim.AdamW(model.parameters(), eps=EPSILON)
         for step in steps:
             optimizer.param_groups[0]["lr"] = RATE(step)
             optimizer.zero_grad()
             losses[step] = 0.0
             for part in range(self.accumulate):
-                loss = loss_of(model, self.batch(step * self.accumulate + part)) / self.accumulate
+                loss = loss_fn(model, self.batch(step * self.accumulate + part)) / self.accumulate
                 loss.backward()
                 losses[step] += loss.item()
             nn.utils.clip_grad_norm_(model.parameters(), CLIP)

@@ -46,7 +46,9 @@ def _interrupt(job: Job, folder: Path) -> None:
         if runner.state.step == _CUT:
             runner.dispatch(runner.state, ft.Interrupted())
 
-    job.train(folder, policies.keep_latest(ft.every(steps=3)), after_step=after_step)
+    # cuDNN seeds an RNN's dropout anew after each save, so both runs must have the same saves.
+    saves = _saves() if job.recurrent else policies.keep_latest(ft.every(steps=3))
+    job.train(folder, saves, after_step=after_step)
 
 
 def kill(job: Job, folder: Path) -> None:
@@ -74,6 +76,29 @@ def wait_for_commit(folder: Path, step: int) -> None:
             if ft.read_state(folder).step == step:
                 return
         time.sleep(0.02)
+
+
+class _Silent:
+    """A tracker of which the runner cannot know that it draws nothing."""
+
+    def log(self, values: Any, step: int) -> None:
+        pass
+
+
+def ignores_trackers(job: Job, folder: Path) -> None:
+    logs = policies.log_metrics(ft.every(steps=1))
+    alone = job.train(folder / "alone", logs, sync_every=1)
+    tracked = job.train(folder / "tracked", logs, sync_every=1, trackers=[_Silent()])
+    _require_same_losses(tracked, alone, range(STEPS), "with a tracker", 0.0)
+
+
+def survives_find_lr(job: Job, folder: Path) -> None:
+    def sweep(runner: ft.Runner, parts: Parts) -> None:
+        if runner.state.step == _CUT:
+            ft.find_lr(job.feed(), parts.step, parts.objects, steps=3)
+
+    whole, swept = job.train(folder / "unswept"), job.train(folder / "swept", after_step=sweep)
+    _require_same_losses(swept, whole, range(STEPS), "after find_lr", 0.0)
 
 
 def matches_plain_torch(job: Job, folder: Path) -> None:
@@ -136,7 +161,7 @@ def never_waits(job: Job, folder: Path) -> None:
             with _waiting_forbidden(job.device, _WINDOW <= state.step < 2 * _WINDOW - 1):
                 state = runner.step(state, parts.step(feed.at(state)))
         require(runner.finish(state).step == 2 * _WINDOW, f"it stopped early: {state.stopped}")
-    if job.device.type == "cuda":
+    if job.device.type != "cpu":
         one = torch.ones((), device=job.device)
         with suppress(RuntimeError), _waiting_forbidden(job.device, True):
             require(not one.item(), "this torch does not report waits, so none could be found")
@@ -144,11 +169,12 @@ def never_waits(job: Job, folder: Path) -> None:
 
 @contextmanager
 def _waiting_forbidden(device: torch.device, is_forbidden: bool) -> Iterator[None]:
-    if device.type != "cuda" or not is_forbidden:
+    if device.type == "cpu" or not is_forbidden:
         yield
         return
-    torch.cuda.set_sync_debug_mode("error")
+    backend = torch.get_device_module(device)
+    backend.set_sync_debug_mode("error")
     try:
         yield
     finally:
-        torch.cuda.set_sync_debug_mode("default")
+        backend.set_sync_debug_mode("default")
