@@ -24,6 +24,7 @@ _HOST, _HOST_KEYS = torch.device("cpu"), DispatchKeySet(DispatchKey.CPU)
 _POINT_AT = aten.set_.source_Storage_storage_offset
 # The host needs their result, or its size.
 _WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "bincount"}
+_PLAIN = {int, float, bool, type(None)}
 _INDEXING = {"index", "index_put_", "_index_put_impl_"}
 # These only describe memory anew, so the CPU's kernels serve as they are.
 _VIEWS = (aten.as_strided.default, aten.view.default, aten._reshape_alias.default)
@@ -102,17 +103,20 @@ def is_ours(value):
     return isinstance(value, Tensor) and value.device.type == NAME
 
 
-def _point(tensor, storage, like):
-    form = like.storage_offset(), like.shape, like.stride()
-    return _POINT_AT.redispatch(_HOST_KEYS, tensor, storage, *form)
+def _form(tensor):
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+@cache
+def _blank(dtype):
+    return torch.empty(0, dtype=dtype, device=_HOST)
 
 
 def as_host(tensor):
     """The same memory, as a tensor of the CPU's."""
     if not tensor.numel():
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=_HOST)
-    blank = torch.empty(0, dtype=tensor.dtype, device=_HOST)
-    return _point(blank, tensor.untyped_storage().memory, tensor)
+    return _blank(tensor.dtype).new().set_(tensor.untyped_storage().memory, *_form(tensor))
 
 
 def _as_ours(tensor, into=None):
@@ -122,7 +126,7 @@ def _as_ours(tensor, into=None):
         memory.data_ptr(), torch.device(NAME, 0), memory.nbytes()
     )
     storage.memory = memory
-    return _point(into, storage, tensor)
+    return _POINT_AT.redispatch(_HOST_KEYS, into, storage, *_form(tensor))
 
 
 def each_tensor(function, value):
@@ -175,7 +179,10 @@ def _run(operator, *args, **kwargs):
     given = dict(zip(names, args, strict=False)) | kwargs
     if any(isinstance(each, int | float) for each in args[:2]) and "other" in names:
         operator = operator.overloadpacket  # Python is handed wrapped numbers unwrapped.
-    lowered = {key: each_tensor(partial(lower, key), each) for key, each in given.items()}
+    lowered = {
+        key: each if type(each) in _PLAIN else each_tensor(partial(lower, key), each)
+        for key, each in given.items()
+    }
     with _drawing_from(generator.state) if is_random else nullcontext():
         result = operator(*[lowered.pop(key) for key in names[: len(args)]], **lowered)
     for tensor, twin in changed.values():
