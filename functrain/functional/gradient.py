@@ -24,6 +24,7 @@ from functrain.functional.hooks import after_hooks
 from functrain.functional.reports import Report, as_report
 from functrain.functional.tensors import Tensors, widened
 from functrain.tensors.autograd import graph_nodes
+from functrain.tensors.devices import leading_parameter
 from functrain.tensors.torch_private import REENTRANT_NODE, SAVES_INPUTS
 
 LossFn: TypeAlias = Callable[[Any, Any], Any]
@@ -126,7 +127,7 @@ class Gradient:
         model = self.binding.model
         if self.autocast is None:
             return as_report(self.loss_fn(model, batch))
-        with torch.autocast(next(model.parameters()).device.type, self.autocast):
+        with torch.autocast(leading_parameter(model.parameters()).device.type, self.autocast):
             return as_report(self.loss_fn(model, batch))
 
     def _backward(self, loss: Tensor, inputs: Tensors) -> Tensors:

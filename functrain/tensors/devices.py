@@ -1,5 +1,7 @@
 """What differs from one kind of device to another."""
 
+from collections.abc import Iterable
+
 import torch
 
 from functrain.distributed.dtensor import is_sharded
@@ -23,6 +25,15 @@ def compute_device(parameter: torch.Tensor) -> torch.device:
         if kind != parameter.device.type:
             return torch.device(kind, torch.get_device_module(kind).current_device())
     return parameter.device
+
+
+def leading_parameter(parameters: Iterable[torch.Tensor]) -> torch.Tensor:
+    """The first on an accelerator, or else the first. It is the accelerator that autocasts."""
+    rest = iter(parameters)
+    first = next(rest)
+    if not first.is_cpu or torch.accelerator.current_accelerator() is None:
+        return first
+    return next((each for each in rest if not each.is_cpu), first)
 
 
 def can_pin_for(device: torch.device | None) -> bool:

@@ -26,7 +26,7 @@ from functrain.distributed.reductions import Sums, add_sums
 from functrain.errors import ConfigError, DataError, MetricError
 from functrain.serialization.scored import note_measured
 from functrain.tensors.batches import Device, autocast_dtype, to_device
-from functrain.tensors.devices import compute_device
+from functrain.tensors.devices import compute_device, leading_parameter
 from functrain.tensors.meter import to_host, widest_float
 from functrain.tensors.modules import modes_restored, reshard
 from functrain.tensors.parallelism import Division
@@ -146,7 +146,7 @@ def _visit(
         raise ConfigError(f"model must be a torch Module, got a {type(model).__name__}")
     checks.function("the per-sample function", per_sample, "a function (model, batch) -> dict")
     dtype = autocast_dtype(precision)
-    where = compute_device(next(model.parameters(), torch.empty(0, device=device))).type
+    where = compute_device(leading_parameter([*model.parameters()] or [torch.empty(0, device=device)])).type
     division = Division(model, group)
     # Ranks with parts of one model need the same batch, so only the data-parallel ones share out.
     follows_model = division.peers or (division.data is not None and not sharded)

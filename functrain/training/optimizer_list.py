@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from functrain.errors import ConfigError
+from functrain.tensors.devices import leading_parameter
 from functrain.tensors.modules import plain_parameters
 from functrain.tensors.param_groups import is_optimizer
 
@@ -37,10 +38,9 @@ class OptimizerList:
             self._checked = len(parameters)
         return parameters
 
-    def first_parameter(self) -> torch.Tensor:
+    def leading_parameter(self) -> torch.Tensor:
         groups = (group for member in self.members for group in member.param_groups)
-        parameter: torch.Tensor = next(each for group in groups for each in group["params"])
-        return parameter
+        return leading_parameter(each for group in groups for each in group["params"])
 
     def _check_overlap(self) -> None:
         owners: dict[int, int] = {}

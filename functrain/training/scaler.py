@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from functrain.training.gradients import Gradients
+
 _KEY, _ATTRIBUTE = "grad_scaler", "_functrain_scaler"
 
 
@@ -32,3 +34,21 @@ def scaler_of(optimizers: Sequence[Any], device: torch.device) -> torch.amp.Grad
             load(optimizer, getattr(optimizer, "_functrain_extras", {}))
         vars(optimizer)[_ATTRIBUTE] = scaler
     return scaler
+
+
+def left_to_unscale(
+    scaler: torch.amp.GradScaler, parameters: list[torch.Tensor], device: torch.device
+) -> list[torch.Tensor]:
+    """With the scale on an accelerator, unscale the host's gradients, and return the others.
+
+    The scaler would read its copy of the scale on the host before that has arrived. It still has
+    to hear of an overflow, so one more gradient stands for the host's.
+    """
+    if device.type == "cpu" or not (strays := [each for each in parameters if each.is_cpu]):
+        return parameters
+    factor = 1 / scaler.get_scale()
+    for gradient in (each.grad for each in strays if each.grad is not None):
+        gradient.mul_(factor)
+    witness = torch.zeros((), dtype=torch.float32, device=device)
+    witness.grad = Gradients(strays).norm().to(witness)
+    return [*(each for each in parameters if not each.is_cpu), witness]

@@ -28,7 +28,7 @@ from functrain.tensors.weighing import Weight, add_weighted, check_same_names
 from functrain.training import accumulation
 from functrain.training.gradients import Gradients, by_mesh, complete_partial_sums
 from functrain.training.optimizer_list import OptimizerList
-from functrain.training.scaler import scaler_of
+from functrain.training.scaler import left_to_unscale, scaler_of
 
 LossFunction = Callable[[Any, Any], Any]
 Counts = dict[str, Count]
@@ -141,14 +141,14 @@ class _Step:
             self.scaler = scaler_of(self.optimizers.members, self._device())
 
     def _device(self) -> torch.device:
-        return compute_device(self.optimizers.first_parameter())
+        return compute_device(self.optimizers.leading_parameter())
 
     def _scaled(self, loss: torch.Tensor) -> torch.Tensor:
         if self.scaler is None:
             return loss
         # The scale lives where the first loss was. It would not wait for its own copy to the
         # host, which offloaded gradients need.
-        return self.scaler.scale(loss.to(self.optimizers.first_parameter().device))
+        return self.scaler.scale(loss.to(self.optimizers.leading_parameter().device))
 
     def _check_unfrozen(self, parameters: list[torch.Tensor]) -> None:
         if (trained := sum(each.requires_grad for each in parameters)) != self.trained:
@@ -183,7 +183,8 @@ class _Step:
             complete_partial_sums(parameters)
         if self.scaler:
             # The scaler knows these by identity, so they live until its update.
-            unscaled = by_mesh(parameters)
+            device = self.optimizers.leading_parameter().device
+            unscaled = by_mesh(left_to_unscale(self.scaler, parameters, device))
             for each in unscaled:
                 self.scaler.unscale_(each)
         if self.on_gradients:

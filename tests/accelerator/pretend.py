@@ -204,6 +204,14 @@ def _copy(source, target, non_blocking=False):
     return target
 
 
+def _to_copy(tensor, **options):
+    """torch would ask for pinned memory to copy into."""
+    if options.get("non_blocking") and options.get("device") == _HOST:
+        target = torch.empty_like(tensor, dtype=options.get("dtype"), device=_HOST)
+        return _copy(tensor, target, non_blocking=True)
+    return aten._to_copy.default.redispatch(_HOST_KEYS, tensor, **options)
+
+
 def _resize(tensor, size, memory_format=None):
     if list(tensor.shape) != list(size):
         _as_ours(torch.empty(size, dtype=tensor.dtype, device=_HOST), tensor)
@@ -294,7 +302,7 @@ def install():
     backend = _backend()
     _setup_privateuseone_for_python_backend(NAME, backend)
     torch.accelerator.synchronize = backend.synchronize
-    kernels = {"_copy_from": _copy, "resize_": _resize}
+    kernels = {"_copy_from": _copy, "_to_copy": _to_copy, "resize_": _resize}
     kernels |= {each: partial(each.redispatch, _HOST_KEYS) for each in _VIEWS}
     kernels |= {each: partial(_run, each) for each in _WHOLE}
     register("_", "PrivateUse1", {None: _run})

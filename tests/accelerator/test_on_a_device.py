@@ -16,7 +16,10 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import functrain as ft
 from functrain import functional, policies
 from functrain.errors import CheckpointError, ConfigError
+from functrain.functional.compiler import inductor
+from functrain.gpu_check import trials
 from functrain.gpu_check.checks import CHECKS
+from functrain.gpu_check.jobs import Job
 from functrain.serialization import tree
 from functrain.tensors.digests import replica_digest
 from tests.accelerator import collectives, pretend
@@ -48,7 +51,7 @@ def failures_of(cases, folder):
 
 def run_gpu_check(folder):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
-    # Without CUDA, these two would only repeat the other compiled checks.
+    # Without CUDA the first only repeats others, and the second is among the cases below.
     left_out = ("CUDA graphs with accumulation", "compiled pure step")
     checks = {each.name: each.function for each in CHECKS if not each.name.startswith(left_out)}
     return failures_of(checks, folder)
@@ -93,7 +96,7 @@ def the_accelerator_itself_refuses_a_mix_of_devices_and_reports_waits(device, fo
         with pytest.raises(RuntimeError, match="waits for the device"), pretend.no_waiting():
             wait()
     with pretend.no_waiting():
-        early = here.copy_(there * torch.tensor(3.0), non_blocking=True)
+        early = (there * torch.tensor(3.0)).to("cpu", non_blocking=True)
     assert early.tolist() == [0, 0]
     torch.accelerator.synchronize()
     assert early.tolist() == [3, 3]
@@ -263,7 +266,7 @@ class Spread(nn.Module):
 
     def forward(self, batch):
         for layer, place in zip(self.layers, self.places, strict=True):
-            batch = layer(batch.to(place))
+            batch = layer(batch.to(place)).float()
         return batch
 
 
@@ -297,6 +300,43 @@ def a_model_on_two_devices_trains_as_on_one_with_a_count_on_either(device, folde
                 torch.testing.assert_close(weights_after_steps(places, count_on, kind), expected)
 
 
+@case_of(ALONE)
+def a_model_on_two_devices_autocasts_on_the_accelerator_and_scales_all_gradients(device, folder):
+    for places in ((device, "cpu"), ("cpu", device)):
+        model, exact, batch, kinds = Spread(*places), Spread("cpu", "cpu"), torch.ones(1, 2), []
+        there, here = model.layers if places[0] == device else model.layers[::-1]
+        there.register_forward_hook(lambda *call, kinds=kinds: kinds.append(call[2].dtype))
+
+        def small(model, batch):
+            return model(batch).mean() / 100
+
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        step = ft.train_step(model, small, optimizer, precision="fp16")
+        assert step(batch)["skipped"] == 0
+        small(exact, batch).backward()
+        for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad.cpu(), theirs.grad, rtol=0.01, atol=0)
+        hook = here.bias.register_hook(lambda gradient: gradient * torch.inf)
+        assert step(batch)["skipped"] == 1
+        assert optimizer.state_dict()["grad_scaler"]["scale"] == 2**15
+        hook.remove()
+
+        ft.mean_metrics(model, [batch], lambda m, x: {"y": m(x)[:, 0]}, precision="bf16")
+        rule = functional.sgd()
+        pure = functional.train_step(model, small, rule, precision="bf16")
+        pure(functional.init(model, rule, seed=0), batch, 0.1)
+        assert (kinds[:2], set(kinds[2:])) == ([torch.float16] * 2, {torch.bfloat16})
+
+
+@case_of(ALONE)
+def a_traced_pure_step_resumes_exactly_and_does_not_wait(device, folder):
+    job = Job(device, pure={"compile": True})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(inductor, "_compile", lambda module, *_: torch.no_grad()(module.forward))
+        trials.resumes_exactly(job, folder)
+        trials.never_waits(job, folder / "waits")
+
+
 class Encoding(SimpleNamespace):
     """Like a tokenizer's output."""
 
@@ -327,6 +367,29 @@ def a_run_resumes_with_the_accelerator_as_the_default_device(device, folder):
 
     with device:
         assert losses("whole", 3) == losses("cut", 1) + losses("cut", 3)
+
+
+@case_of(ALONE)
+def ignites_companions_come_back_on_their_device(device, folder):
+    from ignite import distributed, engine
+
+    from functrain.integrations.ignite import PolicyHandler
+
+    program, scores = Stateful(device), iter([2.0, 1.0, 3.0])
+
+    def iterate(_, batch):
+        program.objects["optimizer"].step()
+        return program.step(batch)
+
+    trainer = engine.Engine(iterate)
+    objects = {name: program.objects[name] for name in ("model", "optimizer", "keeper")}
+    policy = ft.chain(LOWEST, policies.stop_after(steps=3))
+    options = {"evaluate": lambda: {"y": next(scores)}, "trackers": []}
+    PolicyHandler(policy, folder, objects=objects, **options).attach(trainer)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(distributed, "device", lambda: device)  # It knows no such accelerator.
+        trainer.run(list(range(5)))
+    program.check(2, ["keeper"])
 
 
 class Noise(IterableDataset):

@@ -21,6 +21,7 @@ from functrain.integrations._hosts import instead_once, numbers_in, requires
 from functrain.integrations._loaders import Resumable
 from functrain.integrations._notes import Notes
 from functrain.integrations.ignite import _private as private
+from functrain.integrations.ignite._loading import load_on_host
 from functrain.runtime.evaluation import Evaluator
 from functrain.serialization import tree
 from functrain.serialization.companions import is_companion
@@ -324,11 +325,12 @@ class PolicyHandler(Adapter):
         Checkpoint(to_save, write)(self._trainer)
 
     def restore(self, folder: Path, weights_only: bool) -> None:
-        # Verified against its manifest just now, and the user's objects may have saved anything.
-        saved = torch.load(folder / self.checkpoint_file, map_location="cpu", weights_only=False)
+        saved, with_devices = load_on_host(folder / self.checkpoint_file)
         optimizers = {name: each for name, each in self._objects.items() if is_optimizer(each)}
         companions = {name: each for name, each in self._companions().items() if name in saved}
         others = companions if weights_only else optimizers
+        for name in companions if weights_only else ():
+            saved[name] = with_devices(saved[name], distributed.device())
         Checkpoint.load_objects(self._weights() | others, saved)
 
     def _weights(self) -> dict[str, Any]:
