@@ -201,5 +201,6 @@ def _compare(then: Measured, now: Measured) -> None:
             raise InexactResume(
                 f"at step {now.step} {what} was {old!r} in the run, and is {new!r} when it is "
                 "repeated. The job must be the run's program, seeded, with the same batch size, "
-                "ranks and threads, and deterministic kernels. Nothing was made."
+                "ranks and threads, and deterministic kernels. A host's own loader may also draw "
+                "other random numbers after a checkpoint. Nothing was made."
             )

@@ -20,6 +20,7 @@ from functrain.integrations._passes import (
     Pass,
     marks_differ,
     samples_indices,
+    workers_draw,
     workers_of,
 )
 from functrain.tensors import rng
@@ -98,6 +99,10 @@ class Resumable:
         has_changed = place and place["length"] == batches and place["layout"] != self._layout
         return self._layout["batches"] if has_changed else batches
 
+    def end_pass(self) -> None:
+        if self._pass is not None:
+            self._pass.close()
+
     def begin_anew(self) -> None:
         self._is_ready, self._saved = False, None
 
@@ -162,6 +167,9 @@ class Resumable:
             return [f"with in_order=False, nothing says which samples were in {where}"]
         # Workers draw as they load, so to have the same noise they must load it all again.
         loads_again = workers_of(self.loader) and self.is_repeatable and taken != place["length"]
+        if loads_again and taken and self._indices is not None and not workers_draw(self.loader):
+            # They might still count something, so the first losses are not compared.
+            loads_again = self.is_repeatable = False
         self._memory.put_back(place["start"])
         repeated = self._begin(place["draws"], 0 if loads_again else taken)
         was_skipped = bool(repeated.taken)

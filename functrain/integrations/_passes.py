@@ -1,13 +1,16 @@
 """One pass over a host's loader, with a record of all that is needed to repeat it."""
 
+import random
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from copy import copy
 from itertools import count, islice
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from functrain.data import fingerprints, parts
 from functrain.distributed import progress
@@ -17,7 +20,7 @@ from functrain.tensors import rng
 from functrain.tensors.digests import digest
 from functrain.tensors.torch_private import version_of
 
-_CPU_STREAMS = ("torch", "numpy", "python")
+CPU_STREAMS = ("torch", "numpy", "python")
 _END = object()
 
 
@@ -28,6 +31,37 @@ def samples_indices(loader: Any) -> bool:
 
 def workers_of(loader: Any) -> int:
     return loader.num_workers if isinstance(loader, DataLoader) else 0
+
+
+def workers_draw(loader: Any) -> bool:
+    """Whether loading a batch takes random numbers. A worker of its own loads one to find out."""
+    is_read_once = any(isinstance(each, Iterator) for each in parts.samplers(loader))
+    if is_read_once or parts.generators_of(loader):
+        return True
+    trial, probe = copy(loader), _Probe(loader)
+    changes = {"num_workers": 1, "persistent_workers": False, "pin_memory": False}
+    vars(trial).update(changes, worker_init_fn=probe.begin, collate_fn=probe.has_drawn)
+    return bool(next(iter(trial), False))
+
+
+class _Probe:
+    def __init__(self, loader: Any) -> None:
+        self._initialise, self._collate = loader.worker_init_fn, loader.collate_fn
+
+    def begin(self, worker: int) -> None:
+        if self._initialise is not None:
+            self._initialise(worker)
+        self._streams = _cpu_streams()
+        self._has_generators = bool(parts.generators(get_worker_info().dataset))  # type: ignore[union-attr]
+
+    def has_drawn(self, samples: Any) -> bool:
+        self._collate(samples)
+        return self._has_generators or not tree.is_same(self._streams, _cpu_streams())
+
+
+def _cpu_streams() -> tuple[Any, ...]:
+    """A forked worker must not touch a device."""
+    return torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()
 
 
 class Draws:
@@ -65,7 +99,7 @@ class Draws:
 
 def _moved(before: Mapping[str, Any]) -> list[str]:
     now = rng.capture()
-    return [key for key in _CPU_STREAMS if not tree.is_same(before[key], now[key])]
+    return [key for key in CPU_STREAMS if not tree.is_same(before[key], now[key])]
 
 
 class Indices:
@@ -172,6 +206,10 @@ class Pass:
             self.first = self.first if self.taken else self._last[-1].sketch()
         self.taken += 1
         return batch
+
+    def close(self) -> None:
+        """Its workers end now. Left to the garbage collector, each would take seconds."""
+        self._batches = iter(())
 
     def mark(self, ahead: int = 0) -> Any:
         """Stands for the batches so far, but for those that the host has read `ahead`."""

@@ -1,5 +1,6 @@
 """A host's own loader goes on in mid-epoch, and gives what an unbroken run would have had."""
 
+import multiprocessing
 import random
 from dataclasses import replace
 from functools import partial
@@ -143,6 +144,39 @@ def test_the_batches_that_were_done_are_not_loaded_again(host, tmp_path):
     for steps in (3, 4):
         Program(steps=steps, loader=loader).run(host, tmp_path)
     assert len(loads) == 8
+
+
+class Noting(Noisy):
+    """It draws a coin that never comes up, if it `draws`."""
+
+    def __init__(self, path, draws):
+        self.path, self.draws = path, draws
+
+    def __getitem__(self, index):
+        with self.path.open("a") as file:
+            file.write(f"{index} ")
+        return {"x": torch.tensor(index + (self.draws and random.random() > 1))}
+
+
+@pytest.mark.parametrize(
+    ("host", "draws", "loads"),
+    [("ignite", False, 0), long_unless(False, "lightning", False, 0), ("ignite", True, 1)],
+)
+def test_workers_load_them_again_only_if_they_draw(host, draws, loads, tmp_path):
+    path = tmp_path / "loads"
+    usual = Program(loader=lambda: DataLoader(Noting(path, draws), **FORK))
+    replace(usual, steps=6).run(host, tmp_path / "run")
+    path.unlink()
+    assert replace(usual, steps=8).run(host, tmp_path / "run").seen == [[6], [7]]
+    assert path.read_text().split().count("5") == loads
+
+
+@pytest.mark.parametrize("host", ["ignite", long_unless(False, "lightning")])
+def test_no_worker_outlives_a_run_that_stops_in_mid_epoch(host, tmp_path):
+    before = set(multiprocessing.active_children())
+    program = Program(steps=2, loader=LOADERS["workers"]).run(host, tmp_path)
+    assert program.embedding.state.step == 2
+    assert set(multiprocessing.active_children()) <= before
 
 
 def unseeded(seed):
@@ -334,14 +368,68 @@ def test_a_trainer_goes_on_in_a_later_pass_over_data_with_no_length(tmp_path):
     assert parts[1] == [[2, 3], [4, 5], [6, 7], [0, 1]]
 
 
-def test_a_trainer_whose_collator_draws_is_requeued_without_a_refusal(tmp_path):
-    def masking(samples):
-        return {"x": torch.stack([each["x"] + 8 * torch.randint(8, ()) for each in samples])}
+def masking(samples):
+    return {"x": torch.stack([each["x"] + 8 * torch.randint(8, ()) for each in samples])}
 
-    usual = Program(steps=4, host_options={"collator": masking})
-    with pytest.raises(CrashError):
-        (crashed := replace(usual, crash_after=3)).run("transformers", tmp_path)
-    assert samples_of(crashed.seen[:2] + usual.run("transformers", tmp_path).seen) == [*range(8)]
+
+BY_LENGTH = {
+    "train_sampling_strategy": "group_by_length",
+    "data": [each | {"input_ids": [0]} for each in SAMPLES],
+    "remove_unused_columns": False,
+}
+TRAINERS = {
+    "grouped by length": BY_LENGTH,
+    "shuffled": {},
+    "not seedable": {"accelerator_config": {"use_seedable_sampler": False}},
+    "accumulating": BY_LENGTH
+    | {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 1},
+}
+
+
+@pytest.mark.parametrize("kind", [long_unless("length" in each, each) for each in TRAINERS])
+def test_a_broken_trainer_has_the_order_and_the_noise_of_an_unbroken_one(kind, tmp_path):
+    every_step = (policies.keep_latest(ft.every(steps=1)),)
+    options = TRAINERS[kind] | {"collator": masking}
+    usual = Program(steps=9, policy=every_step, host_options=options)
+    whole, seen = replace(usual).run("transformers", tmp_path / "whole"), []
+    for step in (1, 4, 6, 7):  # a first batch, an epoch's end, and both before an epoch's last
+        with pytest.raises(CrashError):
+            (crashed := replace(usual, crash_after=step)).run("transformers", tmp_path / "parts")
+        seen += crashed.seen
+    last = replace(usual).run("transformers", tmp_path / "parts")
+    assert (seen + last.seen, last.weights()) == (whole.seen, whole.weights())
+
+
+@pytest.mark.long
+def test_a_trainer_with_workers_that_groups_by_length_sees_each_sample_once(tmp_path):
+    usual = Program(host_options=BY_LENGTH | {"collator": masking, "dataloader_num_workers": 1})
+    parts = [replace(usual, steps=steps).run("transformers", tmp_path).seen for steps in (6, 8)]
+    assert samples_of(parts[0][4:] + parts[1]) == [*range(8)]
+
+
+@pytest.mark.long
+def test_a_trainer_trains_as_it_would_alone(tmp_path):
+    def take_it_out(program, trainer):
+        trainer.remove_callback(program.embedding)
+
+    usual = Program(steps=99, host_options=BY_LENGTH | {"collator": masking, "max_steps": 9})
+    alone = replace(usual, customise=take_it_out).run("transformers", tmp_path / "alone")
+    assert replace(usual).run("transformers", tmp_path / "run").seen == alone.seen
+
+
+def test_a_trainer_whose_sampler_has_another_order_is_refused_before_a_step(tmp_path):
+    def start(seed, steps, **options):
+        def give_sampler(program, trainer):
+            trainer._get_train_sampler = lambda data: unseeded(seed).sampler
+
+        program = Program(steps=steps, customise=give_sampler, options=options)
+        return program.run("transformers", tmp_path).seen
+
+    first = start(0, 2)
+    with pytest.raises(errors.DataError, match=r'(?s)another order now.*accept=\["data"\]'):
+        start(1, 4)
+    assert samples_of(first + start(0, 3)) == sorted(unseeded(0).sampler[:6])
+    assert start(1, 4, accept=["data"]) == [unseeded(1).sampler[6:]]
 
 
 def with_a_prepared_loader(folder, steps, *, skips=True, is_seedable=True, is_prepared=True):

@@ -298,6 +298,10 @@ class PolicyHandler(Adapter):
         if self.is_running:
             self.finish()
 
+    def after_close(self) -> None:
+        if self._loader is not None:
+            self._loader.end_pass()
+
     def halt(self) -> None:
         # Ignite would leave out the handlers of an epoch whose last step is the run's.
         if not (self._is_in_last_hooks and self.state.healthy):

@@ -72,6 +72,7 @@ class PolicyCallback(Adapter, Callback):
     _trainer: Trainer
     _has_started = False
     _evaluating = False
+    _loaders: Sequence[Resumable] = ()
     _validated: Mapping[str, Any]
     # These stay empty: each fit has its own. They undo changes to the Trainer, or to its hooks.
     _until_fit_start = _until_close = _until_epoch_end = ExitStack()
@@ -118,7 +119,7 @@ class PolicyCallback(Adapter, Callback):
         self._resumed: Notes = {}
         self._until_fit_start, self._until_close = ExitStack(), ExitStack()
         self._until_epoch_end = ExitStack()
-        self._loaders: list[Resumable] = []
+        self._loaders = []
         self._change(private.standing_in_for_loaders(trainer, self._stand_ins))
         if trainer.strategy.restore_checkpoint_after_setup:
             first_load = instead_once(trainer.strategy, "load_checkpoint", self._load_sharded)
@@ -437,6 +438,8 @@ class PolicyCallback(Adapter, Callback):
     def after_close(self) -> None:
         for changes in (self._until_epoch_end, self._until_fit_start, self._until_close):
             changes.close()
+        for each in self._loaders:
+            each.end_pass()
 
     def halt(self) -> None:
         self._trainer.should_stop = True

@@ -41,7 +41,8 @@ with requires("transformers", "transformers", "accelerate"):
 from functrain.integrations.accelerate._fsdp import check_fsdp
 from functrain.integrations.transformers import _private as private
 from functrain.integrations.transformers._attempts import KEY, Attempts, objects_of
-from functrain.integrations.transformers._layout import layout_of, objections
+from functrain.integrations.transformers._layout import batches_done, layout_of, objections
+from functrain.integrations.transformers._order import Order
 
 __all__ = ["PolicyCallback"]
 
@@ -129,6 +130,8 @@ class PolicyCallback(Adapter, TrainerCallback):
         )
         self._overrides = ExitStack()
         self._overrides.enter_context(overridden(trainer, methods))
+        self._order = Order(self._loader)
+        self._overrides.enter_context(self._order.standing_in())
         try:
             objects = objects_of(trainer, self)
             self.start(objects, resumed=state.global_step > 0, scaler=trainer.accelerator.scaler)
@@ -166,18 +169,27 @@ class PolicyCallback(Adapter, TrainerCallback):
     # Going on from a checkpoint.
 
     def notes(self) -> Notes:
-        return {"layout": self._layout, "draws": self._draws, "ran out": self._ran_out}
+        return {
+            "layout": self._layout,
+            "draws": self._draws,
+            "ran out": self._ran_out,
+            "order": None if self._ran_out else self._order.place(with_noise=self._draws),
+        }
 
     def seek(self, state: TrainState, is_own: bool) -> list[str]:
         self._draws = self.saved_notes.get("draws", True)
+        self._order.go_on(
+            self.saved_notes.get("order"), batches_done(self._trainer, self._layout), is_own=is_own
+        )
         return objections(self._trainer, self.saved_notes.get("layout"), self._layout)
 
     def is_repeatable(self, state: TrainState) -> bool:
-        """The Trainer's loader reads ahead, so the noise of its next batch was drawn too early."""
+        """Workers do not load what the Trainer skips, so their streams are others after it."""
         workers = self._trainer.args.dataloader_num_workers
         if not self._is_wrapped or (workers and self._trainer.args.dataloader_persistent_workers):
             return False
-        return self.saved_notes.get("ran out") or not (workers or self._draws)
+        is_noisy = workers or (self._draws and not self._order.has_the_noise)
+        return self.saved_notes.get("ran out") or not is_noisy
 
     def make_up(self) -> None:
         trainer, owed = self._trainer, list(self.owed)
@@ -199,6 +211,10 @@ class PolicyCallback(Adapter, TrainerCallback):
                 self.after_hooks(ends_epoch=True)
             self._has_begun_an_epoch = False
         self._streams, self._callback_states = rng.capture(), _states_of(self._others())
+        if self.has_accepted("data"):
+            self._order.forget()
+        elif self._is_wrapped and self._order.has_the_noise:
+            self._order.streams = self._streams
 
     def _evaluate_as_scheduled(self) -> None:
         private.evaluate_as_scheduled(self._trainer, self._ignored_keys)
@@ -208,16 +224,20 @@ class PolicyCallback(Adapter, TrainerCallback):
         """They were loaded as the run started. To find its place, the Trainer has drawn since."""
         if not (self._is_wrapped or self.has_accepted("seed")):
             load(checkpoint)
-        elif self._fetches:
+        elif self._fetches and self._order.streams is None:
             rng.restore(self._streams, same_process=True)
 
     def _fetch(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The first batch has drawn the epoch's order too, so the second tells of any noise."""
         self._fetches += 1
-        if self._fetches != 2:
+        if self._fetches > 2:
             return fetch(*args, **kwargs)
         before, batches = rng.capture(), fetch(*args, **kwargs)
-        self._draws = not tree.is_same(before, rng.capture())
+        if self._fetches == 1:
+            self.refuse_data(Ranks.of().combine(self._order.objections(), max))
+            self._order.forget()
+        else:
+            self._draws = not tree.is_same(before, rng.capture())
         return batches
 
     # Training.

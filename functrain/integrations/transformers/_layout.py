@@ -21,6 +21,12 @@ def layout_of(trainer: Any, loader: Any) -> dict[str, Any]:
     }
 
 
+def batches_done(trainer: Any, layout: Mapping[str, Any]) -> int:
+    """How many of an epoch with a length the Trainer skips."""
+    steps = trainer.state.global_step % layout[_STEPS] if layout[_STEPS] else 0
+    return int(steps * trainer.args.gradient_accumulation_steps)
+
+
 def objections(trainer: Any, then: Mapping[str, Any] | None, now: Mapping[str, Any]) -> list[str]:
     step = trainer.state.global_step
     then = then or now
