@@ -64,7 +64,7 @@ class Embedding(ABC):
 
     A subclass says how the host saves, restores, evaluates and stops. From the host's hooks it
     calls `before_loading`, `start`, `step`, `end_epoch`, and `finish` or `fail`.
-    docs/frameworks.md has whole ones.
+    docs/frameworks.md has a whole one.
 
     Args:
         policy: What decides, usually a `chain`.

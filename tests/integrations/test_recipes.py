@@ -1,7 +1,7 @@
-"""The recipes of docs/frameworks.md, against the real packages."""
+"""The hosts in examples/ for Keras and stable-baselines3, against the real packages."""
 
 import os
-import re
+import runpy
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,11 +11,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import functrain as ft
 from functrain import errors, history, policies
-from functrain.integrations import Embedding
 from tests.ranks import in_process
 
 pytestmark = pytest.mark.long
-PAGE = (Path(__file__).parents[2] / "docs/frameworks.md").read_text()
+EXAMPLES = Path(__file__).parents[2] / "examples"
 RATE = policies.follow_schedule(lambda step: (step + 1) / 1024)
 LATEST = policies.keep_latest(ft.every(steps=2))
 
@@ -24,10 +23,8 @@ def needs(package):
     return pytest.mark.skipif(not find_spec(package), reason='pip install ".[recipes]"')
 
 
-def recipe(name):
-    (source,) = (each for each in re.findall(r"```py\n(.*?)```", PAGE, re.S) if name in each)
-    exec(source, scope := {"Embedding": Embedding, "ft": ft})
-    return scope[name]
+def recipe(file, name):
+    return runpy.run_path(str(EXAMPLES / file))[name]
 
 
 def rates_in(folder):
@@ -38,13 +35,22 @@ def in_keras(backend, root):
     os.environ.update(KERAS_BACKEND=backend, KERAS_HOME=str(root))
     import keras
 
-    x = torch.linspace(-1, 1, 20).view(10, 2)
+    x, given = torch.linspace(-1, 1, 20).view(10, 2), {}
     loss = ft.Monitor("val_loss", mode="min")
 
+    def feed():
+        return ft.Feed(DataLoader(TensorDataset(x, x.sum(1)), 2, shuffle=True), seed=0)
+
     def train(folder, steps, *others, crash_after=None, optimizer=None):
-        class Host(recipe("KerasPolicy")):
+        class Host(recipe("keras_policy.py", "KerasPolicy")):
             def on_train_batch_begin(self, batch, logs=None):
                 assert self.state.step != crash_after
+                super().on_train_batch_begin(batch, logs)
+
+            def batches(self, at):
+                for step, batch in enumerate(super().batches(at), at.step + 1):
+                    given[folder, step] = batch[1].tolist()
+                    yield batch
 
         keras.utils.set_random_seed(0)
         layers = [keras.layers.Dense(8), keras.layers.Dropout(0.5), keras.layers.Dense(1)]
@@ -53,8 +59,7 @@ def in_keras(backend, root):
         policy = ft.chain(RATE, LATEST, policies.stop_after(steps=steps), *others)
         config = model.optimizer.get_config() | {"name": None}
         host = Host(policy, root / folder, config=config, trackers=[])
-        feed = ft.Feed(DataLoader(TensorDataset(x, x.sum(1)), 2, shuffle=True), seed=0)
-        host.fit(model, feed, (x.numpy(), x.sum(1).numpy()), verbose=0)
+        host.fit(model, feed(), (x.numpy(), x.sum(1).numpy()), verbose=0)
         return [each.tolist() for each in model.get_weights()], host.state
 
     ranking = policies.evaluate(ft.every(epochs=1)), policies.keep_top_k(loss)
@@ -63,6 +68,8 @@ def in_keras(backend, root):
     with pytest.raises(AssertionError):
         train("parts", 12, *ranking, crash_after=7)
     assert train("parts", 12, *ranking)[0] == train("parts", 12, *ranking)[0] == whole
+    for step in range(1, 13):
+        assert ft.batch_at(root / "parts", feed(), step).batch[1].tolist() == given["whole", step]
     with pytest.raises(errors.ProgramChanged, match=r"config.beta_1 +0.9 -> 0.5"):
         train("parts", 13, *ranking, optimizer=keras.optimizers.Adam(beta_1=0.5))
 
@@ -70,9 +77,8 @@ def in_keras(backend, root):
     restored, state = train("best", 12, policies.evaluate(ft.every(steps=3)), worst)
     assert restored == train("short", state.best["val_loss"].step)[0] != whole
 
-    # Adam's first update moves each weight by the rate, which shows that it was applied.
-    start, after = (train(f"step-{steps}", steps)[0][-1][0] for steps in (0, 1))
-    return abs(after - start)
+    # Adam's first update moves a bias from 0 by the rate, which shows that it was applied.
+    return abs(train("one step", 1)[0][-1][0])
 
 
 @needs("keras")
@@ -95,7 +101,7 @@ def test_an_agent_follows_the_schedule_resumes_and_keeps_its_best(tmp_path):
         optimizer.register_step_post_hook(lambda *_: rates.append(optimizer.param_groups[0]["lr"]))
         ranking = policies.evaluate(ft.every(steps=1)), policies.keep_top_k(score)
         policy = ft.chain(RATE, LATEST, *ranking, policies.stop_after(steps=steps))
-        host = recipe("AgentPolicy")(
+        host = recipe("stable_baselines_policy.py", "AgentPolicy")(
             policy, tmp_path, evaluate=lambda: {"score": host.state.step}, trackers=[]
         )
         host.learn(agent, 80)
