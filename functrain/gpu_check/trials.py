@@ -30,8 +30,8 @@ def _saves() -> Any:
 
 
 def resumes_exactly(job: Job, folder: Path, cut: Callable[[Job, Path], None] | None = None) -> None:
-    whole = job.train(folder / "whole", _saves())
     (cut or _interrupt)(job, folder / "cut")
+    whole = job.train(folder / "whole", _saves())
     resumed = job.train(folder / "cut", _saves(), seed=1)  # Nothing may come from the seed.
     require(list(resumed.losses) == [*range(_CUT, STEPS)], f"it resumed with {[*resumed.losses]}")
     before, after = on_host(job.model(0).state_dict()), _plain_names(whole.objects["model"])

@@ -146,7 +146,9 @@ def _visit(
         raise ConfigError(f"model must be a torch Module, got a {type(model).__name__}")
     checks.function("the per-sample function", per_sample, "a function (model, batch) -> dict")
     dtype = autocast_dtype(precision)
-    where = compute_device(leading_parameter([*model.parameters()] or [torch.empty(0, device=device)])).type
+    where = compute_device(
+        leading_parameter([*model.parameters()] or [torch.empty(0, device=device)])
+    ).type
     division = Division(model, group)
     # Ranks with parts of one model need the same batch, so only the data-parallel ones share out.
     follows_model = division.peers or (division.data is not None and not sharded)

@@ -3,7 +3,6 @@
 `install` changes torch for good, so it needs a process of its own. See docs/gpus.md.
 """
 
-import multiprocessing.reduction
 import warnings
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
@@ -312,11 +311,4 @@ def install():
     register("aten", "AutocastPrivateUse1", {"linear": _autocast_linear})
     _do_without_an_allocator()
     devices.LIKE_CUDA.add(NAME)
-    # A process that is handed the device gets the backend with it.
-    multiprocessing.reduction.register(torch.device, lambda each: (_device, (str(each),)))
     return torch.device(NAME, 0)
-
-
-def _device(name):
-    install()
-    return torch.device(name)

@@ -1,9 +1,11 @@
 """functrain on the pretend accelerator. Each test is one process, which goes through many cases."""
 
 import copy
+import gc
 import os
 import traceback
 from collections import deque
+from multiprocessing import get_context
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +18,6 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import functrain as ft
 from functrain import functional, policies
 from functrain.errors import CheckpointError, ConfigError
-from functrain.functional.compiler import inductor
 from functrain.gpu_check import trials
 from functrain.gpu_check.checks import CHECKS
 from functrain.gpu_check.jobs import Job
@@ -38,6 +39,7 @@ def case_of(cases):
 
 def failures_of(cases, folder):
     """`cases` has a function of the device and a folder under each name."""
+    gc.freeze()  # Going through all of torch's objects would be much of the time.
     device, failures = collectives.install(), []
     for number, (name, case) in enumerate(cases.items()):
         (folder / str(number)).mkdir(exist_ok=True)
@@ -53,7 +55,10 @@ def run_gpu_check(folder):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     # Without CUDA the first only repeats others, and the second is among the cases below.
     left_out = ("CUDA graphs with accumulation", "compiled pure step")
-    checks = {each.name: each.function for each in CHECKS if not each.name.startswith(left_out)}
+    # The job that is killed is forked, to have the accelerator. That must precede all autograd.
+    ordered = sorted(CHECKS, key=lambda each: "SIGKILL" not in each.name)
+    trials.multiprocessing = SimpleNamespace(get_context=lambda _: get_context("fork"))
+    checks = {each.name: each.function for each in ordered if not each.name.startswith(left_out)}
     return failures_of(checks, folder)
 
 
@@ -332,7 +337,10 @@ def a_model_on_two_devices_autocasts_on_the_accelerator_and_scales_all_gradients
 def a_traced_pure_step_resumes_exactly_and_does_not_wait(device, folder):
     job = Job(device, pure={"compile": True})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(inductor, "_compile", lambda module, *_: torch.no_grad()(module.forward))
+        patch.setattr(
+            "functrain.functional.compiler.inductor._compile",
+            lambda module, *_: torch.no_grad()(module.forward),
+        )
         trials.resumes_exactly(job, folder)
         trials.never_waits(job, folder / "waits")
 
