@@ -60,10 +60,11 @@ def run(name, when, folder, killed_at=None):
     ("name", "kills", "dtype"),
     [
         ("gpt", (3, 13, 20), "torch.float32"),
-        pytest.param("ppo", (7, 10), "torch.float32", marks=pytest.mark.long),
-        pytest.param("jax", (13, 250), "bfloat16", marks=[pytest.mark.long, needs_optax]),
+        ("ppo", (7, 10), "torch.float32"),
+        pytest.param("jax", (13, 250), "bfloat16", marks=needs_optax),
     ],
 )
+@pytest.mark.long
 def test_an_adopted_loop_equals_its_original_bit_for_bit_also_after_sigkills(
     name, kills, dtype, tmp_path
 ):

@@ -94,6 +94,8 @@ LOADERS = {
     "persistent workers": lambda: DataLoader(SAMPLES, 2, True, persistent_workers=True, **FORK),
 }
 
+USUAL = "shuffled", "a sampler that draws late", "a stream with a buffer", "torchdata's"
+
 
 class Batches(list):
     """Lightning would take a plain list for one of loaders."""
@@ -109,7 +111,7 @@ def samples_of(batches):
 
 
 @each_host
-@pytest.mark.parametrize("loader", [long_unless("workers" not in each, each) for each in LOADERS])
+@pytest.mark.parametrize("loader", [long_unless(each in USUAL, each) for each in LOADERS])
 def test_a_broken_run_has_the_batches_and_the_weights_of_an_unbroken_one(host, loader, tmp_path):
     every_other = policies.keep_latest(ft.every(steps=2) | ft.every(epochs=1))
     usual = Program(steps=10, loader=LOADERS[loader], policy=(every_other,))
@@ -333,18 +335,6 @@ def test_a_checkpoint_of_lightnings_own_goes_on_exactly_too(tmp_path):
     assert (resumed.seen, resumed.weights()) == (whole.seen[6:], whole.weights())
 
 
-def on_two_ranks(folder):
-    join_as_a_launcher_would()
-    usual = Program(steps=4, loader=lambda: DataLoader(Noisy(), shuffle=True))
-    return [replace(usual, steps=steps).run("lightning", folder).seen for steps in (1, 3, 4)]
-
-
-@pytest.mark.long
-def test_two_ranks_of_lightning_see_each_sample_once(tmp_path):
-    ranks = run_ranks(on_two_ranks, 2, tmp_path, timeout=240)
-    assert samples_of(batch for starts in ranks for seen in starts for batch in seen) == [*range(8)]
-
-
 # The Trainer and Accelerate skip by themselves.
 
 
@@ -430,6 +420,33 @@ def test_a_trainer_whose_sampler_has_another_order_is_refused_before_a_step(tmp_
         start(1, 4)
     assert samples_of(first + start(0, 3)) == sorted(unseeded(0).sampler[:6])
     assert start(1, 4, accept=["data"]) == [unseeded(1).sampler[6:]]
+
+
+def on_two_ranks(root):
+    """For each host, the batches of an unbroken epoch and of one with two restarts."""
+    join_as_a_launcher_would()
+    one_each = {"collator": masking, "per_device_train_batch_size": 1}
+    programs = {
+        "lightning": Program(loader=lambda: DataLoader(Noisy(), shuffle=True)),
+        "ignite": Program(loader=lambda: DataLoader(Noisy(), sampler=DistributedSampler(SAMPLES))),
+        "transformers": Program(host_options=BY_LENGTH | one_each),
+    }
+    programs["ignite"].settings = {"lr": 0.0}  # since nothing averages its gradients
+    return {
+        host: [
+            [batch for n in stops for batch in replace(each, steps=n).run(host, folder).seen]
+            for stops, folder in (((4,), root / f"{host}-whole"), ((1, 3, 4), root / host))
+        ]
+        for host, each in programs.items()
+    }
+
+
+@pytest.mark.long
+def test_two_ranks_see_each_sample_once_with_the_noise_of_an_unbroken_run(tmp_path):
+    first, second = run_ranks(on_two_ranks, 2, tmp_path, timeout=400)
+    for host in ("lightning", "ignite", "transformers"):
+        assert (first[host][1], second[host][1]) == (first[host][0], second[host][0])
+        assert samples_of(first[host][1] + second[host][1]) == [*range(8)]
 
 
 def with_a_prepared_loader(folder, steps, *, skips=True, is_seedable=True, is_prepared=True):
