@@ -61,7 +61,12 @@ def test_any_tree_of_plain_values_and_tensors_comes_back_the_same(value):
         torch.ones(1).expand(3),
         torch.empty(0, 3),
         torch.eye(2).to_sparse(),
-        *(torch.ones(3).to(dtype) for dtype in safetensors.DTYPE_CODES),
+        *(
+            torch.ones(3).to(dtype)
+            for dtype in safetensors.DTYPE_CODES
+            if dtype != safetensors.PAIRS
+        ),
+        torch.arange(3, dtype=torch.uint8).view(safetensors.PAIRS),
     ],
     ids=lambda value: repr(value)[:40],
 )
