@@ -90,10 +90,9 @@ def _show(options: argparse.Namespace) -> int:
             is_there = any(each.name == score.checkpoint for each in manifests)
             where = f"step {score.step}" + (f", in {score.checkpoint}" if is_there else "")
             rows.append((f"Best {name}", f"{score.value:.6g} at {where}"))
-    if now and now.time:
-        rows.append(
-            ("Time", ", ".join(f"{k} {duration(v)}" for k, v in now.time.items() if v >= 0.05))
-        )
+    times = now.time.items() if now and now.time else ()
+    if spent := [f"{name} {duration(seconds)}" for name, seconds in times if seconds >= 0.05]:
+        rows.append(("Time", ", ".join(spent)))
     rows += [("Accepted", each) for each in (now.accepted if now else ())]
     table(rows + (_incidents(options.run) if is_folder else []))
     say()

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from functrain.core import checks
 from functrain.errors import ConfigError
@@ -23,9 +23,11 @@ def unix_time(deadline: float | datetime | None) -> float:
         return float(given) if given.isdecimal() and float(given) > time.time() else math.inf
     if isinstance(deadline, datetime):
         deadline = deadline.timestamp()
-    if deadline != math.inf and checks.number("deadline", deadline) <= time.time():
+    is_span = isinstance(deadline, timedelta)
+    if is_span or (deadline != math.inf and checks.number("deadline", deadline) <= time.time()):
         raise ConfigError(
-            f"deadline={deadline!r} has passed. It is a Unix time or a datetime, such as "
+            f"deadline={deadline!r} {'is no instant' if is_span else 'has passed'}. It is "
+            "a Unix time or a datetime, such as "
             "time.time() + 3600. For a limit on the run's whole length, use stop_after(seconds=)."
         )
     return float(deadline)

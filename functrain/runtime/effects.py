@@ -92,7 +92,8 @@ class Effects:
     def _object(self, effect: LogStatistics | StepObject) -> Any:
         if effect.name not in self._objects:
             raise EffectError(
-                f"a policy asks for {effect}, but objects has no {effect.name!r}. "
+                f"a policy asks for {effect}, but objects has no {effect.name!r}. Add it there, or "
+                "give the policy the object's name. "
                 + checks.alternatives(effect.name, self._objects)
             )
         return self._objects[effect.name]

@@ -72,6 +72,7 @@ class Run:
         self._watchdog = Watchdog(options.stall_seconds, self.ranks, self._steps_taken)
         self._observer = self.world.observer
         self._next_progress, self._has_stepped, self._checked_save = 0.0, False, -1
+        self._checks_due = [Run._after_first_step, Run._after_second_step]
         self.driver: Driver | None = None
         self.phase = "new"
         #: Whether the loop is the user's, which may evaluate by itself.
@@ -172,8 +173,8 @@ class Run:
                 f"the run has stopped ({state.stopped.message}), and the loop took another step. "
                 "Check state.stopped before each step, the first included."
             )
-        if not self._has_stepped:
-            self._after_first_step(state)
+        if self._checks_due:
+            self._checks_due.pop(0)(self, state)
         if state.skipping:
             self._note_skipped(driver)
         if self.ranks.size > 1:
@@ -239,6 +240,9 @@ class Run:
                 raise
             if not all(map(is_declared, members(self._policy))):  # one of which may save
                 world.setup.refuse([Change("unsaved", str(error))])
+
+    def _after_second_step(self, state: TrainState) -> None:
+        self.ranks.all_do(lambda: self.world.setup.check_second_step(state))
 
     def _follow_up(self, driver: Driver) -> TrainState:
         """Deal with what came up in the middle of an event, now that it is settled."""

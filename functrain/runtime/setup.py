@@ -6,6 +6,7 @@ Each refusal has a name that `accept=` takes, since someone might mean it.
 import gc
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
@@ -21,6 +22,7 @@ from functrain.core.state import TrainState
 from functrain.errors import ConfigError, EffectError
 from functrain.serialization.objects import Overlay, is_optimizer, module_of
 from functrain.tensors import updates
+from functrain.tensors.bystanders import Bystanders
 from functrain.tensors.modules import reshard
 from functrain.tensors.param_groups import INITIAL, bare
 from functrain.tensors.schedulers import driven_by, is_kind_of_scheduler, is_scheduler
@@ -56,6 +58,7 @@ class Setup:
         self.noted: list[Change] = []
         # Of parameters that no object has. One that a handler has replaced stays as it is.
         self._versions: dict[int, int] = {}
+        self._bystanders: Bystanders | None = None
         self._first_rates: dict[str, list[Any]] = {}
 
     def refuse(self, problems: Sequence[Change]) -> None:
@@ -183,6 +186,35 @@ class Setup:
         if unsaved and may_save(self._policy, state, resumable=True):
             problems += unsaved
         self.refuse(problems)
+        if is_known and self._objects and not self._consent.allows("unsaved"):
+            self._bystanders = Bystanders(self._accounted_for())
+
+    def check_second_step(self, state: TrainState) -> None:
+        """A loop may set things up until its first step, so only a later change is training."""
+        bystanders, self._bystanders = self._bystanders, None
+        changed = bystanders.changed(self._accounted_for()) if bystanders else None
+        if changed is not None and may_save(self._policy, state, resumable=True):
+            text = (
+                f"a parameter of shape {tuple(changed.shape)} changes as the run trains, as a "
+                "teacher's or an average's does, and no object has it. Add it, or its module."
+            )
+            self.refuse([Change("unsaved", text)])
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        was_aside, self.is_aside = self.is_aside, True
+        try:
+            yield
+        finally:
+            self.is_aside = was_aside
+        if self._bystanders is not None:
+            self._bystanders.forget_changes()
+
+    def _accounted_for(self) -> set[int]:
+        """The parameters of any open run, and those that are judged with their optimizer."""
+        groups = (group for each in self._met.values() for group in each.param_groups)
+        trained = {id(each) for group in groups for each in group.get("params", ())}
+        return trained.union(self._held(), *(each._held() for each in _open if each is not self))
 
     def check_saved(self) -> None:
         """After a resumable save, for whatever has begun to train since the first step."""

@@ -51,7 +51,7 @@ from functrain.data.feed import Feed
 from functrain.data.observer import OBSERVER
 from functrain.distributed import progress
 from functrain.distributed.ranks import Ranks
-from functrain.errors import CheckpointError, DataError, InexactResume, ResumeWarning
+from functrain.errors import CheckpointError, ConfigError, DataError, InexactResume, ResumeWarning
 from functrain.journal.repetition import Repetition
 from functrain.runtime.built import Built
 from functrain.runtime.deadline import Deadline, unix_time
@@ -245,6 +245,7 @@ class RealWorld:
         self.live_check = LiveCheck(expected, self._object_as_inexact)
         self.scored.names |= plan.bookmarks.get("scored", {})
         self.rescue.owed = plan.bookmarks.get("owed")
+        self._resumed_step = plan.state.step if plan.origin else None
         self._connect(plan.state)
         return plan
 
@@ -499,6 +500,12 @@ class RealWorld:
             )
         if result is None:
             self.sync.sync()
+            if self.sync.signal == DEADLINE and state.step == self._resumed_step:
+                raise ConfigError(
+                    f"the evaluation of step {state.step} has taken all of this start's time and "
+                    "is not over, so every requeue would end here. Give the job more time, or "
+                    "evaluate on less data. The run's checkpoints are intact."
+                )
         return result or self.interruption
 
     def heed_deadline(self, *, evaluating: bool = False) -> None:
@@ -564,12 +571,8 @@ class RealWorld:
         """Work that is not training: it moves neither the random streams nor the throughput."""
         started = perf_counter()
         progress.tick()
-        was_aside, self.setup.is_aside = self.setup.is_aside, True
-        try:
-            with rng.shielded():
-                yield
-        finally:
-            self.setup.is_aside = was_aside
+        with self.setup.aside(), rng.shielded():
+            yield
         progress.tick()
         self.logs.throughput.exclude(seconds := perf_counter() - started)
         self.timesheet.add(name, seconds)

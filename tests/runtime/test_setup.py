@@ -1,9 +1,11 @@
 """A set-up that would not do what was meant is refused by its first step, and no other is."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
-from torch.optim import SGD, Adam, lr_scheduler
+from torch.optim import SGD, Adam, lr_scheduler, swa_utils
 
 import functrain as ft
 from functrain import policies
@@ -61,17 +63,41 @@ def idle_average(model):
     )
 
 
+def following(model, update):
+    """A second model, which is left out, and which `update` changes after each step."""
+    follower, step = copy.deepcopy(model), stepping(model, SGD(model.parameters()))
+
+    def step_and_follow(batch):
+        step(batch)
+        for its, models in zip(follower.parameters(), model.parameters(), strict=True):
+            update(its.data, models.data)
+
+    return {"model": model}, step_and_follow
+
+
+def momentum_teacher(model):
+    return following(model, lambda its, models: its.lerp_(models, 0.5))
+
+
+def torchs_average(model):
+    average, step = swa_utils.AveragedModel(model), stepping(model, SGD(model.parameters()))
+    return {"model": model}, lambda x: (step(x), average.update_parameters(model))[0]
+
+
 @pytest.mark.parametrize(
     ("build", "name", "says"),
     [
         (no_optimizer, "unsaved", "an unsaved Adam makes updates"),
         (no_model, "unsaved", r"the SGD trains a parameter of shape \(1, 2\)"),
         (loose_parameter, "unsaved", r"the SGD trains a parameter of shape \(3,\)"),
+        (momentum_teacher, "unsaved", r"a parameter of shape \(1,.*changes as the run trains"),
+        (torchs_average, "unsaved", "a parameter of shape .* changes as the run trains"),
         (no_scheduler, "unsaved", "an unsaved StepLR drives 'optimizer'"),
         (in_eval_mode, "eval_mode", "'model' has dropout or BatchNorm"),
         (idle_average, "average", "nothing updates 'average'"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*no checkpoint to resume from")
 def test_it_is_refused_by_name_until_that_is_accepted(tmp_path, build, name, says):
     with pytest.raises(ConfigError, match=rf'(?s){name}   {says}.*accept=\["{name}"\]'):
         run(tmp_path, *build(nn.Linear(2, 1)))
@@ -110,7 +136,25 @@ def frozen_teacher(model):
     return {"model": model, "teacher": teacher}, stepping(model, SGD(model.parameters()))
 
 
-@pytest.mark.parametrize("build", [plain_sgd, inner_loop, one_object_for_all, frozen_teacher])
+def actor_that_is_a_copy(model):
+    return following(model, torch.Tensor.copy_)
+
+
+def teacher_that_stays(model):
+    return following(model, lambda its, models: None)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        plain_sgd,
+        inner_loop,
+        one_object_for_all,
+        frozen_teacher,
+        actor_that_is_a_copy,
+        teacher_that_stays,
+    ],
+)
 def test_what_loses_nothing_goes_on(tmp_path, build):
     assert run(tmp_path, *build(nn.Linear(2, 1))).step == 5
 

@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import torch.distributed as dist
@@ -88,6 +88,22 @@ def test_a_deadline_may_be_a_datetime_and_not_a_duration(tmp_path, clock):
     assert toy.run(99, after_step=clock.passing(1)).step == 14
     with pytest.raises(ConfigError, match="It is a Unix time"):
         Toy(tmp_path, deadline=3600)
+    with pytest.raises(ConfigError, match="is no instant"):
+        Toy(tmp_path, deadline=timedelta(hours=1))
+
+
+def test_an_evaluation_that_can_never_fit_is_refused_and_not_requeued_for_ever(tmp_path, clock):
+    chain = policies.evaluate(ft.every(steps=5)), policies.keep_latest(ft.every(steps=50))
+
+    def evaluate():
+        for _ in range(2000):
+            clock.passing(1)()
+            ft.interruption_point()
+
+    until_the_deadline(tmp_path, clock, *chain, evaluate=evaluate)
+    with pytest.raises(ConfigError, match="step 5 has taken all of this start's time"):
+        until_the_deadline(tmp_path, clock, *chain, evaluate=evaluate)
+    assert Toy(tmp_path, *chain, evaluate=lambda: {"score": 1}).run(1).evaluations == 1
 
 
 def with_a_slow_save(folder, seconds):
