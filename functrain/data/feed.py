@@ -122,6 +122,7 @@ class Feed(Cursor):
         self._skipped: tuple[Any, int] = None, 0
         self._told_size: int | None = None
         self._told_stages: tuple[str, ...] = ()
+        self._first_sketch: fingerprints.Sketch = ()
         self._is_news = True
         #: The state that it was last asked about, and whether it gave nothing but fillers.
         self._read_at: TrainState | None = None
@@ -193,7 +194,10 @@ class Feed(Cursor):
         source, is_first = self._dealer.source, self._told_size is None
         place = self._place(state) | {"stages": state.stages}
         place["order"], self._told_stages = source.order_of(self._start(state)), state.stages
-        reader.note_place(self, place | ({"content": self._built.content} if is_first else {}))
+        if is_first:
+            place |= {"content": self._built.content, "sketch": self._first_sketch}
+            place["has_workers"] = bool(getattr(self._loader, "num_workers", 0))
+        reader.note_place(self, place)
         self._told_size, self._is_news = next(self._sizes(state.step)), False
 
     def _position_at(self, state: TrainState) -> _Position:
@@ -263,6 +267,8 @@ class Feed(Cursor):
         if self._transform is not None or self._device is not None:
             self._is_news |= state.stages != self._told_stages  # which a transform may go by
             group = self._transformed(group, state, self._dealer.source.seed, self._ranks.rank)
+        if self._told_size is None and self._reader is not None:
+            self._first_sketch = fingerprints.sketch(group[0])
         self._gave_filler = group.fillers == len(group)
         if self._accumulate != 1:
             return group

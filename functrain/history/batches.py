@@ -28,9 +28,17 @@ from functrain.errors import ConfigError, DataError, HistoryError
 from functrain.history.readers.journal import JournalRecording
 from functrain.history.readers.sources import read
 from functrain.tensors import rng
+from functrain.tensors.batches import MicroBatches
+from functrain.tensors.digests import digest
 
 Place = Mapping[str, Any]
 
+_NO_WORKERS = {
+    "num_workers": 0,
+    "timeout": 0,
+    "multiprocessing_context": None,
+    "prefetch_factor": None,
+}
 _KNOWN = {
     "step",
     "epoch",
@@ -59,7 +67,7 @@ def batch_at(run: str | os.PathLike[str], feed: Any, step: int, *, rank: int = 0
 
     `feed` is the run's `Feed` or loader, made anew. The run's seed, batch size, accumulation and
     ranks are used, and it needs no checkpoint, no model and no other process. From map-style data
-    it loads that batch, and a few samples to check that the data is the run's.
+    it loads that batch, and one more and a few samples to check that the feed is the run's.
     """
     recording, step = read(run), checks.whole("step", step)
     if not isinstance(recording, JournalRecording):
@@ -75,6 +83,7 @@ def batch_at(run: str | os.PathLike[str], feed: Any, step: int, *, rank: int = 0
         if checks.whole("rank", rank, minimum=0) >= layout.ranks:
             had = checks.counted(layout.ranks, "rank")
             raise ConfigError(f"at step {step} the feed served {had}, so it had no rank {rank}")
+        _check_first_batch(recording, feed, place)
         state = replace(_state_before(recording, step), stages=tuple(place["stages"]))
         return _recall(feed, place, state, rank)
 
@@ -88,13 +97,14 @@ def _notes_before(recording: JournalRecording, step: int) -> list[Place]:
                 f"the batch of step {step} is not known, since {note['unknown']}. To see it, "
                 "rewind to an earlier step, and look at the batches as that fork trains on."
             )
-    latest: dict[int, Place] = {}
+    latest: dict[int, dict[str, Any]] = {}
     orders: dict[tuple[int, int], Any] = {}
     for note in (decode(dict(each)) for segment in began for each in segment.places):
         if note.get("order") and note["step"] < step:
             orders[note["layout"]["seed"], note["epoch"]] = note["order"]
     for note in (decode(dict(each)) for each in began[-1].places if each["step"] < step):
-        latest[note["number"]] = {**latest.get(note["number"], {}), **note, "orders": orders}
+        first = note | {"orders": orders}
+        latest[note["number"]] = latest.get(note["number"], first | {"first": first}) | note
     if not latest:
         raise HistoryError(
             f"no feed gave the batch of step {step}, or the run is from before journal format 3"
@@ -134,6 +144,21 @@ def _mismatch(feed: Feed, note: Place) -> str | None:
     return None
 
 
+def _check_first_batch(recording: JournalRecording, feed: Feed, place: Place) -> None:
+    """Only a whole batch shows another collate function, augmentation, transform or stream."""
+    first = place["first"]
+    if first["sketch"] and (first["layout"]["is_shared"] or first["layout"]["ranks"] == 1):
+        where = {"epoch": first["epoch"], "batch": first["batch"], "stages": tuple(first["stages"])}
+        state = replace(_state_before(recording, first["step"] + 1), **where)
+        batch = _recall(feed, first, state, 0).batch
+        batch = batch[0] if isinstance(batch, MicroBatches) else batch
+        if fingerprints.differ(first["sketch"], fingerprints.sketch(batch)):
+            raise DataError(
+                f"this feed is not the run's: it gives another batch for step {state.step + 1}. "
+                "Its collate function, augmentation or transform differs, or draws without a seed."
+            )
+
+
 def _state_before(recording: JournalRecording, step: int) -> TrainState:
     state = recording.start
     for event in recording.events():
@@ -151,16 +176,11 @@ def _recall(feed: Feed, place: Place, state: TrainState, rank: int) -> FoundBatc
         start, steps = anchor.start, steps - anchor.batch
     start = start.after(steps * place["size"] * layout.width, layout.batch_size)
     order = place["orders"].get((layout.seed, state.epoch))
-    loader = _as_it_was(feed._loader, layout, rank)
+    loader = _as_it_was(feed._loader, layout, rank, place["has_workers"])
     dealer = Dealer(loader, Ranks(), split=layout.is_split and not layout.is_shared)
     with dealer.source.on_trial() as dealer.source:
         source, is_checked = dealer.source, layout.is_shared or not rank
         if isinstance(source, Indexed):
-            if source.generator_states():
-                raise DataError(
-                    "the dataset draws from a generator of its own, so a batch depends on all "
-                    "before it. Have it draw from the global streams, or give the loader workers."
-                )
             source.seed = layout.seed
             if source.order_may_vary and order:
                 start = start._replace(mark={"since": order["since"]})
@@ -168,7 +188,14 @@ def _recall(feed: Feed, place: Place, state: TrainState, rank: int) -> FoundBatc
                 is_checked and place["order"] and not source.is_order(place["order"], anchor.start)
             ):
                 raise _other_order()
+        before = digest(source.generator_states())
         found = dealer.recall(start, place["size"], rank, layout)
+        if isinstance(source, Indexed) and digest(source.generator_states()) != before:
+            raise DataError(
+                "the dataset or the collate function draws from a generator of its own, and the "
+                "run had no workers, so a batch depends on all before it. To see it, rewind to an "
+                "earlier step, and look at the batches as that fork trains on."
+            )
         if order and is_checked and source.order_may_vary and not source.is_order(order, start):
             raise _other_order()
     if found is None:
@@ -191,8 +218,8 @@ def _other_order() -> DataError:
     return DataError("this feed is not the run's: it gives its samples in another order.")
 
 
-def _as_it_was(loader: Any, layout: BatchLayout, rank: int) -> Any:
-    """With the batch size of the time, and a `DistributedSampler` for that rank."""
+def _as_it_was(loader: Any, layout: BatchLayout, rank: int, had_workers: bool) -> Any:
+    """With the batch size and workers of the time, and a `DistributedSampler` for that rank."""
     if not isinstance(loader, DataLoader) or type(loader.batch_sampler) is not BatchSampler:
         return loader
     batcher = loader.batch_sampler
@@ -211,10 +238,14 @@ def _as_it_was(loader: Any, layout: BatchLayout, rank: int) -> Any:
             raise DataError("this feed is not the run's, which had a DistributedSampler.")
         options = {name: getattr(sampler, name) for name in ("shuffle", "seed", "drop_last")}
         sampler = DistributedSampler(sampler.dataset, layout.width, rank, **options)
-    elif batcher.batch_size == layout.batch_size:
+    elif batcher.batch_size == layout.batch_size and had_workers == bool(loader.num_workers):
         return loader
     batcher = BatchSampler(sampler, layout.batch_size, batcher.drop_last)
-    return rebuilt(loader, loader.dataset, batch_sampler=batcher, generator=loader.generator)
+    # A dataset's own generators are seeded for each batch in a worker, and only there.
+    options = {"num_workers": 1} if had_workers else _NO_WORKERS
+    return rebuilt(
+        loader, loader.dataset, batch_sampler=batcher, generator=loader.generator, **options
+    )
 
 
 class _Counters:

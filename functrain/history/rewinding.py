@@ -202,5 +202,7 @@ def _compare(then: Measured, now: Measured) -> None:
                 f"at step {now.step} {what} was {old!r} in the run, and is {new!r} when it is "
                 "repeated. The job must be the run's program, seeded, with the same batch size, "
                 "ranks and threads, and deterministic kernels. A host's own loader may also draw "
-                "other random numbers after a checkpoint. Nothing was made."
+                "other random numbers after a checkpoint. Where the run has changed its program, "
+                "as `functrain show` lists, it takes a checkpoint from after the change. Nothing "
+                "was made."
             )

@@ -12,7 +12,8 @@ A line is an event, `{"event": name, ...its fields}`, or a *note*, `{"record": k
     log       `values` were logged at `step`, while the run was at `run_step`. It has a `number`
               within its `segment`. A text or a picture is the name of a file in `MEDIA`.
     feed      the place of a feed's first batch in this start, and of each that does not follow
-              evenly from that. It has the feed's `number`, and marks of its `order` and `content`.
+              evenly from that. It has the feed's `number`, marks of its `order` and `content`,
+              and a `sketch` of that first batch.
     end       the runner closed. It has the final state.
 
 Format 3 added accepted, time, log and feed, and the events Diverged and BatchesSkipped.

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import signal
 
 import pytest
@@ -167,12 +168,35 @@ class Other(Rows):
         (lambda: DataLoader(range(9), 3, True), f"its length is 9, and the run's was {SIZE}"),
         (lambda: ft.Feed(DataLoader(Rows(), 3, True), seed=5), "its seed is 5"),
         (lambda: [1, 2], "of another kind"),
+        (lambda: DataLoader(Rows(), 3, True, collate_fn=sum), "another batch for step 1"),
     ],
 )
 def test_a_feed_that_is_not_the_runs_is_an_error(tmp_path, loader, says):
     PLAIN.run(tmp_path, 3)
     with pytest.raises(DataError, match=says):
         ft.batch_at(tmp_path, loader(), 12)
+
+
+class Noisy(Rows):
+    def __init__(self, noise):
+        self.noise, self.generator = noise, random.Random(0)
+
+    def __getitem__(self, index):
+        return index + (self.generator.random() if self.noise else 0)
+
+
+@pytest.mark.parametrize(("noise", "then", "now"), [(0, 0, 0), (1, 1, 0), (1, 0, 0), (1, 0, 1)])
+def test_a_datasets_own_generator_gives_the_runs_batch_or_an_error(tmp_path, noise, then, now):
+    def loader(workers):
+        context = "fork" if workers else None
+        return DataLoader(Noisy(noise), 2, num_workers=workers, multiprocessing_context=context)
+
+    seen, _ = read_all(tmp_path, loader(then), policies.stop_after(steps=4))
+    if noise and not then:
+        with pytest.raises(DataError, match="generator of its own, and the run had no workers"):
+            ft.batch_at(tmp_path, loader(now), 3)
+    else:
+        assert ft.batch_at(tmp_path, loader(now), 3).batch.equal(seen[3])
 
 
 class Rotating(Sampler):
@@ -208,7 +232,7 @@ def test_one_batch_is_loaded_also_where_the_sampler_remembers(tmp_path):
     seen, _ = read_all(tmp_path, loader(), policies.stop_after(steps=90))
     loads.clear()
     assert ft.batch_at(tmp_path, loader(), 80).indices == seen[80].tolist() == loads[-2:]
-    assert len(loads) <= 2 + 12
+    assert len(loads) <= 2 + 2 + 12  # with the run's first batch, and the samples that are compared
 
 
 @pytest.mark.parametrize(
