@@ -32,7 +32,7 @@ from functrain.functional.settings import MEMBERS, Settings
 from functrain.functional.step import Step
 from functrain.functional.tensors import Tensors, widened
 from functrain.serialization.devices import Copier
-from functrain.serialization.objects import Average, Stack
+from functrain.serialization.objects import Average, Hinted, Stack
 from functrain.tensors.devices import send
 from functrain.tensors.modules import load_plain_state_dict, plain_state_dict
 from functrain.tensors.updates import note_update
@@ -281,9 +281,10 @@ class _Average(_Weights, Average):
 
 
 @define(eq=False)
-class _OptimizerState(Copier):
+class _OptimizerState(Copier, Hinted):
     """With the key, the members' hyperparameters, and the shapes that choose among graphs."""
 
+    HINTS = (_SHAPES,)  # They decide only how a step rounds, as the number of ranks does.
     called: ClassVar[str] = "Holder"
     holder: Holder
     param_groups: list[dict[str, float]]

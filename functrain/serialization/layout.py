@@ -1,6 +1,6 @@
 """Layouts: how a manifest describes an object's plain values and tensors. No torch here."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 ObjectLayout = Mapping[str, Any]
@@ -43,6 +43,15 @@ def variants(layout: ObjectLayout) -> dict[int, dict[str, Any]]:
 def is_divided(layout: ObjectLayout) -> bool:
     """Whether the ranks' optimizers had different parameters."""
     return any("names" in own for own in layout.get("ranks", {}).values())
+
+
+def differs_only_in(layout: ObjectLayout, keys: Collection[str]) -> bool:
+    """Whether the ranks had the same state dict, apart from the plain values under these keys."""
+    first, *others = (
+        form | {"values": {key: each for key, each in entries(form).items() if key not in keys}}
+        for form in variants(layout).values()
+    )
+    return all(form == first for form in others)
 
 
 def entries(layout: ObjectLayout) -> dict[str, Any]:

@@ -11,8 +11,15 @@ from functrain.errors import CheckpointError
 from functrain.serialization.companions import may_be_companion
 from functrain.serialization.handlers import handler_for, handlers_for
 from functrain.serialization.handlers.base import Source
-from functrain.serialization.layout import ObjectLayout, has_numbers, is_divided, variants
+from functrain.serialization.layout import (
+    ObjectLayout,
+    differs_only_in,
+    has_numbers,
+    is_divided,
+    variants,
+)
 from functrain.serialization.objects import (
+    Hinted,
     is_model,
     is_optimizer,
     named_parameters,
@@ -113,6 +120,9 @@ def lost_differences(
     found = {}
     for name, handler in handlers_for(objects).items() if then != ranks.size else ():
         if name not in layouts or handler.is_resharded or is_divided(layouts[name]):
+            continue
+        hints = handler.value.HINTS if isinstance(handler.value, Hinted) else ()
+        if hints and differs_only_in(layouts[name], hints):
             continue
         if "ranks" in layouts[name]:
             found[name] = f"differed between {then} ranks, and all {ranks.size} would get rank 0's"

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -111,6 +111,12 @@ def note_loaded(objects: Mapping[str, Any]) -> None:
 
 def cursors(objects: Mapping[str, Any]) -> dict[str, Cursor]:
     return {name: value for name, value in objects.items() if isinstance(value, Cursor)}
+
+
+class Hinted:
+    """An object whose state has `HINTS`: plain values, for which any rank's serve as well."""
+
+    HINTS: ClassVar[tuple[str, ...]] = ()
 
 
 class Average(ABC):

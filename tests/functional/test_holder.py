@@ -337,3 +337,16 @@ def train_on_ranks(folder, steps):
 def test_ranks_that_saw_other_shapes_resume_on_another_number_of_ranks(tmp_path):
     assert run_ranks(train_on_ranks, 2, tmp_path, 2) == [2, 2]
     assert in_process(train_on_ranks, tmp_path, 3) == 3
+
+
+def train_with_moments(folder, steps, is_apart):
+    group = torch.distributed.new_subgroups(1)[0] if is_apart else None
+    holder = hold(scalar_model(), mean_output, fn.adam(), lr=0.5, group=group)
+    return fit(holder, folder, *_until(steps), data=[column(each) for each in range(12)]).step
+
+
+@pytest.mark.long
+def test_ranks_with_moments_of_their_own_are_refused_on_another_number_of_ranks(tmp_path):
+    assert run_ranks(train_with_moments, 2, tmp_path, 2, True) == [2, 2]
+    with pytest.raises(ConfigError, match=r"objects.optimizer +differed between 2 ranks"):
+        train_with_moments(tmp_path, 3, False)
