@@ -1,6 +1,7 @@
 """A set-up that would not do what was meant is refused by its first step, and no other is."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -97,12 +98,13 @@ def torchs_average(model):
         (idle_average, "average", "nothing updates 'average'"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*no checkpoint to resume from")
 def test_it_is_refused_by_name_until_that_is_accepted(tmp_path, build, name, says):
     with pytest.raises(ConfigError, match=rf'(?s){name}   {says}.*accept=\["{name}"\]'):
         run(tmp_path, *build(nn.Linear(2, 1)))
     assert kept(tmp_path) == []
-    assert run(tmp_path, *build(nn.Linear(2, 1)), accept=[name]).step == 5
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*no checkpoint to resume from")  # if it took a step
+        assert run(tmp_path, *build(nn.Linear(2, 1)), accept=[name]).step == 5
 
 
 def plain_sgd(model):

@@ -103,7 +103,8 @@ def test_an_evaluation_that_can_never_fit_is_refused_and_not_requeued_for_ever(t
     until_the_deadline(tmp_path, clock, *chain, evaluate=evaluate)
     with pytest.raises(ConfigError, match="step 5 has taken all of this start's time"):
         until_the_deadline(tmp_path, clock, *chain, evaluate=evaluate)
-    assert Toy(tmp_path, *chain, evaluate=lambda: {"score": 1}).run(1).evaluations == 1
+    state = Toy(tmp_path, *chain, evaluate=lambda: {"score": 1}).run(0)
+    assert (state.step, state.evaluations) == (5, 1)
 
 
 def with_a_slow_save(folder, seconds):
