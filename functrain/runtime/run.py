@@ -171,7 +171,8 @@ class Run:
         if state.stopped is not None:
             raise ConfigError(
                 f"the run has stopped ({state.stopped.message}), and the loop took another step. "
-                "Check state.stopped before each step, the first included."
+                "Check state.stopped before each step, the first included. To end a run yourself, "
+                "call runner.finish(state.stop(reason, message))."
             )
         if self._checks_due:
             self._checks_due.pop(0)(self, state)
