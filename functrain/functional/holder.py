@@ -34,6 +34,7 @@ from functrain.functional.tensors import Tensors, widened
 from functrain.serialization.devices import Copier
 from functrain.serialization.objects import Average, Hinted, Stack
 from functrain.tensors.devices import send
+from functrain.tensors.memory import are_equal
 from functrain.tensors.modules import load_plain_state_dict, plain_state_dict
 from functrain.tensors.updates import note_update
 
@@ -209,7 +210,7 @@ class _Weights(Stack, Copier):
     def _with(self, carry: Carry, params: Tensors, buffers: Tensors) -> Carry:
         # A frozen weight that has not changed goes on sharing its memory with the model's.
         own, old = self.holder._binding.params, carry.params
-        same = {n: old[n] for n in own if not own[n].requires_grad and old[n].equal(params[n])}
+        same = {n: old[n] for n in own if not own[n].requires_grad and are_equal(old[n], params[n])}
         return carry._replace(params=params | same, buffers=buffers)
 
     def _room_for(self, carry: Carry) -> Tensors:

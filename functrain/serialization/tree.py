@@ -19,6 +19,7 @@ from functrain.distributed.dtensor import is_sharded, local, why_not_a_block
 from functrain.errors import CheckpointError
 from functrain.serialization.safetensors import DTYPE_CODES, PAIRS, RESERVED_KEY
 from functrain.tensors import subclasses
+from functrain.tensors.memory import are_equal
 from functrain.tensors.torch_private import sparse_indices, sparse_values
 
 _COLLECTIONS: dict[str, Any] = {
@@ -195,7 +196,7 @@ def is_same(one: Any, other: Any) -> bool:
         (ours, mine), (theirs, yours) = split(one, "it"), split(other, "it")
     except CheckpointError:
         return False
-    return ours == theirs and all(mine[key].cpu().equal(yours[key].cpu()) for key in mine)
+    return ours == theirs and all(are_equal(mine[key].cpu(), yours[key].cpu()) for key in mine)
 
 
 def join(

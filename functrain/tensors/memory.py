@@ -13,6 +13,13 @@ def memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
 
 
+def are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """`torch.equal`, which has no kernel for 4-bit floats."""
+    if one.dtype == other.dtype == torch.float4_e2m1fn_x2:
+        return one.view(torch.uint8).equal(other.view(torch.uint8))
+    return one.equal(other)
+
+
 def is_flat(tensor: torch.Tensor) -> bool:
     """Whether the host's memory has this dense tensor's values just as a file would."""
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())

@@ -14,6 +14,7 @@ from functrain.distributed.dtensor import local
 from functrain.errors import ConfigError
 from functrain.serialization.objects import Overlay
 from functrain.serialization.scored import note_read
+from functrain.tensors.memory import are_equal
 from functrain.tensors.modules import (
     on_gradient,
     plain_buffers,
@@ -172,7 +173,7 @@ class WeightAverage(Overlay):
         self._buffers = {}
         for name, each in self._live_buffers().items():
             was = before.get(name, each)
-            if was.shape == each.shape and not local(each).equal(local(was)):
+            if was.shape == each.shape and not are_equal(local(each), local(was)):
                 self._buffers[name] = each.clone()
                 each.copy_(was)
 

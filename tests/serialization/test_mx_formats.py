@@ -31,3 +31,11 @@ def test_they_are_saved_as_safetensors_reads_them_and_have_no_mean(tmp_path, dty
         assert (found.dtype, found.view(torch.uint8).tolist()) == (dtype, [[1, 4], [2, 5], [3, 6]])
     with pytest.raises(CheckpointError, match="'packed' is quantized and differs"):
         ft.load_weights(tmp_path, other, ["step-00000001", "latest"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e8m0fnu, torch.float4_e2m1fn_x2])
+def test_an_average_of_the_other_weights_can_be_applied_beside_them(dtype):
+    model = quantized(dtype, 0)
+    with ft.WeightAverage(model, decay=0.5).applied():
+        model.packed.view(torch.uint8).add_(1)
+    assert model.packed.view(torch.uint8).tolist() == [[0, 3], [1, 4], [2, 5]]
