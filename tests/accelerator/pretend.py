@@ -279,6 +279,13 @@ def _do_without_an_allocator():
     """A backend in Python can neither pin memory, nor allocate or free a bare storage."""
     empty, deepcopy, resize = torch.empty, Tensor.__deepcopy__, torch.UntypedStorage.resize_
 
+    def free_or_allocate(storage, size):
+        """As FSDP does between steps. The memory stays, and only its reported size changes."""
+        if storage.device.type != NAME:
+            return resize(storage, size)
+        storage.size = storage.nbytes = lambda: size
+        return storage
+
     def copy_deeply(tensor, memo):
         if not is_ours(tensor):
             return deepcopy(tensor, memo)
@@ -290,9 +297,7 @@ def _do_without_an_allocator():
     Tensor.pin_memory = lambda tensor, device=None: tensor.clone()
     Tensor.__deepcopy__ = copy_deeply
     torch.UntypedStorage.cpu = lambda storage: getattr(storage, "memory", storage)
-    torch.UntypedStorage.resize_ = lambda storage, size: (
-        storage if storage.device.type == NAME else resize(storage, size)
-    )
+    torch.UntypedStorage.resize_ = free_or_allocate
 
 
 @cache
