@@ -55,7 +55,7 @@ from functrain.core.events import (
     StepEnded,
     Told,
 )
-from functrain.core.reducer import Policy, advance, apply
+from functrain.core.reducer import Policy, advance, apply, members
 from functrain.core.state import Kind, TrainState, after_step, replace, step_name
 from functrain.core.world import Unperformed, World
 from functrain.errors import ConfigError, EffectError
@@ -70,6 +70,7 @@ class Driver:
     def __init__(self, policy: Policy, state: TrainState, world: World) -> None:
         self.state, self._world = state, world
         self._audience = Audience(policy)
+        self._beside_stages = [e for e in members(policy) if not declaration_of(e).stages]
         self._rollbacks = 0
         self._names = declaration_of(policy).evaluations
         # The step of the last evaluations, and their names, while the weights are those.
@@ -330,8 +331,14 @@ class Driver:
         self.state = state
 
     def _wind_up(self, requests: Sequence[Effect]) -> None:
-        for name in (each.monitor for each in requests if isinstance(each, RestoreBest)):
-            self._world.restore_best(name, self.state)
+        restores = [each for each in requests if isinstance(each, RestoreBest)]
+        if (
+            len(restores) > 1
+        ):  # the run has ended within a stage, and its own best has the last word
+            _, own = apply(self._beside_stages, self.state, RunEnded())
+            restores.sort(key=own.__contains__)
+        for each in restores:
+            self._world.restore_best(each.monitor, self.state)
             self._scored = -1, set()
         state = self.state
         removals = [each for each in requests if isinstance(each, RemoveCheckpoints)]

@@ -138,7 +138,7 @@ def test_text_that_is_not_a_state_is_refused(text):
         ft.from_json(text)
 
 
-ONLY_IF_USED = {"evaluated", "stages", "origin"}
+ONLY_IF_USED = {"evaluated", "stages", "origin", "skipping"}
 
 
 @pytest.mark.parametrize("field", sorted(attrs.fields_dict(ft.TrainState).keys() - ONLY_IF_USED))

@@ -38,6 +38,7 @@ SAMPLES = {
     "request": p.request(every(steps=7), "mine"),
     "restore_best": p.restore_best(ACCURACY),
     "save_on_error": p.save_on_error(RuntimeError),
+    "skip_batches": p.skip_batches(after=3, steps=2),
     "stages": p.stages(
         {
             "first": ft.chain(p.follow_schedule(RATE, group=2), p.stop_after(steps=6)),
@@ -206,3 +207,11 @@ def test_each_built_in_is_known_again_in_a_stored_journal_and_is_taken_for_no_ot
     stored = (Path(__file__).parents[1] / "stored/policies-format-1.txt").read_text().splitlines()
     today = [describe(policy)[0] for policy in SAMPLES.values()]
     assert [sum(is_among(line, [each]) for each in today) for line in stored] == [1] * 21
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_run_that_ends_within_a_stage_has_its_own_best_and_not_the_stages(order):
+    members = [p.stages({"only": p.restore_best(LOSS)}), p.restore_best(ACCURACY)][::order]
+    policy = ft.chain(*members, p.evaluate(every(steps=1)), p.stop_after(steps=3))
+    scores = [{"val/loss": n, "val/accuracy": n % 3} for n in (1, 2, 3)]
+    assert simulate(policy, scores).restores == ["step-00000001", "step-00000002"]
