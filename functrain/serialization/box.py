@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections import UserDict, defaultdict, deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from enum import Enum
 from typing import Any, cast
@@ -19,6 +19,9 @@ from functrain.serialization.tree import like
 
 # It marks a dict that stands for something else, and says for what.
 _KIND = "functrain.kind"
+_MOST_NAMED = 100
+
+Path = tuple[Any, ...]
 
 
 class Box:
@@ -35,15 +38,72 @@ class Box:
     """
 
     def __init__(self, value: Any = None) -> None:
-        self.value = value
+        # Those of its first containers that have not been replaced, by their places at the start.
+        self._value, self._kept = value, dict(enumerate(_editables(value)))
+
+    @property
+    def value(self) -> Any:
+        """What it holds."""
+        return self._value
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        self._value = value
+        self._let_go()
+
+    def _let_go(self) -> None:
+        if self._kept:
+            present = {(path, id(each)) for path, each in _editables(self._value)}
+            self._kept = {n: e for n, e in self._kept.items() if (e[0], id(e[1])) in present}
 
     def state_dict(self) -> dict[str, Any]:
         """The value, as tensors and plain containers."""
-        return {"value": _packed(self.value)}
+        self._let_go()
+        return {"value": _packed(self.value), "kept": list(self._kept)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take the value of `state`. Parameters and generators in the present one are filled."""
-        self.value = _unpacked(state["value"], self.value)
+        """Take the value of `state`. What the loop had changed in place is filled in place."""
+        kept = dict(self._kept[n] for n in state.get("kept", ()) if n in self._kept)
+        self.value = _into(kept, (), _unpacked(state["value"], self.value))
+
+
+def _editables(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """What a loop may also hold under a name of its own. A long list's items are only data."""
+    if isinstance(value, dict | list | deque | torch.Tensor | np.ndarray):
+        yield path, value
+    for key, each in _named_parts(value):
+        yield from _editables(each, (*path, key))
+
+
+def _named_parts(value: Any) -> list[tuple[Any, Any]]:
+    if not isinstance(value, dict | list | tuple) or len(value) > _MOST_NAMED:
+        return []
+    return list(value.items() if isinstance(value, dict) else enumerate(value))
+
+
+def _into(kept: Mapping[Path, Any], path: Path, loaded: Any) -> Any:
+    """`loaded`, in those of the box's first containers that the run had never replaced."""
+    parts = {key: _into(kept, (*path, key), each) for key, each in _named_parts(loaded)}
+    if isinstance(loaded, tuple):
+        is_same = all(each is loaded[key] for key, each in parts.items())
+        return loaded if is_same else like(loaded, parts.values())
+    for key, each in parts.items():
+        if each is not loaded[key]:
+            loaded[key] = each
+    own = kept.get(path, loaded)
+    if own is loaded or type(own) is not type(loaded):
+        return loaded
+    if isinstance(own, dict | list | deque):
+        own.clear()
+        own.update(loaded) if isinstance(own, dict) else own.extend(loaded)
+    elif (own.shape, own.dtype) != (loaded.shape, loaded.dtype):
+        return loaded
+    elif isinstance(own, np.ndarray):
+        if not np.array_equal(own, loaded):  # a constant may be read-only
+            own[...] = loaded
+    elif not own.equal(loaded.to(own.device)):  # or expanded
+        own.detach().copy_(loaded)
+    return own
 
 
 def _packed(value: Any) -> Any:

@@ -1,3 +1,4 @@
+import copy
 import random
 from collections import OrderedDict, UserDict, defaultdict, deque
 from dataclasses import dataclass
@@ -146,3 +147,21 @@ def test_a_rollback_leaves_a_generator_where_it_is(tmp_path):
     )
     train(tmp_path, lambda: job, 5, back, period=2)
     assert len(set(drawn)) == 5
+
+
+def test_what_a_loop_changes_in_place_under_its_own_names_comes_back_there():
+    def build():
+        replay, table, start = deque(maxlen=3), np.zeros(2), torch.zeros(1)
+        carry = {"n": 0, "parts": (replay, table), "obs": start}
+        return ft.Box(carry), carry, replay, table, start
+
+    box, carry, replay, table, start = build()
+    carry["n"], carry["obs"], table[1] = 5, start + 7, 2
+    replay.extend("abcd")
+    saved = copy.deepcopy(box.state_dict())
+    box, carry, replay, table, start = build()
+    box.load_state_dict(saved)
+    assert box.value is carry and carry["parts"][0] is replay
+    assert (carry["n"], list(replay), table.tolist()) == (5, ["b", "c", "d"], [0, 2])
+    assert (carry["obs"].item(), start.item()) == (7, 0)  # which the loop had replaced
+    assert box.state_dict()["kept"] == saved["kept"]
