@@ -55,8 +55,9 @@ class Recording(ABC):
     def curve(self, name: str) -> tuple[Sequence[int], Sequence[float]]:
         """The `state.step` and the value of each point of the metric with this `name`.
 
-        In a run folder, evaluations are searched first, and then training metrics and rates. If
-        both have the name, "train/" before it asks for the training one.
+        In a run folder, evaluations are searched first, then training metrics and rates, and then
+        all else that was logged. If an evaluation and a step have the name, "train/" before it asks
+        for the training one.
         """
 
     def _scores(self, name: str) -> tuple[Sequence[int], Sequence[float]]:

@@ -41,7 +41,7 @@ def newest_first(folder: Path) -> Iterator[tuple[int, Start | Entry]]:
     with (folder / FILE_NAME).open("rb") as file:
         size, journal = Backwards.of_open_file(file)
         for depth, line in journal.lines_with_depth():
-            if line.startswith((_LOG, _START)) and (found := _parsed(line)):
+            if line.startswith((_LOG, _START)) and (found := parsed(line)):
                 yield size - depth, found
 
 
@@ -51,12 +51,12 @@ def entries_from(folder: Path, offset: int) -> Iterator[tuple[int, Entry | None]
         file.seek(offset)
         while (line := file.readline(LONGEST_LINE)).endswith(b"\n") or len(line) == LONGEST_LINE:
             offset += len(line)
-            if line.startswith(_LOG) and isinstance(found := _parsed(line), Entry):
+            if line.startswith(_LOG) and isinstance(found := parsed(line), Entry):
                 yield offset, found
     yield offset, None
 
 
-def _parsed(line: bytes) -> Start | Entry | None:
+def parsed(line: bytes) -> Start | Entry | None:
     with suppress(KeyError, TypeError, ValueError):
         note = parse(line, FILE_NAME)
         if note["record"] == "log":

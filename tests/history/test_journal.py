@@ -320,3 +320,22 @@ def test_a_journal_that_lacks_a_line_is_not_read_with_shifted_steps(plain_run, t
 
     with pytest.raises(HistoryError, match=r"the run wrote 9 events .* there are 8"):
         history.read(edited(plain_run, tmp_path, without_one))
+
+
+def test_what_the_loop_has_logged_is_a_curve_without_what_a_crash_has_undone(tmp_path):
+    def run(last, value, crash_at=None):
+        policy = ft.chain(policies.keep_latest(ft.every(steps=2)), policies.stop_after(steps=last))
+        with ft.Runner(policy, tmp_path, trackers=[]) as runner:
+            for state, _ in runner.batches([0]):
+                if state.step == crash_at:
+                    raise ZeroDivisionError
+                if runner.step(state).step != 3 or crash_at:
+                    runner.log({"mine": value})
+            runner.log({"test": {"f1": 0.5}})
+
+    with pytest.raises(ZeroDivisionError):
+        run(9, 1.0, crash_at=3)
+    run(4, 2.0)
+    recording = history.read(tmp_path)
+    assert [*map(list, recording.curve("mine"))] == [[1, 2, 4], [1, 1, 2]]
+    assert [*map(list, recording.curve("test/f1"))] == [[4], [0.5]]

@@ -1,5 +1,6 @@
 """A run's journal as a recording: the events and curves of its true history."""
 
+import math
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,11 +22,12 @@ from functrain.core.serialize import decode, from_plain
 from functrain.core.slots import typed
 from functrain.core.state import TrainState
 from functrain.core.values import FLOAT_TAG, freeze
-from functrain.errors import ConfigError, StateError
+from functrain.errors import ConfigError, HistoryError, StateError
 from functrain.history.readers.text import fault, numbered_lines
 from functrain.history.recording import Recording
 from functrain.journal.format import (
     BUILT_IN_EVENTS,
+    LOG,
     LONGEST_LINE,
     MEASURED,
     PLAIN_STEP,
@@ -33,6 +35,7 @@ from functrain.journal.format import (
     built_in_event,
     parse,
 )
+from functrain.journal.logs import Entry, parsed
 from functrain.journal.reader import (
     Backwards,
     BadLine,
@@ -134,7 +137,25 @@ class JournalRecording(Recording):
         evaluations = list(self._evaluations())
         scored = _names(evaluations)
         points = evaluations if name in scored else self._points_beside(scored)
-        return self._picked(name, points, "step or evaluation", name.removeprefix(_TRAINING))
+        try:
+            return self._picked(name, points, "step or evaluation", name.removeprefix(_TRAINING))
+        except HistoryError:
+            if not (logged := self._logged(name)):
+                raise
+            return array("q", logged), array("d", logged.values())
+
+    def _logged(self, name: str) -> dict[int, float]:
+        """By step, the last number that was logged under this name and that no crash has undone."""
+        ends = [*(self._state(each.line, each.note).step for each in self.segments[1:]), math.inf]
+        until = {each.note["segment"]: end for each, end in zip(self.segments, ends, strict=True)}
+        entries = (parsed(line.encode()) for _, line in self._lines() if line.startswith(LOG))
+        found = {
+            each.step: each.values[name]
+            for each in entries
+            if isinstance(each, Entry) and each.run_step <= until.get(each.segment, -1)
+            if type(each.values.get(name)) in (int, float)
+        }
+        return dict(sorted(found.items()))
 
     def _scores(self, name: str) -> tuple[Sequence[int], Sequence[float]]:
         return self._picked(name, self._evaluations(), "evaluation", name)
