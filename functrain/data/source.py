@@ -90,6 +90,17 @@ class Source:
     def _sketch(self, index: int) -> list[Any]:
         return fingerprints.sketch(self.loader[index])
 
+    def shuffles_by_the_seed(self) -> bool:
+        """Whether the order is the feed's own, so that the bare loader would not have had it."""
+        seed = self.seed
+        try:
+            orders = set()
+            for self.seed in range(4):
+                orders.add(self.first_indices())
+            return len(orders) > 1
+        finally:
+            self.seed = seed
+
     def generator_states(self) -> list[Any]:
         """Workers draw from copies, which cannot be reached."""
         has_workers = getattr(self.loader, "num_workers", 0)

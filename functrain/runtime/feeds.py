@@ -148,7 +148,7 @@ class Feeds(Cursor):
             if feed not in self._saved and (found := self._claim(feed, self._unclaimed)):
                 self._saved[feed] = found
             if feed not in self._saved:
-                self._problems[name] = self._for_a_new_feed(plan.state)
+                self._problems[name] = self._for_a_new_feed(feed, plan.state)
             elif not self._must_wait(feed):
                 self._problems[name] = feed._objections(self._saved[feed])
         if not self._known and self._is_told and not self._had_feeds and self._trains_on():
@@ -166,8 +166,11 @@ class Feeds(Cursor):
         self._unclaimed = [each for each in self._unclaimed if each is not found]
         return found
 
-    def _for_a_new_feed(self, state: TrainState) -> list[str]:
+    def _for_a_new_feed(self, feed: Feed, state: TrainState) -> list[str]:
         """One that counts in steps from the epoch's start is right if it has done so all along."""
+        if self._is_first_start and state.batch and feed._dealer.source.shuffles_by_the_seed():
+            where = f"{counted(state.batch, 'step')} into an epoch"
+            return [f"it is taken over {where} that was shuffled at random. Leave out batch="]
         may_have_been_there = not self._is_told and self._ranks_then == self._ranks.size
         if self._had_feeds or may_have_been_there or not self._trains_on():
             return []
@@ -258,7 +261,7 @@ class Feeds(Cursor):
             saved = self._claim(feed, self._due(state))
             is_free = self._comes_and_goes and not state.batch
         if is_new and not (saved or self._has_stepped):
-            problems = self._for_a_new_feed(state)
+            problems = self._for_a_new_feed(feed, state)
         if is_new and not problems:
             feed._dealer.source.is_wary = self._is_fork
             problems = feed._go_on(saved, None if saved else self._seed_of_a_new(feed, state))

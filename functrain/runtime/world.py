@@ -307,10 +307,13 @@ class RealWorld:
         """From now on the loop may read feeds, also such as the start did not know."""
 
         def refuse_resume(problems: Sequence[str]) -> None:
+            if plan.origin is None:
+                return self.setup.refuse([Change("data", each) for each in problems])
             changes = self._provenance.check_data(problems)
             self._warn_of_unasked(changes, plan)
             self.logs.note_accepted(changes)
             self.live_check.last_step = 0
+            return None
 
         def refuse_data(problems: Sequence[str]) -> None:
             changes = [Change("data", each) for each in problems]

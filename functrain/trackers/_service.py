@@ -99,7 +99,9 @@ class Service(Tracker):
         has_failed = follower.error is not None or not follower.has_tried.is_set()
         if has_failed and not self._is_signalled():
             follower.abandon()
-            raise follower.error or TimeoutError(f"no answer in {_START_SECONDS:.0f} seconds")
+            raise follower.error or TimeoutError(
+                f"no answer in {_START_SECONDS:.0f} seconds. Check its server and address"
+            )
 
     def _connection(self) -> Connection | None:
         """For calls of the user's own, which may wait for the service where the run does not."""

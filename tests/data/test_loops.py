@@ -329,3 +329,17 @@ def only_one_rank_reads(folder):
 
 def test_a_feed_that_only_some_ranks_read_is_saved_too(tmp_path):
     assert run_ranks(only_one_rank_reads, 2, tmp_path) == [[], list(range(12))]
+
+
+def test_a_job_that_is_adopted_in_a_shuffled_epoch_is_refused_or_begins_a_new_one(tmp_path):
+    def run(loader, folder, **options):
+        with runner_for(tmp_path / folder, epochs=2, **options) as runner:
+            runner.start(at=ft.TrainState(step=2, batch=2))
+            return flat(
+                (runner.step(state), batch.tolist())[1] for state, batch in runner.batches(loader)
+            )
+
+    with pytest.raises(ConfigError, match="taken over 2 steps into an epoch"):
+        run(rows(), "a")
+    assert sorted(run(rows(), "a", accept=["data"])[:12]) == list(range(12))
+    assert run(DataLoader(range(12), 2), "b")[:8] == list(range(4, 12))
