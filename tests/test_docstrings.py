@@ -12,7 +12,9 @@ from tests import surface
 def callables(path):
     """The functions, classes and methods that the page shows with their arguments."""
     module = importlib.import_module(path)
-    section = surface.PAGE.read_text().split(f"## {path}\n")[1].split("\n## ")[0]
+    sections = surface.PAGE.read_text().split(f"### {path}\n")[1:]
+    assert sections, path
+    section = "".join(each.split("\n#")[0] for each in sections)
     for indent, name, bracket in re.findall(r"^( *)- `\.?(\w+)(\(?)", section, re.M):
         if not indent:
             owner, value = name, getattr(module, name)
@@ -31,7 +33,9 @@ def faults(value):
     return unexplained + [f"{name} is no argument" for name in sorted(listed - arguments)]
 
 
-@pytest.mark.parametrize("path", surface.MODULES)
+@pytest.mark.parametrize(
+    "path", sorted({f"functrain{each}" for _, paths in surface.GROUPS.values() for each in paths})
+)
 def test_each_argument_is_explained_and_none_that_is_gone(path):
     assert {name: found for name, value in callables(path) if (found := faults(value))} == {}
 

@@ -243,7 +243,9 @@ class Run:
                 world.setup.refuse([Change("unsaved", str(error))])
 
     def _after_second_step(self, state: TrainState) -> None:
-        self.ranks.all_do(lambda: self.world.setup.check_second_step(state))
+        self.world.setup.note_second_step(state)
+        if self.ranks.size == 1:  # several agree on it after their next save
+            self.world.setup.refuse(self.world.setup.unsaved_followers)
 
     def _follow_up(self, driver: Driver) -> TrainState:
         """Deal with what came up in the middle of an event, now that it is settled."""

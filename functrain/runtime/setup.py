@@ -59,6 +59,7 @@ class Setup:
         # Of parameters that no object has. One that a handler has replaced stays as it is.
         self._versions: dict[int, int] = {}
         self._bystanders: Bystanders | None = None
+        self.unsaved_followers: list[Change] = []
         self._first_rates: dict[str, list[Any]] = {}
 
     def refuse(self, problems: Sequence[Change]) -> None:
@@ -186,10 +187,13 @@ class Setup:
         if unsaved and may_save(self._policy, state, resumable=True):
             problems += unsaved
         self.refuse(problems)
-        if is_known and self._objects and not self._consent.allows("unsaved"):
+        modules = (each for each in map(module_of, self._saved()) if each is not None)
+        # FSDP keeps whole parameters of its own beside the shards, and those change too.
+        is_plain = all(type(p) is nn.Parameter for each in modules for p in each.parameters())
+        if is_known and is_plain and self._objects and not self._consent.allows("unsaved"):
             self._bystanders = Bystanders(self._accounted_for())
 
-    def check_second_step(self, state: TrainState) -> None:
+    def note_second_step(self, state: TrainState) -> None:
         """A loop may set things up until its first step, so only a later change is training."""
         bystanders, self._bystanders = self._bystanders, None
         changed = bystanders.changed(self._accounted_for()) if bystanders else None
@@ -198,7 +202,7 @@ class Setup:
                 f"a parameter of shape {tuple(changed.shape)} changes as the run trains, as a "
                 "teacher's or an average's does, and no object has it. Add it, or its module."
             )
-            self.refuse([Change("unsaved", text)])
+            self.unsaved_followers = [Change("unsaved", text)]
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -218,7 +222,7 @@ class Setup:
 
     def check_saved(self) -> None:
         """After a resumable save, for whatever has begun to train since the first step."""
-        self.refuse(self._unsaved())
+        self.refuse(self._unsaved() + self.unsaved_followers)
 
     def _idle_averages(self) -> list[Change]:
         stepped = {each.name for each in parts(self._policy) if isinstance(each, StepObject)}

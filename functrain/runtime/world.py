@@ -260,7 +260,10 @@ class RealWorld:
         lost = lost_differences(saved.objects, saved.ranks, self.own, self.ranks) if saved else {}
         check = partial(self._provenance.check, plan, consent, place, own_to_ranks=lost)
         hosts = self._built.data
-        check(data=[*hosts, *self.feeds.objections(plan, self.checkpointer.read_cursors(plan))])
+        problems = self.feeds.objections(plan, self.checkpointer.read_cursors(plan))
+        if plan.origin is None:  # a job that is taken over has no program to compare with
+            self.setup.refuse([Change("data", each) for each in problems])
+        check(data=[*hosts, *problems])
         if problems := self.feeds.seek():  # which may take long, so it waits for the rest
             check(data=[*hosts, *problems])
 

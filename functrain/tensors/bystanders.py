@@ -50,7 +50,7 @@ class Bystanders:
 
 def _some_values(parameter: nn.Parameter) -> torch.Tensor | None:
     is_plain = parameter.layout == torch.strided and parameter.is_floating_point()
-    # FSDP frees the memory of its whole parameters between steps.
+    # One that is offloaded or sharded may have no memory between steps.
     if not is_plain or parameter.is_meta or not parameter.untyped_storage().nbytes():
         return None
     values = parameter.detach().flatten()

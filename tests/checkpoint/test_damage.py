@@ -55,7 +55,8 @@ def test_every_changed_byte_of_a_manifest_is_noticed_or_changes_nothing(folder):
             assert manifests.parse(changed, "it") == original
         except (DamagedCheckpointError, FormatVersionError):
             noticed += 1
-    assert noticed >= len(data) - 1  # the last digit of a float may not change its value
+    # The last digit of a long float may not change its value.
+    assert noticed >= len(data) - len(re.findall(rb"\.\d{15,}", data))
 
 
 def test_a_manifests_checksum_is_of_its_compact_json_however_it_is_laid_out(folder):

@@ -341,5 +341,8 @@ def test_a_job_that_is_adopted_in_a_shuffled_epoch_is_refused_or_begins_a_new_on
 
     with pytest.raises(ConfigError, match="taken over 2 steps into an epoch"):
         run(rows(), "a")
+    feed = ft.Feed(rows())
+    with pytest.raises(ConfigError, match="taken over 2 steps into an epoch"):
+        run(feed, "c", objects={"feed": feed})
     assert sorted(run(rows(), "a", accept=["data"])[:12]) == list(range(12))
     assert run(DataLoader(range(12), 2), "b")[:8] == list(range(4, 12))
