@@ -114,12 +114,9 @@ def sabotage_each_operation(root, mode, background):
     raise AssertionError("the run never got through")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
-    ("mode", "background"),
-    [
-        ("death", False),
-        *(pytest.param("error", each, marks=pytest.mark.long) for each in (False, True)),
-    ],
+    ("mode", "background"), [("death", False), ("error", False), ("error", True)]
 )
 def test_each_resume_after_a_failed_file_operation_equals_the_unbroken_run(
     tmp_path, mode, background
