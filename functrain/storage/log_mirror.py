@@ -189,9 +189,13 @@ class Mirror:
 
 def read_parent(storage: Storage) -> Parent | None:
     """None for a run that is no fork."""
-    with suppress(FileNotFoundError, NotADirectoryError), storage.open(PARENT) as file:
-        return Parent.from_bytes(files.read_up_to(file, _PIECE_BYTES), storage.describe(PARENT))
-    return None
+    try:
+        with storage.open(PARENT) as file:
+            return Parent.from_bytes(files.read_up_to(file, _PIECE_BYTES), storage.describe(PARENT))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise cannot_read(storage.describe(PARENT), error) from error
 
 
 def _packs_in(folder: Path) -> dict[str, list[str]]:

@@ -8,9 +8,12 @@ import traceback
 import warnings
 from pathlib import Path
 
+import attrs
+import optree
 import pytest
 
 import functrain as ft
+from functrain.core.serialize import from_plain, to_plain
 from tests import job
 from tests.ranks import in_process
 
@@ -76,6 +79,15 @@ def full_disk():
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
+def without_the_extra_save(outcome):
+    """A failure just before the last step's evaluation saves that step first, and so moves the
+    names of its later checkpoints up by one."""
+    earlier = {"step-00000004-2": "step-00000004", "step-00000004-3": "step-00000004-2"}
+    plain = optree.tree_map(lambda leaf: earlier.get(leaf, leaf), to_plain(outcome["state"]))
+    state = attrs.evolve(from_plain(plain), saves=outcome["state"].saves - 1)
+    return outcome | {"state": state, "kept": [earlier.get(e, e) for e in outcome["kept"]]}
+
+
 def sabotage_each_operation(root, mode, background):
     """Returns how many operations there were. The sabotaged run is itself a resumed one."""
     warnings.simplefilter("ignore")
@@ -109,6 +121,8 @@ def sabotage_each_operation(root, mode, background):
                 set(p) <= set(unbroken["curves"][tag]) for tag, p in resumed["curves"].items()
             )
             resumed["curves"] = unbroken["curves"]
+        if mode == "error" and resumed["state"].saves == unbroken["state"].saves + 1:
+            resumed = without_the_extra_save(resumed)
         assert resumed == unbroken, f"operation {operation}"
         shutil.rmtree(folder)
     raise AssertionError("the run never got through")
