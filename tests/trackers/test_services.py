@@ -241,6 +241,7 @@ def test_another_machine_goes_on_with_each_point_once(tmp_path, uri):
         trackers = [WandB(), MLflow("tests", tracking_uri=uri)]
         toy = Toy(tmp_path / machine, *chain, trackers=trackers, storage=tmp_path / "storage")
         toy.run(3, losses={n: n for n in range(10)})
+        time.sleep(1)  # W&B names a start's file by the second, and no job moves within one
     assert mlflow_curve(uri, *mlflow_runs(uri), "train/loss") == line(1, 9)
     curves = [WandBFiles(tmp_path / machine).curves["train/loss"] for machine in "ab"]
     assert curves == [line(1, 3) + line(7, 9), line(4, 6)]
