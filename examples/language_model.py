@@ -133,7 +133,8 @@ def main():
     if "RANK" in os.environ:
         join_ranks(device)
         model, ranks = parallelise(model, args.fsdp), dist.get_world_size()
-        torch.manual_seed(1 + dist.get_rank())  # the same weights, but each its own dropout
+    # The same weights, but each rank its own dropout.
+    torch.manual_seed(1 + int(os.environ.get("RANK", 0)))
     if MOST_RANKS % ranks:
         parser.error(f"{ranks} ranks cannot share {MOST_RANKS} batches evenly")
 
