@@ -120,20 +120,27 @@ class Recording:
                     yield outcome
 
 
-def _lost(safe, written):
-    return safe
+def _lost(versions):
+    """Each fate takes a file's contents, from the last that was synced to the last written."""
+    return versions[0]
 
 
-def _whole(safe, written):
-    return written
+def _whole(versions):
+    return versions[-1]
 
 
-def _cut(safe, written):
+def _untruncated(versions):
+    return max(reversed(versions), key=len)
+
+
+def _cut(versions):
+    safe, written = versions[0], versions[-1]
     return written[: (_shared(safe, written) + len(written)) // 2]
 
 
-def _garbled(safe, written):
+def _garbled(versions):
     """The size is right, and the first half of the new blocks have what was there before."""
+    safe, written = versions[0], versions[-1]
     start = _shared(safe, written)
     end = (start + len(written) + 1) // 2
     return written[:start] + (b"\0\xff\n{" * len(written))[: end - start] + written[end:]
@@ -146,7 +153,7 @@ def _shared(safe, written):
 def _cuts(unsynced, chance, thorough):
     """Which of the unsynced changes of names are kept, and what becomes of unsynced bytes."""
     yield set(), _lost
-    yield from ((set(unsynced), fate) for fate in (_lost, _cut, _garbled))
+    yield from ((set(unsynced), fate) for fate in (_lost, _cut, _garbled, _untruncated))
     for one in unsynced if thorough else unsynced[-2:]:
         yield {one}, _lost
         yield set(unsynced) - {one}, _whole
@@ -158,19 +165,19 @@ class _Disk:
     def __init__(self, top, folders):
         self._top, self._folders = top, folders
         self._changes, self._waiting = [], {}
-        self._safe, self._written = {}, {}
+        self._versions = {}
 
     def apply(self, record):
         match record:
             case Wrote(inode, content):
-                self._written[inode] = content
+                self._versions.setdefault(inode, [b""]).append(content)
             case Named(entries):
                 # A rename is safe once the folder that has the new name is synced.
                 key = max(entries, key=lambda key: entries[key] is not None)
                 self._waiting[len(self._changes)] = key[0]
                 self._changes.append(entries)
             case Synced(inode):
-                self._safe[inode] = self._written.get(inode, b"")
+                self._versions[inode] = self._versions.get(inode, [b""])[-1:]
                 self._waiting = {n: each for n, each in self._waiting.items() if each != inode}
 
     def unsynced(self):
@@ -189,7 +196,7 @@ class _Disk:
                     yield prefix + name, None
                     yield from below(inode, f"{prefix}{name}/")
                 elif parent == folder and inode is not None:
-                    yield prefix + name, fate(self._safe.get(inode, b""), self._written[inode])
+                    yield prefix + name, fate(self._versions[inode])
 
         return tuple(sorted(below(self._top, "")))
 

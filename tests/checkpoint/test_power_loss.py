@@ -51,9 +51,12 @@ def train(folder, promise, promised, *, pause=None, crash=None, tells=False, **o
                 if not any(folder.glob("commands/*.json")):
                     ft.tell(folder, "scale-rate", 0.5, wait=0)
                 promise("told")
-            state = runner.step(state, step(torch.randn(3, 2)))
-            if state.step == crash:
+            if tells and state.step == 1:
+                runner.log({"sample": "a text"})
+            metrics = step(torch.randn(3, 2))
+            if state.step == crash:  # after an update, so that nothing can be saved
                 raise job.Crash
+            state = runner.step(state, metrics)
             if state.step == pause:
                 state = runner.dispatch(state, ft.Interrupted())
             if state.saves or state.stopped:
@@ -64,6 +67,7 @@ def train(folder, promise, promised, *, pause=None, crash=None, tells=False, **o
         "weights": [each.tolist() for each in model.parameters()],
         "curves": job.curves(folder),
         "journal": list(history.read(folder).curve("loss")[1]),
+        "text": b"a text" in map(Path.read_bytes, folder.glob("media/*.txt")),
         "best": ft.load_weights(options.get("storage", folder), model).step,
         "verified": state.step < 6 or command(["verify", str(options.get("storage", folder))]),
         "set aside": list(folder.glob("set-aside/*")),
