@@ -200,20 +200,23 @@ def small(root, rounds):
 
         return cpu_seconds(partial(load, small_objects()))
 
-    def resume():
+    def resume(steps):
         fresh, folder = small_objects(), shutil.copytree(root / "run", root / "copy")
         with ExitStack() as afterwards:
             afterwards.callback(shutil.rmtree, folder)
 
-            def start_and_step():
+            def start():
                 runner = afterwards.enter_context(runner_for(folder, fresh, 1000))
-                runner.step(runner.start())
+                state = runner.start()
+                for _ in range(steps):
+                    state = runner.step(state)
 
-            return cpu_seconds(start_and_step)
+            return cpu_seconds(start)
 
     loads = {
         "torch.load(weights_only=False)": partial(torch_load, False),
-        "functrain, with the first step's checks": resume,
+        "functrain": partial(resume, 0),
+        "functrain, with the first step's checks": partial(resume, 1),
         "torch.load": partial(torch_load, True),
     }
     compare("A resume of the same, in CPU time", loads, rounds, "ms", 1e3)
@@ -259,7 +262,9 @@ def background(root, rounds):
         shutil.rmtree(folder := root / "run", ignore_errors=True)
         policy, objects = policies.keep_latest(ft.every(steps=1)), {"model": model}
         first = folder / "checkpoints/step-00000001"
-        with ft.Runner(policy, folder, objects=objects, trackers=[], background=True) as runner:
+        # The loop that measures the loss trains a model of its own, which is left out on purpose.
+        options = {"trackers": [], "background": True, "accept": ["unsaved"]}
+        with ft.Runner(policy, folder, objects=objects, **options) as runner:
             state = runner.step(runner.start())  # which allocates the buffers
             while not first.exists():
                 time.sleep(0.05)
