@@ -150,7 +150,7 @@ def test_a_validation_after_lightnings_training_is_no_score(tmp_path, options, s
             return loss
 
         def validation_step(self, batch):
-            self.log("val_loss", batch.mean())
+            self.log_dict({"val_loss": batch.mean(), "val_error": batch.mean()})
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters())
@@ -165,5 +165,7 @@ def test_a_validation_after_lightnings_training_is_no_score(tmp_path, options, s
     trainer.validate(model, DataLoader([0.0]), verbose=False)
     for name in ("csv", "tb"):
         recording = history.read(tmp_path / name)
-        assert list(recording.curve("val_loss")[0]) == before == steps
+        for metric in ("val_loss", "val_error"):
+            assert list(map(list, recording.curve(metric))) == [before, [1] * len(steps)]
+        assert before == steps
         assert "after training" in str(recording.notes)

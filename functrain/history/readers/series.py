@@ -6,6 +6,7 @@ import re
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain, groupby, repeat
 from operator import itemgetter
 from pathlib import Path
@@ -209,10 +210,10 @@ def drop_late_validation(columns: Mapping[str, Series | HistoryError], epochs: S
     """Lightning logs a `validate()` that follows `fit` in an epoch of which no step was taken."""
     if len(epochs.steps) < 2 or not all(0 <= each <= LARGEST_STEP for each in epochs.values):
         return False
-    *earlier, (last, epoch) = zip(epochs.steps, epochs.values, strict=True)
-    earlier = [(step, number) for step, number in earlier if step < last]
-    length = max((math.ceil((step + 1) / (number + 1)) for step, number in earlier), default=0)
-    if length < 2 or any(step // length != number for step, number in earlier):
+    last, epoch = epochs.steps[-1], epochs.values[-1]
+    earlier = partial(zip, epochs.steps[:-1], epochs.values[:-1])
+    length = max(math.ceil((step + 1) / (number + 1)) for step, number in earlier())
+    if length < 2 or any(step // length != number for step, number in earlier()):
         return False
     found = {
         n: s
@@ -220,7 +221,7 @@ def drop_late_validation(columns: Mapping[str, Series | HistoryError], epochs: S
         if isinstance(s, Series) and s.steps[-1:] == array("d", [last])
     }
     scores = [each for name, each in found.items() if len(each.steps) > 1 and name != "epoch"]
-    is_late = earlier[-1][1] < epoch and last <= epoch * length
+    is_late = epochs.values[-2] < epoch and last <= epoch * length
     # A log with a score at every step has one at each epoch's first.
     if not (is_late and scores) or any(
         each.steps[-3:] == array("d", [last - 2, last - 1, last]) for each in scores
@@ -228,8 +229,8 @@ def drop_late_validation(columns: Mapping[str, Series | HistoryError], epochs: S
         return False
     if any(not names_an_evaluation(name) for name, each in found.items() if each in scores):
         return False
-    for each in (*scores, epochs):
-        del each.steps[-1], each.values[-1]
+    for each in (*scores, epochs):  # not in place, since columns may share their steps
+        each.steps, each.values = each.steps[:-1], each.values[:-1]
     return True
 
 
