@@ -19,13 +19,14 @@ from functrain.journal.format import (
     FILE_NAME,
     LOG,
     LONGEST_LINE,
+    MEASURED,
     NOTE,
     STEP,
     parse,
 )
 
 _BLOCK = 1 << 16
-_NOTE, _LOG = NOTE.encode(), LOG.encode()
+_NOTE, _LOG, _MEASURED = NOTE.encode(), LOG.encode(), MEASURED.encode()
 
 Note = dict[str, Any]
 
@@ -81,12 +82,13 @@ class Backwards:
 
     def time_spent(self) -> tuple[Mapping[str, Any], float]:
         """The last note that accounts for the run's time, and the seconds of the steps after it."""
+        telling = (e for e in self.notes() if "spent" in e or e["record"] in ("start", "end"))
+        if "spent" not in next(telling, {}):  # an older format, whose steps need not be parsed
+            return {}, 0.0
         later = 0.0
-        for fields in map(self._parse, self._lines()):
+        for fields in map(self._parse, (e for e in self._lines() if not e.startswith(_MEASURED))):
             if isinstance(fields.get("spent"), dict):
                 return fields, later
-            if fields.get("record") == "start":  # of an older format
-                break
             is_step = fields.get("event") == "StepEnded"
             later += fields["seconds"] if is_step and type(fields.get("seconds")) is float else 0
         return {}, 0.0
