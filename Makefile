@@ -31,7 +31,7 @@ bench: .venv/.dev .venv/.bench  ## The figures in docs/performance.md. Run it on
 	$(BIN)/python -m benchmarks.collectives
 	$(BIN)/python benchmarks/functional.py
 	$(BIN)/python -m benchmarks.gpt
-	$(BIN)/python -m benchmarks.lora
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.lora
 	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/compare.py
 

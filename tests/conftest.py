@@ -8,6 +8,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Otherwise `datasets` reports even a load of local files to its makers.
 os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+# And bitsandbytes asks the hub for kernels as it is imported.
+os.environ["HF_HUB_OFFLINE"] = "1"
 # Trackers stay on this machine, and send their makers no usage or errors.
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
