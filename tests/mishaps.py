@@ -149,8 +149,7 @@ class Trial:
             if sources and not (folder / (source := pick(sources)).name).exists():
                 shutil.copytree(source, folder / source.name)
                 # One that is back while the run still holds it is the run's to delete.
-                with warnings.catch_warnings(action="ignore"):
-                    state = ft.read_state(self.storage or self.folder)
+                state = self.state_to_go_on_from(ours)
                 is_held = source.name in state.checkpoints or step_of(source.name) >= state.step
                 if mishap == "copy in" or not is_held:
                     self.placed |= manifests_of(source)
@@ -166,6 +165,13 @@ class Trial:
         elif mishap == "drop a policy":
             return pick(self.plan.members[:-1])
         return "norm" if mishap == "drop an object" else None
+
+    def state_to_go_on_from(self, ours):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return ft.read_state(self.storage or self.folder)
+        except ft.CheckpointError:  # the latest is lost, and only a resume takes an earlier one
+            return Catalog(self.storage or self.folder).manifest(ours[-1].name).state
 
     def run(self):
         unbroken, _ = start(self.root, -1, self.plan, self.root / "unbroken", None)
