@@ -15,6 +15,7 @@ import torch
 from functrain.core.events import class_name, loaded_classes
 from functrain.core.values import record_fields
 from functrain.serialization.plain_values import GENERATORS, generator_state, set_generator_state
+from functrain.serialization.sharing import find_sharing, with_sharing
 from functrain.serialization.tree import like
 
 # It marks a dict that stands for something else, and says for what.
@@ -22,6 +23,8 @@ _KIND = "functrain.kind"
 _MOST_NAMED = 100
 
 Path = tuple[Any, ...]
+# By its id, each value that has been converted and what came of it, so that one stays one.
+Done = dict[int, tuple[Any, Any]]
 
 
 class Box:
@@ -59,12 +62,14 @@ class Box:
     def state_dict(self) -> dict[str, Any]:
         """The value, as tensors and plain containers."""
         self._let_go()
-        return {"value": _packed(self.value), "kept": list(self._kept)}
+        return {"value": _packed(self.value, {}), "kept": list(self._kept)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the value of `state`. What the loop had changed in place is filled in place."""
         kept = dict(self._kept[n] for n in state.get("kept", ()) if n in self._kept)
-        self.value = _into(kept, (), _unpacked(state["value"], self.value))
+        loaded = _unpacked(state["value"], self.value, {})
+        sharing = find_sharing(loaded)
+        self.value = with_sharing(_into(kept, (), loaded), sharing, set(map(id, kept.values())))
 
 
 def _editables(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -106,12 +111,20 @@ def _into(kept: Mapping[Path, Any], path: Path, loaded: Any) -> Any:
     return own
 
 
-def _packed(value: Any) -> Any:
+def _packed(value: Any, done: Done) -> Any:
+    if type(value) in (int, float, str):
+        return value
+    if id(value) not in done:
+        done[id(value)] = value, _taken_apart(value, done)
+    return done[id(value)][1]
+
+
+def _taken_apart(value: Any, done: Done) -> Any:
     jax = sys.modules.get("jax")
     if type(value) is dict:
-        return {key: _packed(each) for key, each in value.items()}
+        return {key: _packed(each, done) for key, each in value.items()}
     if isinstance(value, list | tuple | deque) and not isinstance(value, torch.Size):
-        return like(value, map(_packed, value))
+        return like(value, (_packed(each, done) for each in value))
     if isinstance(value, GENERATORS):
         return {
             _KIND: "generator",
@@ -130,7 +143,7 @@ def _packed(value: Any) -> Any:
     if isinstance(value, Enum):
         return {_KIND: "member", "class": class_name(type(value)), "name": value.name}
     if (node := _node(value)) is not None:
-        return {_KIND: "node", "class": class_name(type(value)), "parts": _packed(node[0])}
+        return {_KIND: "node", "class": class_name(type(value)), "parts": _packed(node[0], done)}
     return value
 
 
@@ -183,15 +196,23 @@ def _as_array(tensor: torch.Tensor) -> Any:
     return data.view(dtype).reshape(tensor.shape)
 
 
-def _unpacked(saved: Any, live: Any) -> Any:
+def _unpacked(saved: Any, live: Any, done: Done) -> Any:
+    if not isinstance(saved, dict | list | deque):
+        return _put_together(saved, live, done)
+    if id(saved) not in done:
+        done[id(saved)] = saved, _put_together(saved, live, done)
+    return done[id(saved)][1]
+
+
+def _put_together(saved: Any, live: Any, done: Done) -> Any:
     if type(saved) is dict and _KIND in saved:
-        return _rebuilt(saved, live)
+        return _rebuilt(saved, live, done)
     if type(saved) is dict:
         peers = live if isinstance(live, Mapping) else {}
-        return {key: _unpacked(each, peers.get(key)) for key, each in saved.items()}
+        return {key: _unpacked(each, peers.get(key), done) for key, each in saved.items()}
     if isinstance(saved, list | tuple | deque) and not isinstance(saved, torch.Size):
         peers = dict(enumerate(live)) if isinstance(live, list | tuple | deque) else {}
-        return like(saved, (_unpacked(each, peers.get(n)) for n, each in enumerate(saved)))
+        return like(saved, (_unpacked(each, peers.get(n), done) for n, each in enumerate(saved)))
     if (
         isinstance(saved, torch.Tensor)
         and isinstance(live, torch.Tensor)
@@ -204,7 +225,7 @@ def _unpacked(saved: Any, live: Any) -> Any:
     return saved
 
 
-def _rebuilt(saved: Mapping[str, Any], live: Any) -> Any:
+def _rebuilt(saved: Mapping[str, Any], live: Any, done: Done) -> Any:
     kind, jax = saved[_KIND], sys.modules.get("jax")
     if kind == "texts":
         return np.array(saved["data"], dtype=saved["dtype"])
@@ -214,7 +235,7 @@ def _rebuilt(saved: Mapping[str, Any], live: Any) -> Any:
         if jax is None:
             raise ValueError("it has JAX's arrays. Import jax before the run starts")
         return _jax_array(jax, saved, live)
-    if class_name(type(live)) != saved["class"]:
+    if not _is_called(type(live), saved["class"]):
         live = _blank(saved)
     if kind == "member":
         return type(live)[saved["name"]]
@@ -222,7 +243,14 @@ def _rebuilt(saved: Mapping[str, Any], live: Any) -> Any:
         set_generator_state(live, saved["state"])
         return live
     peers, rebuild = _node(live) or ({}, dict)
-    return rebuild(_unpacked(saved["parts"], peers))
+    return rebuild(_unpacked(saved["parts"], peers, done))
+
+
+def _is_called(kind: type, name: str) -> bool:
+    """A script's classes are in `__main__` when it runs, and elsewhere when it is imported."""
+    module = name.removesuffix(f".{kind.__qualname__}")
+    is_a_scripts = not {module, kind.__module__}.isdisjoint(("__main__", "__mp_main__"))
+    return module == kind.__module__ or (module != name and is_a_scripts)
 
 
 def _jax_array(jax: Any, saved: Mapping[str, Any], live: Any) -> Any:

@@ -22,6 +22,7 @@ from functrain.schedules import geometric
 from functrain.serialization import objects as stateful
 from functrain.serialization.handlers import handlers_for
 from functrain.serialization.handlers.base import ObjectHandler
+from functrain.serialization.sharing import with_sharing
 from functrain.tensors import rng
 from functrain.tensors.modules import modes_restored
 from functrain.tensors.optimizer_loading import check_can_start_anew
@@ -111,7 +112,7 @@ def _put_back(handler: ObjectHandler) -> Iterator[None]:
     if stateful.is_optimizer(handler.value):
         check_can_start_anew(handler.value)
     state = handler.read()
-    saved = optree.tree_map(_copy, state)
+    saved, sharing = optree.tree_map(_copy, state), handler.sharing_in(state)
     devices: Any = optree.tree_map(
         lambda each: isinstance(each, torch.Tensor) and each.device, state
     )
@@ -127,7 +128,8 @@ def _put_back(handler: ObjectHandler) -> Iterator[None]:
         with modes_restored(module):
             yield
     finally:
-        handler.write(optree.tree_map(lambda to, each: each.to(to) if to else each, devices, saved))
+        saved = optree.tree_map(lambda to, each: each.to(to) if to else each, devices, saved)
+        handler.write(with_sharing(saved, sharing))
         for parameter, gradient in gradients:
             parameter.grad = gradient
         for name, before in buffers.items():

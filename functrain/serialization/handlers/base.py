@@ -13,6 +13,7 @@ from functrain.serialization.layout import ObjectLayout, layout_for
 from functrain.serialization.objects import holds_weights, module_of
 from functrain.serialization.placement import Part
 from functrain.serialization.reshard import Seat
+from functrain.serialization.sharing import Sharing, find_sharing, with_sharing
 from functrain.serialization.stored import CheckpointFiles, on_the_host, resolve
 
 
@@ -40,6 +41,7 @@ class ObjectHandler:
         self.name, self.value = name, value
         self.module, self.holds_weights = module_of(value), holds_weights(name, value)
         self._saved: Any = None
+        self._sharing: Sharing = {}
 
     def read(self) -> Any:
         """The whole state dict, with the live tensors."""
@@ -67,7 +69,12 @@ class ObjectHandler:
 
     def part(self, objects: Mapping[str, Any], changed: Collection[str]) -> Part:
         """What a checkpoint stores of it. `changed` has those keys of all ranks."""
-        return self._part(self.read())
+        sharing = self.sharing_in(state := self.read())
+        return self._part(state, **({"sharing": sharing} if sharing else {}))
+
+    def sharing_in(self, state: Any) -> Sharing:
+        """Weights and an optimizer's state are tied by the program that builds them."""
+        return find_sharing(state) if type(self) is ObjectHandler else {}
 
     def _part(self, state: Any, **details: Any) -> Part:
         return Part({"weights": self.holds_weights, **details}, *tree.split(state, repr(self.name)))
@@ -78,11 +85,12 @@ class ObjectHandler:
 
     def check(self, layout: ObjectLayout, source: Source) -> list[str]:
         """Why the saved state does not fit. If it does, it is kept for `load`."""
-        self._saved = source.files.outline(layout_for(layout, source.seat.rank or 0))
+        layout = layout_for(layout, source.seat.rank or 0)
+        self._saved, self._sharing = source.files.outline(layout), layout.get("sharing", {})
         return []
 
     def load(self) -> None:
-        self.write(self._built(self._saved))
+        self.write(with_sharing(self._built(self._saved), self._sharing))
 
     def _built(self, saved: Any) -> Any:
         live = self.read()
