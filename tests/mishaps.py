@@ -27,6 +27,7 @@ import functrain as ft
 from functrain import history, policies
 from functrain.checkpoint.catalog import Catalog
 from functrain.core.state import step_of
+from functrain.errors import CheckpointError
 from tests import chains, job
 
 AUDITED = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link")
@@ -170,7 +171,7 @@ class Trial:
         try:
             with warnings.catch_warnings(action="ignore"):
                 return ft.read_state(self.storage or self.folder)
-        except ft.CheckpointError:  # the latest is lost, and only a resume takes an earlier one
+        except CheckpointError:  # the latest is lost, and only a resume takes an earlier one
             return Catalog(self.storage or self.folder).manifest(ours[-1].name).state
 
     def run(self):
