@@ -129,6 +129,11 @@ def best_saved(found):
     )
 
 
+def lacks_its_best(found):
+    bests = filter(None, (each["state"]["best"].get(chains.LOSS.name) for each in found))
+    return min((best["value"] for best in bests), default=99) < best_saved(found)
+
+
 class Trial:
     def __init__(self, root, seed, strangers):
         self.root, self.random, self.strangers = root, Random(seed), strangers
@@ -175,8 +180,11 @@ class Trial:
             return Catalog(self.storage or self.folder).manifest(ours[-1].name).state
 
     def run(self):
-        unbroken, _ = start(self.root, -1, self.plan, self.root / "unbroken", None)
+        unbroken, said = start(self.root, -1, self.plan, self.root / "unbroken", None)
         shutil.rmtree(self.root / "unbroken")
+        if unbroken is None:
+            assert "it has had no finite score" in said
+            return "never scored"
         mishaps = HARMLESS + HARMFUL if self.random.random() < 0.6 else HARMLESS
         outcome, is_harmed = None, False
         for is_last in (False, False, False, False, True):
@@ -211,7 +219,10 @@ class Trial:
         old, new = (
             [v for key, v in each.items() if key not in self.placed] for each in (before, after)
         )
-        assert best_saved(new) <= best_saved(old)
+        kept = [best_saved(new)]
+        if lacks_its_best(old):  # then one that never was the best may be the best that is left
+            kept += [self.plan.scores[each["state"]["step"]][chains.LOSS.name] for each in new]
+        assert any(each <= best_saved(old) for each in kept)
         for name in ("optimizer", "norm"):
             newest = [
                 max(
