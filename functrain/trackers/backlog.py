@@ -20,6 +20,11 @@ from functrain.journal.logs import Entry, Start
 Position = Mapping[str, int | None]
 
 
+def is_timing(name: str) -> bool:
+    """A repeated step gives it another value, which is no news."""
+    return name.startswith("throughput/")
+
+
 class Backlog:
     """`offset` is where in the journal to begin. Give each entry from there on to `take`.
 
@@ -95,7 +100,7 @@ class Backlog:
         """Another value is sent, so that the service never has only a point that was undone."""
         if (name, step) not in self._repeatable:
             return False
-        if name.startswith("throughput/") or self._is_same(self._repeatable[name, step], value):
+        if is_timing(name) or self._is_same(self._repeatable[name, step], value):
             return True
         del self._repeatable[name, step]
         return False

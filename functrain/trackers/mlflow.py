@@ -2,8 +2,10 @@
 
 import io
 import json
+import math
 import os
 import re
+import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from time import monotonic, time
@@ -16,7 +18,7 @@ from functrain.core.config import plain_config
 from functrain.core.state import TrainState
 from functrain.errors import ConfigError
 from functrain.trackers._service import Service
-from functrain.trackers.backlog import Position
+from functrain.trackers.backlog import Position, is_timing
 from functrain.trackers.connection import POSITION, Connection, Row, outcome, was_interrupted
 from functrain.trackers.follower import Bookmark, Connect
 from functrain.trackers.media import content
@@ -26,6 +28,8 @@ from functrain.trackers.values import as_numbers, file_name, flat_config, valid_
 # After files were refused, numbers have the thread to themselves for this many times as long.
 _PATIENCE = 10
 _OUTBOX_ROWS = "functrain/rows"
+# The highest step of any point that may have arrived without a position that covers it.
+_UNSURE_UNTIL = "functrain/unsure_until"
 _LONGEST_NAME, _LONGEST_VALUE = 200, 6000
 _IN_ONE_REQUEST = 900  # MLflow's client splits what has over 1,000 metrics and tags
 
@@ -128,7 +132,12 @@ def _find(client: Any, run_id: str) -> Any:
 
 
 class _Run(Connection):
-    """A point that is sent again with the time that it first had is not stored again."""
+    """MLflow stores points and tags apart, even of one request, so a kill can part them.
+
+    So `_UNSURE_UNTIL` is raised before points are sent, and put back along with their position.
+    A later connection sends a point up to that step only if the run's history lacks it.
+    A request that lands late does no harm: the same point with the same time is stored once.
+    """
 
     def __init__(
         self, client: Any, found: Any, config: Mapping[str, Any], tags: Mapping[str, Any]
@@ -139,6 +148,8 @@ class _Run(Connection):
         # The files still to be sent, each with the position before its row.
         self._files: deque[tuple[Position, str, Any, int]] = deque()
         self._files_wait_until, self._uploaded = 0.0, 0
+        self._was_unsure_until = self._unsure_until = int(self._data.tags.get(_UNSURE_UNTIL, -1))
+        self._histories: dict[str, dict[int, float]] = {}
 
     def arrived(self, last: Mapping[str, Any]) -> Position | int:
         if POSITION not in (tags := self._data.tags):
@@ -178,13 +189,33 @@ class _Run(Connection):
             self._position = row.position
         if monotonic() >= self._files_wait_until:
             self._send_files()
-        # The last ones and the position go in one request, so that a kill cannot part them.
+        metrics = [each for each in metrics if not self._is_there(each)]
+        if (highest := max((each.step for each in metrics), default=-1)) > self._unsure_until:
+            self._unsure_until = highest
+            self._log({_UNSURE_UNTIL: highest})
+        # The position goes with the last ones, so that it is never ahead of the points.
         if earlier := metrics[:-_IN_ONE_REQUEST]:
             self._log({}, metrics=earlier)
         self._log(self._reached(), metrics=metrics[-_IN_ONE_REQUEST:])
 
-    def _reached(self) -> dict[str, str]:
-        return {POSITION: json.dumps(self._files[0][0] if self._files else self._position)}
+    def _is_there(self, metric: Any) -> bool:
+        """Whether it is the newest point of its step, left by a connection that was cut short."""
+        if metric.step > self._was_unsure_until:
+            return False
+        if metric.key not in self._histories:
+            points = self._client.get_metric_history(self._id, metric.key)
+            in_order = sorted(points, key=lambda each: each.timestamp)
+            self._histories[metric.key] = {each.step: each.value for each in in_order}
+        if (there := self._histories[metric.key].pop(metric.step, None)) is None:
+            return False
+        return is_timing(metric.key) or _as_stored(there) == _as_stored(metric.value)
+
+    def _reached(self) -> dict[str, Any]:
+        """A file that waits holds the position back, behind numbers that have been sent."""
+        if not self._files:
+            self._unsure_until = self._was_unsure_until
+        position = self._files[0][0] if self._files else self._position
+        return {POSITION: json.dumps(position), _UNSURE_UNTIL: self._unsure_until}
 
     def _send_files(self) -> None:
         """They go to another store, whose failure must not hold up the numbers."""
@@ -231,6 +262,11 @@ def _metrics(numbers: Mapping[str, float], step: int, when: float) -> list[Any]:
     from mlflow.entities import Metric
 
     return [Metric(allowed(name), each, int(when * 1000), step) for name, each in numbers.items()]
+
+
+def _as_stored(value: float) -> float | None:
+    """To compare by. MLflow's databases have no infinity."""
+    return None if math.isnan(value) else max(-sys.float_info.max, min(value, sys.float_info.max))
 
 
 def allowed(name: str, *, ascii_only: bool = False) -> str:

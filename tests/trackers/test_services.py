@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import time
+import warnings
 from pathlib import Path
 
 import PIL.Image
@@ -15,12 +16,14 @@ import wandb
 import xxhash
 from accelerate import Accelerator
 from mlflow import MlflowClient
+from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from mlflow.utils.validation import _validate_metric_name
 
 import functrain as ft
 from functrain import errors, policies
 from functrain.integrations.accelerate import as_tracker
 from functrain.trackers import MLflow, WandB
+from functrain.trackers.connection import POSITION
 from functrain.trackers.mlflow import allowed
 from functrain.trackers.wandb_private import records, rows_in, uploaded_bytes
 from tests.integrations.conftest import separate_hosts  # noqa: F401 (it applies to each test)
@@ -114,6 +117,66 @@ def test_a_run_that_is_killed_and_resumed_is_one_run_with_each_point_once(tmp_pa
     assert run.data.params == {"depth": "2", "optimizer/name": "sgd"}
     assert (run.data.metrics["best/acc_at_1"], run.data.metrics["best_step/acc_at_1"]) == (0.75, 20)
     assert (run.info.status, run.info.run_name) == ("FINISHED", tmp_path.name)
+
+
+def train_with_mlflow(folder, uri, steps, *, shift=0, wide=False, then=None):
+    """It saves every 4 steps, and crashes after `steps` more. Step 7's loss moves by `shift`."""
+
+    def after_step(state):
+        odd = {"nan": math.nan, "inf": -math.inf, "throughput/rows": time.time(), "text": "words"}
+        many = {f"n{each}": each for each in range(1000 * wide * (state.step == 7))}
+        toy.runner.log(odd | many)
+        if then and state.step == 7:
+            then()
+
+    chain = policies.log_metrics(ft.every(steps=1)), policies.keep_latest(ft.every(steps=4))
+    toy = Toy(folder, *chain, trackers=[MLflow("tests", tracking_uri=uri)])
+    losses = {n: n for n in range(9)} | {7: 7 + shift}
+    toy.run(steps, losses=losses, after_step=after_step, finish=False)
+
+
+def killed_with_points_past_the_position(folder, uri, gap):
+    def die_once_step_7_is_there():
+        if len(mlflow_curve(uri, *mlflow_runs(uri), "nan")) == 7:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def call(store, run_id, *parts, **named):
+        if any(tag.key == POSITION for tag in named.get("tags") or (parts[-1] if parts else ())):
+            die_once_step_7_is_there()
+        return original(store, run_id, *parts, **named)
+
+    def wait():
+        while True:
+            if gap == "files":
+                die_once_step_7_is_there()
+            time.sleep(0.01)
+
+    if gap == "files":
+        MlflowClient.log_text = lambda *_: fail()
+    else:
+        method = {"transactions": "_set_tags", "requests": "log_batch"}[gap]
+        original = getattr(SqlAlchemyStore, method)
+        setattr(SqlAlchemyStore, method, call)
+    MLflow._seconds = 0.05
+    warnings.simplefilter("ignore")
+    train_with_mlflow(folder, uri, 7, wide=gap == "requests", then=wait)
+
+
+@pytest.mark.parametrize("gap", ["transactions", "requests", "files"])
+def test_points_that_reached_mlflow_without_their_position_are_not_repeated(tmp_path, uri, gap):
+    (process,) = Processes(killed_with_points_past_the_position, 1, tmp_path, uri, gap).members
+    process.join(120)
+    process.kill()
+    assert process.exitcode == -signal.SIGKILL
+    train_with_mlflow(tmp_path, uri, 1)  # which ends before it has repeated them all
+    train_with_mlflow(tmp_path, uri, 4, shift=0.5, wide=gap == "requests")
+
+    (run,) = mlflow_runs(uri)
+    assert mlflow_curve(uri, run, "train/loss") == [*line(1, 7), (7, 7.5), (8, 8)]
+    for name in ("nan", "inf", "throughput/rows"):
+        assert [step for step, _ in mlflow_curve(uri, run, name)] == [*range(1, 9)]
+    if gap == "requests":
+        assert [mlflow_curve(uri, run, f"n{n}") for n in (0, 999)] == [[(7, 0)], [(7, 999)]]
 
 
 def fail():
