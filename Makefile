@@ -10,7 +10,7 @@ demo: .venv/.examples  ## Train a small net on the digits
 test: lint  ## Everything that CI runs
 	$(BIN)/pytest --numprocesses 2 --quiet -m "not long"
 
-long: .venv/.dev .venv/.recipes  ## The tests that take too long for CI
+long: .venv/.dev .venv/.recipes  ## The tests that take too long for CI. It downloads distilgpt2
 	$(BIN)/pytest --numprocesses 2 --quiet -m long
 
 lint: .venv/.dev

@@ -1,5 +1,7 @@
 import gc
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -32,6 +34,18 @@ def small_heap():
     gc.freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    """Puts it in the hub's cache, from a process of its own, since this one is offline."""
+    code = (
+        "from transformers import AutoModelForCausalLM, AutoTokenizer\n"
+        "for each in AutoModelForCausalLM, AutoTokenizer:\n"
+        "    each.from_pretrained('distilbert/distilgpt2')"
+    )
+    online = os.environ | {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    subprocess.run([sys.executable, "-c", code], env=online, check=True)
 
 
 @pytest.fixture(scope="session")

@@ -29,6 +29,7 @@ def final(folder, name):
 
 
 @pytest.mark.long
+@pytest.mark.usefixtures("distilgpt2")
 def test_it_resumes_exactly_after_sigkill_and_peft_opens_its_small_best_checkpoint(
     tmp_path, monkeypatch, capsys
 ):

@@ -33,7 +33,9 @@ class Enough(Exception):
 
 @pytest.mark.long
 @pytest.mark.parametrize("script", JOBS)
-def test_the_plans_peak_disk_covers_the_real_one(script, tmp_path, monkeypatch):
+def test_the_plans_peak_disk_covers_the_real_one(script, tmp_path, monkeypatch, request):
+    if script == "lora.py":
+        request.getfixturevalue("distilgpt2")
     arguments, epoch, improves = JOBS[script]
     runs, build, close = [], Run.__init__, Run.close
 
